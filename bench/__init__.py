@@ -1,0 +1,1 @@
+"""Is the step fast? Workloads, timing and the benchmark suites."""

@@ -1,0 +1,1 @@
+"""What is measured: the optimizers and their kernels."""

@@ -1,0 +1,1 @@
+"""Lowerings of a traced rule. None of them knows an optimizer by name."""

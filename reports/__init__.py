@@ -1,0 +1,1 @@
+"""What a person reads: tables, terminal output and the HTML page."""

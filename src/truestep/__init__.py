@@ -1,0 +1,6 @@
+"""Tells whether a PyTorch optimizer's step is right, and whether it is still fast.
+
+Importing this package must stay free of torch, so that tools can load it at no cost.
+"""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Is the step right? An oracle, Hypothesis properties and their runner."""
