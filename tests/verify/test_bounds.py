@@ -1,0 +1,189 @@
+import math
+import operator
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+
+from truestep.verify.bounds import (
+    LIMIT,
+    Bounded,
+    Precision,
+    average,
+    either,
+    exact,
+    filled,
+    power,
+    product,
+    scalar,
+    share,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+SINGLE = Precision("float32")
+# The powers of two from below the smallest subnormal to the largest number.
+EXPONENTS = {"float64": (-1076, 1023), "float32": (-151, 127), "float16": (-26, 15), "bfloat16": (-135, 127)}
+# The bound's own float64 rounding is not part of the bound.
+ONE = 1 + 1e-12
+
+# Each is the bounded form, then one order of evaluating it.
+EXPRESSIONS = {
+    "sum": (lambda a, b, c: a + b - c,) * 2,
+    "product": (lambda a, b, c: a * b * c,) * 2,
+    "quotient": (lambda a, b, c: a * b / (b - c),) * 2,
+    "cancellation": (lambda a, b, c: ((a + b) - a) * c,) * 2,
+    "divide last": (lambda a, b, c: product(a, b, over=[c]), lambda a, b, c: a * b / c),
+    "divide first": (lambda a, b, c: product(a, b, over=[c]), lambda a, b, c: a * (b / c)),
+    "reciprocal": (lambda a, b, c: product(a, b, over=[c]), lambda a, b, c: 1 / c * a * b),
+    "weighted sum": (lambda a, b, c: average(a, b + c, 0.5), lambda a, b, c: a / 2 + (b + c) / 2),
+    "lerp": (lambda a, b, c: average(a, b + c, 0.75), lambda a, b, c: a + (b + c - a) / 4),
+}
+
+
+def samples(rng, dtype, size=300):
+    """Half span the whole range of the type, and half are near 1."""
+    exponents = np.where(np.arange(size) % 2, rng.integers(*EXPONENTS[dtype], size), 0)
+    return torch.tensor(np.ldexp(rng.uniform(-2, 2, size), exponents)).to(getattr(torch, dtype))
+
+
+@pytest.mark.parametrize("dtype", EXPONENTS)
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_the_bound_holds_the_exact_and_the_computed_result(name, dtype):
+    bounded, plain = EXPRESSIONS[name]
+    rng = np.random.default_rng(0)
+    tensors = [samples(rng, dtype) for _ in range(3)]
+    arrays = [tensor.double().numpy() for tensor in tensors]
+    result = bounded(*(exact(array, Precision(dtype, "each")) for array in arrays))
+    judged = np.flatnonzero(np.isfinite(result.error))
+    assert len(judged) > 150
+    for i in judged:
+        true = plain(*(Fraction(array[i]) for array in arrays))
+        assert abs(true - Fraction(result.value[i])) <= Fraction(result.error[i])
+    for expected in (result, result.stored()):
+        assert np.nanmax(share(plain(*tensors).double().numpy(), expected)) <= ONE
+
+
+@pytest.mark.parametrize("operation", [operator.add, operator.sub, operator.mul, operator.truediv])
+def test_the_bound_reaches_the_furthest_corner_of_its_operands_and_no_further(operation):
+    result = operation(Bounded([3.0], [0.5], SINGLE), Bounded([-2.0], [1.0], SINGLE))
+    furthest = max(abs(operation(a, b) - result.value) for a in (2.5, 3.5) for b in (-3.0, -1.0))
+    assert furthest <= result.error <= furthest * (1 + 1e-6)
+
+
+@pytest.mark.parametrize(("value", "error"), [(4, 0), (4, 1), (4, 4), (1, 9), (0, 1e-40), (0, 0)])
+def test_a_root_covers_its_interval_and_stays_finite_at_zero(value, error):
+    root = Bounded([value], [error], SINGLE).sqrt()
+    centre, radius = Fraction(root.value[0]), Fraction(root.error[0])
+    assert (centre + radius) ** 2 >= Fraction(value) + Fraction(error)
+    assert max(centre - radius, 0) ** 2 <= max(value - error, 0)
+    assert radius <= math.sqrt(error) * (1 + 1e-6) + 2.0**-23 * centre * (1 + 1e-6)
+
+
+def test_a_root_may_be_one_ulp_off():
+    root = exact([1.0], SINGLE).sqrt()
+    assert share([1 + 2.0**-23], root) <= ONE
+
+
+def test_a_root_plus_eps_is_known_to_be_positive():
+    assert np.isfinite((1 / (Bounded([0.0], [1.0], SINGLE).sqrt() + 1e-8)).error)
+
+
+def test_a_maximum_ignores_the_error_of_a_clear_loser():
+    larger = Bounded([1.0, 4.5, 6.0], [1.0, 1.0, 1.0], SINGLE).maximum(exact([5.0] * 3, SINGLE))
+    assert list(larger.value) == [5, 5, 6]
+    assert list(larger.error) == [0, 0.5, 1]
+
+
+def test_either_covers_both_forms():
+    both = either(Bounded([1.0, 1.0], [0.5, 0.1], SINGLE), Bounded([1.0, 1.25], [0.1, 0.5], SINGLE))
+    assert list(both.error) == [0.5, 0.75]
+
+
+@pytest.mark.parametrize(("beta", "count"), [(0.9, 1), (0.999, 2), (0.99999, 3), (0.999, 500), (0.1, 400)])
+def test_a_bias_correction_carries_its_cancellation(beta, count):
+    bias = 1 - power(beta, count)
+    assert abs(1 - Fraction(beta) ** count - Fraction(bias.value.item())) <= bias.error.item()
+    assert share(1 - math.nextafter(beta**count, 0), bias) <= ONE
+
+
+def test_scalar_terms_are_rounded_after_the_host_has_combined_them():
+    weighted = (1 - scalar(0.999)) * exact([1.0], SINGLE)
+    assert weighted.error <= 2.001 * 2.0**-24 * weighted.value
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        1 / Bounded([1.0], [1.0], SINGLE),
+        exact([0.0], SINGLE) / exact([0.0], SINGLE),
+        exact([1e30], SINGLE) * 1e10 * 0.0,
+        exact([1.0], SINGLE) * 1e39,
+        exact([-1.0], SINGLE).sqrt(),
+        exact([math.nan], SINGLE).maximum(1.0),
+        exact([math.inf], SINGLE) - exact([math.inf], SINGLE),
+        either(exact([1.0], SINGLE), exact([math.nan], SINGLE)),
+        product(exact([1e30], SINGLE), 1e30, 1e-30),
+        average(exact([-1.0], SINGLE), exact([1.0], SINGLE), 0.5, square=True),
+        exact([300.0], Precision("float16", "each")) * 300 / 300,
+        (exact([300.0], Precision("float16")) * 300).stored(),
+        filled((1,), 1e5, Precision("float16")),
+    ],
+)
+def test_what_cannot_be_judged_has_an_infinite_error(result):
+    assert result.error == math.inf
+    assert result.stored().error == math.inf
+
+
+def test_an_intermediate_may_exceed_the_storage_type_when_rounded_once():
+    assert (exact([300.0], Precision("float16")) * 300 / 300).stored().error < 1e-3
+
+
+@pytest.mark.parametrize(("dtype", "ulp"), [("float32", 2**-23), ("float16", 2**-10), ("bfloat16", 2**-7)])
+def test_storing_allows_only_the_nearest_neighbour(dtype, ulp):
+    def stored(ulps):
+        return (exact([1.75], Precision(dtype)) + ulps * ulp).stored()
+
+    assert stored(0.5).error == pytest.approx(ulp / 2, rel=1e-3)
+    assert share([1.75 + ulp], stored(0.9)) <= ONE
+    assert share([1.75], stored(0.9)) > LIMIT
+    assert share([1.75 + ulp], stored(0.0)) > LIMIT
+
+
+def test_flushing_a_subnormal_to_zero_fails():
+    assert share([0.0], (exact([2.0**-70], SINGLE) * exact([2.0**-70], SINGLE)).stored()) > LIMIT
+
+
+@pytest.mark.parametrize("dtype", EXPONENTS)
+@pytest.mark.parametrize("value", [0.0, 0.1, 1e-7, 1 + 2.0**-11 + 2.0**-40])
+def test_a_filled_tensor_holds_what_torch_would_store(value, dtype):
+    tensor = filled((2,), value, Precision(dtype))
+    assert np.all(share(torch.full((2,), value, dtype=getattr(torch, dtype)).double().numpy(), tensor) <= 1)
+    assert value > 1 or not tensor.error.any()
+
+
+def test_share():
+    inf, nan = math.inf, math.nan
+    seen, error, expected = zip(
+        (1.5, 0.25, 2),
+        (1, 0, 0),
+        (1.5, 0, inf),
+        (nan, 1, inf),
+        (-inf, 1, inf),
+        (1, inf, nan),
+        (nan, inf, nan),
+        strict=True,
+    )
+    np.testing.assert_array_equal(share(seen, Bounded(np.ones(len(seen)), error)), expected)
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(ValueError, match="dtype"):
+        Precision("half")
+    with pytest.raises(ValueError, match="rounding"):
+        Precision("float16", "twice")
+    with pytest.raises(ValueError, match="shape"):
+        share(np.ones(1), exact(np.ones(2), SINGLE))
+    with pytest.raises(ValueError, match="different precisions"):
+        exact([1.0], SINGLE) + exact([1.0], Precision("float16"))
