@@ -1,0 +1,41 @@
+"""The interface of a back end: step these lists with these scalars."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from truestep.impl.optim.graph import Node, Program
+
+Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
+"""Parallel lists under a program's column names, of one device and dtype. No two entries overlap."""
+
+
+@dataclass(frozen=True)
+class Scalars:
+    """The values of a back end's scalar terms. They differ between tensors only with the step count."""
+
+    rows: Sequence[Sequence[Any]]
+    """One row for each distinct step count."""
+    which: NDArray[np.intp]
+    """For each tensor, its row."""
+
+
+class Backend(abc.ABC):
+    """A program lowered for lists of one layout. It may be reused while only the gradients' addresses,
+    the scalars and the values in the tensors change."""
+
+    scalars: Sequence[Node]
+    """The terms that the caller evaluates for `prepare`."""
+
+    def __init__(self, program: Program, lists: Lists) -> None:
+        self.program = program
+        self.scalars = program.scalars
+
+    @abc.abstractmethod
+    def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
+        """Return the step, ready to take. Whatever can be refused is refused here, with nothing changed."""

@@ -1,0 +1,85 @@
+"""Spells a program out as source code, for the C and Triton templates."""
+
+import functools
+import keyword
+import re
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+
+from truestep.impl.optim.graph import SYMBOLS, Node, Program, formula
+from truestep.impl.optim.tensors import COMPUTE_DTYPE
+
+_C_WORDS = "auto case char const default do double enum extern float goto inline int long register restrict"
+_C_WORDS += " short signed sizeof static struct switch typedef union unsigned void volatile"
+_TEMPLATE_WORDS = "bits block i load mask maximum n offset offsets owners real row store stored table tl"
+_RESERVED = frozenset([*keyword.kwlist, *_C_WORDS.split(), *_TEMPLATE_WORDS.split(), "sqrt", "sqrtf"])
+
+
+def render(
+    template: str, program: Program, dtype: torch.dtype, functions: Mapping[str, str], **extra: Any
+) -> str:
+    """Fill in a kernel template. `functions` has format strings for the operations that are not infix."""
+    taken = set(_RESERVED)
+
+    def identifier(wanted: str) -> str:
+        base = re.sub(r"\W|^(?=\d)", "_", wanted, flags=re.ASCII)
+        name, repeat = base, 0
+        while name in taken:
+            repeat += 1
+            name = f"{base}_{repeat}"
+        taken.add(name)
+        return name
+
+    pointers = {column: identifier(f"{column}_ptr") for column in program.columns}
+    inputs = [node for node in program.nodes if node.op == "input"]
+    names = {node: identifier(str(node.name)) for node in inputs}
+    names |= {node: identifier(node.name or f"s{i}") for i, node in enumerate(program.scalars)}
+
+    def operand(node: Node, nested: bool) -> str:
+        if node in names:
+            return names[node]
+        return f"({spell(node)})" if nested and node.op not in functions else spell(node)
+
+    def spell(node: Node) -> str:
+        if node.op in functions:
+            return functions[node.op].format(*(operand(arg, nested=False) for arg in node.args))
+        args = [operand(arg, nested=True) for arg in node.args]
+        return f"-{args[0]}" if node.op == "neg" else f" {SYMBOLS[node.op]} ".join(args)
+
+    uses = Counter(arg for node in program.nodes for arg in node.args)
+    output_of = {node: key for key, node in program.outputs.items()}
+    statements = []
+    for node in program.nodes:
+        if node.op != "input" and (node.name or node in output_of or uses[node] > 1):
+            text = spell(node)
+            names[node] = identifier(f"new_{output_of[node]}" if node in output_of else node.name or "term")
+            statements.append((names[node], text))
+
+    return _template(template).render(
+        title=program.name,
+        dtype=_name(dtype),
+        compute=_name(COMPUTE_DTYPE[dtype]),
+        pointers=list(pointers.values()),
+        scalars=[(names[node], formula(node) if node.args else "") for node in program.scalars],
+        loads=[(names[node], pointers[str(node.name)]) for node in inputs],
+        statements=statements,
+        stores=[(names[node], pointers[key]) for key, node in program.outputs.items()],
+        **extra,
+    )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+    )
+    return environment.from_string(Path(__file__).with_name(name).read_text(encoding="utf-8"))

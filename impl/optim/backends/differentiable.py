@@ -1,0 +1,49 @@
+"""The loop under autograd, through any number of steps."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from truestep.impl.errors import StepRefused
+from truestep.impl.optim.backends import loop
+from truestep.impl.optim.backends.base import Backend, Lists, Scalars
+from truestep.impl.optim.tensors import COMPUTE_DTYPE, real
+
+
+def _sqrt(x: Tensor) -> Tensor:
+    """A square root whose derivatives at zero are zero.
+
+    A second moment is zero only where every gradient was, and there the root's slope is multiplied by
+    zero. Autograd would make that NaN.
+    """
+    zero = x == 0
+    return torch.where(zero, 0, torch.where(zero, 1, x).sqrt())
+
+
+OPERATIONS = {**loop.OPERATIONS, "sqrt": _sqrt}
+
+
+class Differentiable(Backend):
+    def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
+        for name in self.program.outputs:
+            for tensor in lists[name]:
+                base = tensor if tensor._base is None else tensor._base
+                if base.is_leaf and base.requires_grad:
+                    raise StepRefused(
+                        f"differentiable=True updates {name!r} in place, which autograd forbids for a leaf "
+                        "tensor that requires grad. Give the optimizer a .clone() of it."
+                    )
+
+        def step() -> None:
+            for row, *entry in zip(scalars.which.tolist(), *lists.values(), strict=True):
+                tensors = dict(zip(lists, entry, strict=True))
+                param = real(tensors["param"])
+                dtype = COMPUTE_DTYPE[param.dtype]
+                # Autograd saves copies: the originals are overwritten by this step or the next backward.
+                inputs = {name: real(tensor).to(dtype, copy=True) for name, tensor in tensors.items()}
+                terms = [x.to(param.device, dtype) if isinstance(x, Tensor) else x for x in scalars.rows[row]]
+                for name, value in loop.run(self.program, inputs, terms, OPERATIONS).items():
+                    real(tensors[name]).copy_(value)
+
+        return step

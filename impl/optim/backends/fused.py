@@ -1,0 +1,113 @@
+"""What the two fused back ends share: one table that describes every tensor to one kernel call."""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from truestep.impl.errors import StepRefused
+from truestep.impl.optim.backends.base import Backend, Lists, Scalars
+from truestep.impl.optim.graph import Program
+from truestep.impl.optim.tensors import COMPUTE_DTYPE, has_memory, is_flat
+
+Table = NDArray[np.void]
+"""A row for each tensor: its addresses, its length in reals, its first block and its scalars. Blocks are
+numbered through all rows, and none spans two tensors."""
+
+
+class Fused(Backend):
+    """Steps all flat tensors in one call, and any other through dense copies and the same kernel."""
+
+    block: ClassVar[int]
+    """Elements in a block."""
+
+    def __init__(self, program: Program, lists: Lists) -> None:
+        super().__init__(program, lists)
+        entries = list(zip(*lists.values(), strict=True))
+        for column in lists.values():
+            if wrappers := [type(tensor).__name__ for tensor in column if not has_memory(tensor)]:
+                raise StepRefused(
+                    f"fused=True needs tensors with memory of their own, and a {wrappers[0]} here has none. "
+                    "Leave out fused=True."
+                )
+        self.dtype = lists["param"][0].dtype.to_real()
+        self.device = lists["param"][0].device
+        flat = np.array([is_flat(entry) for entry in entries])
+        filled = np.array([entry[0].numel() > 0 for entry in entries])
+        self._direct = np.flatnonzero(flat & filled)
+        self._staged: list[int] = np.flatnonzero(~flat & filled).tolist()
+        self._table = self._tabulate([entries[i] for i in self._direct])
+        self._call = self.bind(self._table)
+
+    @staticmethod
+    @abc.abstractmethod
+    def source(program: Program, dtype: torch.dtype) -> str:
+        """The kernel's code for tensors of the real `dtype`."""
+
+    @abc.abstractmethod
+    def bind(self, table: Table) -> Callable[[], None]:
+        """Build the kernel, and return a function that runs it on what `table` then holds."""
+
+    def blocks(self, table: Table) -> NDArray[np.int64]:
+        """How many blocks each row has."""
+        counts: NDArray[np.int64] = (table["numel"] + self.block - 1) // self.block
+        return counts
+
+    def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
+        grads = lists["grad"]
+        addresses = np.fromiter(map(Tensor.data_ptr, grads), np.int64, len(grads))[self._direct]
+        if not addresses.all():
+            raise StepRefused("A gradient's memory has been freed. Set .grad to None, or compute it again.")
+        values = np.array(scalars.rows)[scalars.which]
+
+        def step() -> None:
+            if addresses.size:
+                self._table["address"][:, self.program.columns.index("grad")] = addresses
+                self._table["scalars"] = values[self._direct]
+                self._call()
+            for i in self._staged:
+                self._step_copies([column[i] for column in lists.values()], values[i])
+            for name in self.program.outputs:  # Autograd cannot see a write through a pointer.
+                torch.autograd.graph.increment_version(lists[name])
+
+        return step
+
+    def _step_copies(self, tensors: Sequence[Tensor], values: NDArray[np.float64]) -> None:
+        param = tensors[0]
+        if not is_flat([param]):
+            param = param.contiguous()
+        dense = [
+            param,
+            *(x if is_flat([param, x]) else torch.empty_like(param).copy_(x) for x in tensors[1:]),
+        ]
+        table = self._tabulate([dense])
+        table["scalars"] = values
+        self.bind(table)()
+        for name, original, copy in zip(self.program.columns, tensors, dense, strict=True):
+            if copy is not original and name in self.program.outputs:
+                original.copy_(copy)
+
+    def _tabulate(self, entries: Sequence[Sequence[Tensor]]) -> Table:
+        table = np.zeros(len(entries), row_type(self.program, self.dtype))
+        if entries:
+            table["address"] = [list(map(Tensor.data_ptr, entry)) for entry in entries]
+            table["numel"] = [entry[0].nbytes // self.dtype.itemsize for entry in entries]
+            table["first_block"][1:] = np.cumsum(self.blocks(table))[:-1]
+        return table
+
+
+@functools.cache
+def row_type(program: Program, dtype: torch.dtype) -> np.dtype[np.void]:
+    """The layout of a table's row, padded as a C struct is."""
+    fields = [
+        ("address", "i8", (len(program.columns),)),
+        ("numel", "i8", ()),
+        ("first_block", "i8", ()),
+        ("scalars", f"f{COMPUTE_DTYPE[dtype].itemsize}", (len(program.scalars),)),
+    ]
+    return np.dtype(fields, align=True)

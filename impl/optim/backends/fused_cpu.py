@@ -1,0 +1,46 @@
+"""The fused CPU back end: generated C, vectorised by the compiler and run on torch's threads."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+import torch
+
+from truestep.impl import native
+from truestep.impl.optim.backends import codegen
+from truestep.impl.optim.backends.fused import Fused, Table
+from truestep.impl.optim.graph import Program
+
+# A thread claims this many elements at a time, so one that loses its core holds up only a little work.
+CLAIM = 1 << 16
+
+
+class _Job(ctypes.Structure):
+    _fields_ = (
+        ("rows", ctypes.c_void_p),
+        ("row_count", ctypes.c_int64),
+        ("block_count", ctypes.c_int64),
+        ("next_block", ctypes.c_int64),
+    )
+
+
+class FusedCpu(Fused):
+    block = 64
+
+    @staticmethod
+    @functools.cache
+    def source(program: Program, dtype: torch.dtype) -> str:
+        root = "__builtin_sqrt" if dtype == torch.float64 else "__builtin_sqrtf"
+        functions = {"sqrt": root + "({})", "maximum": "maximum({}, {})"}
+        return codegen.render("kernel.c.jinja", program, dtype, functions, block=FusedCpu.block, claim=CLAIM)
+
+    def bind(self, table: Table) -> Callable[[], None]:
+        worker = native.load(self.source(self.program, self.dtype)).work
+        blocks = int(self.blocks(table).sum())
+        claims = max(1, blocks * self.block // CLAIM)
+
+        def call() -> None:
+            job = _Job(table.ctypes.data, len(table), blocks, 0)
+            native.run_on_threads(worker, ctypes.addressof(job), min(torch.get_num_threads(), claims))
+
+        return call
