@@ -42,7 +42,7 @@ def compiler() -> list[str]:
     for name in ("cc", "gcc", "clang"):
         if shutil.which(name):
             return [name]
-    raise KernelUnavailable(f"Fused CPU kernels need a C compiler, and none is on PATH. {_REMEDY}")
+    raise KernelUnavailable(f"Fused kernels need a C compiler, and none is on PATH. {_REMEDY}")
 
 
 def load(source: str) -> ctypes.CDLL:

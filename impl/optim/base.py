@@ -20,7 +20,7 @@ from truestep.impl.optim.backends.fused_triton import FusedTriton
 from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.optim.choice import FUSED_BY_DEVICE, BackendChoice, check_flags, choose_backend
 from truestep.impl.optim.graph import Program, Rule, trace
-from truestep.impl.optim.plan import Inputs, Plan
+from truestep.impl.optim.plan import Inputs, ParamState, Plan
 
 BACKENDS: Mapping[str, type[Backend]] = {
     "loop": Loop,
@@ -94,9 +94,10 @@ class RuleOptimizer(Optimizer):
                 "Call step() outside the capture."
             )
         prepared = []
+        state_by_id = dict(zip(map(id, self.state), self.state.values(), strict=True))
         for index, group in enumerate(self.param_groups):
             with torch.set_grad_enabled(bool(group["differentiable"])):
-                prepared.append(self._prepare(index, group))
+                prepared.append(self._prepare(index, group, state_by_id))
         for index, (group, ready) in enumerate(zip(self.param_groups, prepared, strict=True)):
             if ready is not None:
                 self._plans[index], take = ready
@@ -104,7 +105,7 @@ class RuleOptimizer(Optimizer):
                     take()
 
     def _prepare(
-        self, index: int, group: dict[str, Any]
+        self, index: int, group: dict[str, Any], state_by_id: Mapping[int, ParamState]
     ) -> tuple[tuple[object, Plan], Callable[[], None]] | None:
         values = options.read(group, self.defaults, stepping=True)
         params = group["params"]
@@ -113,7 +114,7 @@ class RuleOptimizer(Optimizer):
             return None
         if len(grads) < len(params):
             params = [param for param in params if param.grad is not None]
-        inputs = Inputs(params, grads, values, self.state)
+        inputs = Inputs(params, grads, values, self.state, state_by_id)
 
         key = (_flags(group), options.nonzero(values), self._interpret_triton)
         planned_for, plan = self._plans.get(index, (None, None))

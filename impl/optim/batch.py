@@ -1,19 +1,17 @@
 """Parameters that one back end steps together."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
+from truestep.impl.optim.fingerprint import Fingerprint
 from truestep.impl.optim.graph import Program, evaluate, formula
-from truestep.impl.optim.tensors import COMPUTE_DTYPE, has_memory
+from truestep.impl.optim.tensors import COMPUTE_DTYPE
 
 
 class Batch:
@@ -23,21 +21,14 @@ class Batch:
         self._lazy_grads = any(grad.is_conj() or grad.is_neg() for grad in lists["grad"])
         self._largest = torch.finfo(COMPUTE_DTYPE[lists["param"][0].dtype.to_real()]).max
         self.backend = lower(program, self._resolved(lists))
-        tensors = list(itertools.chain(*lists.values()))
-        self._guards = None
-        if all(map(has_memory, tensors)):
-            self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            self._addresses = _written_addresses(lists)
+        self._fingerprints = {
+            name: Fingerprint(column) if name == "grad" else lower.fingerprint(column)
+            for name, column in lists.items()
+        }
 
     def fits(self, lists: Lists) -> bool:
-        """Whether `lists` are laid out as the original ones, with all but the gradients in the same place.
-
-        torch's guards compare type, dispatch keys, dtype, device, sizes and strides in one native call,
-        several times faster than Python can read them.
-        """
-        if self._guards is None or not self._guards.check(*itertools.chain(*lists.values())):
-            return False
-        return _written_addresses(lists) == self._addresses
+        """Whether `lists` are laid out as the original ones, with all but the gradients in the same place."""
+        return all(self._fingerprints[name].fits(column) for name, column in lists.items())
 
     def prepare(
         self, lists: Lists, options: Mapping[str, Any], counts: NDArray[np.float64]
@@ -63,7 +54,3 @@ class Batch:
         if not self._lazy_grads:
             return lists
         return {**lists, "grad": [grad.resolve_conj().resolve_neg() for grad in lists["grad"]]}
-
-
-def _written_addresses(lists: Lists) -> list[list[int]]:
-    return [list(map(Tensor.data_ptr, column)) for name, column in lists.items() if name != "grad"]

@@ -159,6 +159,14 @@ class Program:
         return list(dict.fromkeys(arg for node in self.nodes for arg in node.args if not arg.is_tensor))
 
     @functools.cached_property
+    def dead_after(self) -> dict[Node, list[Node]]:
+        """For each tensor node, the arguments that nothing needs once it is computed."""
+        last_user = {
+            arg: node for node in self.nodes for arg in node.args if arg not in self.outputs.values()
+        }
+        return {node: [arg for arg, user in last_user.items() if user is node] for node in self.nodes}
+
+    @functools.cached_property
     def state_keys(self) -> list[str]:
         return [key for key in {**self.initial, **self.outputs} if key != "param"]
 

@@ -76,8 +76,10 @@ def read(group: Mapping[str, Any], names: Iterable[str], *, stepping: bool = Fal
     }
 
 
-def _number(name: str, value: object, tracked: bool, stepping: bool) -> float | Tensor:
+def _number(name: str, value: Any, tracked: bool, stepping: bool) -> float | Tensor:
     allowed = RANGES[name]
+    if type(value) in (float, int) and allowed.admits(value, 0.0):  # Nearly always, on every step.
+        return float(value)
     if isinstance(value, Tensor) and value.numel() != 1:
         raise ValueError(f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}.")
     plain = value.item() if isinstance(value, Tensor) else value

@@ -31,6 +31,8 @@ class Inputs:
     options: Mapping[str, Any]
     state: defaultdict[Tensor, ParamState]
     """The whole optimizer's."""
+    state_by_id: Mapping[int, ParamState]
+    """The same, by `id(param)`: a Tensor hashes in Python, which is slow."""
 
 
 def initial_state(program: Program, param: Tensor, options: Mapping[str, Any]) -> ParamState:
@@ -87,7 +89,6 @@ class Plan:
         self._slots = np.array([slot_of[param] for param in inputs.params])
         self._turns = np.array(_ranks(self._slots.tolist())) + 1.0
         self._advance = np.bincount(self._slots)
-        self._counters = Counters(list(state_of.values())) if counts_steps else None
         self._stateful = counts_steps or any(program.state_keys for _, program, _, _ in members)
         self._reusable = not self._new_state and len(state_of) == len(inputs.params)
 
@@ -100,6 +101,8 @@ class Plan:
             self.batches.append(Batch(program, lists, backend_for(device)))
             self._positions.append(positions)
             self._first_lists.append(lists)
+        fingerprint = self.batches[0].backend.fingerprint
+        self._counters = Counters(list(state_of.values()), fingerprint) if counts_steps else None
 
     def prepare_first(self, inputs: Inputs) -> Callable[[], None]:
         """The step for the inputs that the plan was made from."""
@@ -119,7 +122,9 @@ class Plan:
         """A later step, or None if the plan no longer fits."""
         if not self._reusable or len(inputs.params) != len(self._slots):
             return None
-        states: list[Any] = list(map(inputs.state.get, inputs.params)) if self._stateful else []
+        states: list[Any] = (
+            list(map(inputs.state_by_id.get, map(id, inputs.params))) if self._stateful else []
+        )
         try:
             if self._counters is not None and not self._counters.are_in(states):
                 return None
@@ -127,7 +132,7 @@ class Plan:
                 _gather(batch.backend.program, positions, inputs, states)
                 for batch, positions in zip(self.batches, self._positions, strict=True)
             ]
-        except (KeyError, TypeError, AttributeError):  # State has been removed or replaced.
+        except (KeyError, TypeError):  # State has been removed or replaced.
             return None
         return self._prepare(inputs, all_lists) if all(map(Batch.fits, self.batches, all_lists)) else None
 

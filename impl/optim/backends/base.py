@@ -3,12 +3,13 @@
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from truestep.impl.optim.fingerprint import Fingerprint, PlacedFingerprint
 from truestep.impl.optim.graph import Node, Program
 
 Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
@@ -28,6 +29,9 @@ class Scalars:
 class Backend(abc.ABC):
     """A program lowered for lists of one layout. It may be reused while only the gradients' addresses,
     the scalars and the values in the tensors change."""
+
+    fingerprint: ClassVar[type[Fingerprint]] = PlacedFingerprint
+    """How the caller tells that the written tensors are still the same."""
 
     scalars: Sequence[Node]
     """The terms that the caller evaluates for `prepare`."""

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from truestep.impl.errors import StepRefused
+from truestep.impl.optim import dlpack
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
+from truestep.impl.optim.fingerprint import NativeFingerprint
 from truestep.impl.optim.graph import Program
 from truestep.impl.optim.tensors import COMPUTE_DTYPE, has_memory, is_flat
 
@@ -22,6 +24,8 @@ numbered through all rows, and none spans two tensors."""
 
 class Fused(Backend):
     """Steps all flat tensors in one call, and any other through dense copies and the same kernel."""
+
+    fingerprint = NativeFingerprint
 
     block: ClassVar[int]
     """Elements in a block."""
@@ -39,9 +43,11 @@ class Fused(Backend):
         self.device = lists["param"][0].device
         flat = np.array([is_flat(entry) for entry in entries])
         filled = np.array([entry[0].numel() > 0 for entry in entries])
+        self._filled = np.count_nonzero(filled)
         self._direct = np.flatnonzero(flat & filled)
         self._staged: list[int] = np.flatnonzero(~flat & filled).tolist()
         self._table = self._tabulate([entries[i] for i in self._direct])
+        self._reader = dlpack.Reader()
         self._call = self.bind(self._table)
 
     @staticmethod
@@ -59,21 +65,19 @@ class Fused(Backend):
         return counts
 
     def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
-        grads = lists["grad"]
-        addresses = np.fromiter(map(Tensor.data_ptr, grads), np.int64, len(grads))[self._direct]
-        if not addresses.all():
+        addresses = self._reader.addresses(lists["grad"])
+        if np.count_nonzero(addresses) < self._filled:
             raise StepRefused("A gradient's memory has been freed. Set .grad to None, or compute it again.")
-        values = np.array(scalars.rows)[scalars.which]
+        values = np.array(scalars.rows).take(scalars.which, axis=0)
 
         def step() -> None:
-            if addresses.size:
-                self._table["address"][:, self.program.columns.index("grad")] = addresses
-                self._table["scalars"] = values[self._direct]
+            if self._direct.size:
+                self._table["address"][:, self.program.columns.index("grad")] = addresses.take(self._direct)
+                self._table["scalars"] = values.take(self._direct, axis=0)
                 self._call()
             for i in self._staged:
                 self._step_copies([column[i] for column in lists.values()], values[i])
-            for name in self.program.outputs:  # Autograd cannot see a write through a pointer.
-                torch.autograd.graph.increment_version(lists[name])
+            torch.autograd.graph.increment_version(lists["param"])  # It cannot see a write through a pointer.
 
         return step
 

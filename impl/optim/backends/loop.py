@@ -20,7 +20,7 @@ def _maximum(a: Any, b: Any) -> Tensor:
 OPERATIONS: Mapping[str, Callable[..., Any]] = {**OPERATORS, "sqrt": torch.sqrt, "maximum": _maximum}
 
 # Temporaries of this many elements stay in a CPU's cache, and come back from the allocator already mapped.
-CPU_PIECE = 1 << 16
+CPU_PIECE = 1 << 17
 
 
 def run(
@@ -36,6 +36,8 @@ def run(
             values[node] = inputs[str(node.name)]
         else:
             values[node] = operations[node.op](*[values[arg] for arg in node.args])
+            for dead in program.dead_after[node]:
+                del values[dead]
     return {name: values[node] for name, node in program.outputs.items()}
 
 
