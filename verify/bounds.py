@@ -29,6 +29,13 @@ Operand: TypeAlias = "Bounded | float"
 LIMIT = 2.0
 """A subject fails where its `share` of the bound is above this."""
 
+DIFFERENCE_STEP = 2.0**-20
+"""The step h of the central differences that judge derivatives, in float64 and on values near 1."""
+
+DIFFERENCE_ERROR = DIFFERENCE_STEP**2 * 1e4 / 6 + 1e3 * 2.0**-53 / DIFFERENCE_STEP
+"""How far such a difference can be from the derivative: h**2 / 6 times a third derivative of up to 1e4, plus
+a hundred roundings of values up to 10, divided by h."""
+
 
 class _Format(NamedTuple):
     unit: float  # unit roundoff: half an ulp of 1

@@ -1,0 +1,79 @@
+"""Which property is checked on which back end, and on what scenarios."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from hypothesis import strategies as st
+
+from truestep.verify import derivatives, machine_code, properties, strategies
+from truestep.verify.evidence import Evidence
+from truestep.verify.registry import Entry
+from truestep.verify.scenario import DTYPES, Param, Scenario
+from truestep.verify.subject import Subject, backends_on
+
+PROPERTIES: Mapping[str, Callable[[Subject, Scenario, Evidence], None]] = {
+    "oracle": properties.matches_oracle,
+    "loop": properties.matches_loop,
+    "torch.optim": properties.matches_torch,
+    "first derivatives": derivatives.first_order,
+    "second derivatives": derivatives.second_order,
+    "machine code": machine_code.compiles_well,
+}
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That a subject has a property."""
+
+    subject: Subject
+    property: str
+    dtype: str | None = None
+    """None if the claim spans several."""
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.property}" + (f", {self.dtype}" if self.dtype else "")
+
+
+@dataclass(frozen=True)
+class Check:
+    """A claim and the scenarios that test it."""
+
+    claim: Claim
+    fixed: Sequence[Scenario]
+    drawn: st.SearchStrategy[Scenario] | None = None
+    examples: int = 0
+    """How many scenarios to draw."""
+
+
+def checks_for(entry: Entry, device: str = "cpu", *, thorough: bool = False) -> Iterator[Check]:
+    """Everything that is checked of one optimizer."""
+    depth = 20 if thorough else 1
+    for backend in backends_on(device):
+        subject = Subject(entry, backend, device)
+        # The interpreter takes milliseconds for every block.
+        examples = depth * (3 if subject.interpreted else 6)
+        for dtype in DTYPES:
+            fixed = [strategies.every_option(entry, dtype), strategies.awkward_tensors(entry, dtype)]
+            if thorough or (dtype in ("float32", "bfloat16") and not subject.interpreted):
+                fixed.append(strategies.at_scale(entry, dtype))
+            yield Check(
+                Claim(subject, "oracle", dtype), fixed, strategies.scenarios(entry, [dtype]), examples
+            )
+
+        fixed = [strategies.every_option(entry, "float32"), strategies.awkward_tensors(entry, "float64")]
+        for witness in ("loop", "torch.optim"):
+            if witness != backend:
+                yield Check(Claim(subject, witness), fixed, strategies.scenarios(entry, DTYPES), 2 * examples)
+
+        if backend == "differentiable":
+            for order in ("first derivatives", "second derivatives"):
+                yield Check(
+                    Claim(subject, order),
+                    derivatives.fixed_scenarios(entry),
+                    derivatives.scenarios(entry),
+                    3 * depth,
+                )
+        if backend == "fused-triton":
+            dtypes = DTYPES[:4] if thorough else ["float32"]
+            fixed = [Scenario(dtype, (Param((64,)),), (entry.variants[0],), steps=2) for dtype in dtypes]
+            yield Check(Claim(subject, "machine code"), fixed)

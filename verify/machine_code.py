@@ -1,0 +1,58 @@
+"""Compiles a Triton kernel for real GPUs, and inspects what the interpreter cannot show."""
+
+import re
+import subprocess
+import tempfile
+
+import torch
+
+from truestep.impl.optim.backends import fused_triton
+from truestep.impl.optim.base import RuleOptimizer
+from truestep.verify.errors import Violation
+from truestep.verify.evidence import Evidence
+from truestep.verify.scenario import Scenario
+from truestep.verify.subject import Subject
+from truestep.verify.trial import Trial, blaming
+
+CAPABILITIES = (80, 90, 100)
+
+# Read in PTX. In SASS an exact root or quotient also starts from an approximation, and then refines it.
+_INEXACT = re.compile(r"\b(?:\w+\.approx|div\.full|\w+(?:\.\w+)*\.ftz)[.\w]*")
+_WIDE_ACCESS = r"\b{}\.E(?:\.\w+)*\.128\b"
+
+
+def compiles_well(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
+    """The kernel that steps the scenario is exact, and moves every tensor 128 bits at a time."""
+    trial = Trial(subject, scenario)
+    for step in range(scenario.steps):
+        trial.set_up(step)
+        changes = trial.step()
+    assert isinstance(trial.optimizer, RuleOptimizer)
+    written = len(changes[0].after)
+    for capability in CAPABILITIES:
+        with blaming(subject, f"compiling for sm_{capability}"):
+            code = fused_triton.compile_for(trial.optimizer.kernel_source(), capability).asm
+        ptx, sass = code["ptx"], _disassemble(code["cubin"])
+        if inexact := _INEXACT.search(ptx):
+            raise Violation(f"the code for sm_{capability} has the inexact instruction {inexact[0]}")
+        block_bytes = fused_triton.FusedTriton.block * getattr(torch, scenario.dtype).to_real().itemsize
+        per_tensor = block_bytes // (16 * 32 * fused_triton.OPTIONS["num_warps"])
+        for instruction, tensors in (("LDG", written + 1), ("STG", written)):
+            found = len(re.findall(_WIDE_ACCESS.format(instruction), sass))
+            if found < tensors * per_tensor:
+                raise Violation(
+                    f"the code for sm_{capability} has {found} 128-bit {instruction} instructions, "
+                    f"where a block of {tensors} tensors needs {tensors * per_tensor}"
+                )
+        evidence.judged += 1
+    evidence.moved += changes[0].moved
+
+
+def _disassemble(cubin: bytes) -> str:
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

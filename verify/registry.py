@@ -1,0 +1,82 @@
+"""The built-in optimizers. This one table feeds the checks, the benchmarks and the reports."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from truestep.impl import optim
+from truestep.verify.errors import CannotRun
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An optimizer with its two witnesses."""
+
+    cls: Callable[..., Optimizer]
+    peer: Callable[..., Optimizer]
+    """Its counterpart in torch.optim."""
+    oracle: str
+    variants: Sequence[Mapping[str, Any]]
+    """Options that are always checked, beside the defaults and the drawn ones. Together they take every
+    branch of the rule, with values far enough apart that no two options can be confused."""
+    timed_with: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.cls.__name__
+
+    @property
+    def target(self) -> str:
+        return f"{optim.__name__}:{self.name}"
+
+
+_PENALISED = {"lr": 0.07, "weight_decay": 0.09, "maximize": True}
+_ADAM = {**_PENALISED, "betas": (0.8, 0.6), "eps": 1e-3, "amsgrad": True}
+
+ENTRIES = (
+    Entry(
+        optim.Adadelta,
+        torch.optim.Adadelta,
+        "adadelta",
+        [{**_PENALISED, "rho": 0.7, "eps": 1e-3}, {"rho": 0.0}],
+    ),
+    Entry(
+        optim.Adagrad,
+        torch.optim.Adagrad,
+        "adagrad",
+        [{**_PENALISED, "lr_decay": 0.3, "initial_accumulator_value": 0.6, "eps": 1e-3}, {"lr_decay": 1e-3}],
+    ),
+    Entry(
+        optim.Adam,
+        torch.optim.Adam,
+        "adam",
+        [_ADAM, {"betas": (0.0, 0.0), "weight_decay": 0.09, "decoupled_weight_decay": True}],
+    ),
+    Entry(optim.AdamW, torch.optim.AdamW, "adamw", [_ADAM, {"betas": (0.0, 0.0), "weight_decay": 0.0}]),
+    Entry(
+        optim.SGD,
+        torch.optim.SGD,
+        "sgd",
+        [{**_PENALISED, "momentum": 0.8, "dampening": 0.3}, {"lr": 0.05, "momentum": 0.9, "nesterov": True}],
+        timed_with={"lr": 0.1, "momentum": 0.9},
+    ),
+)
+
+
+def select(targets: Iterable[str]) -> list[Entry]:
+    """The entries that `targets` name: all of them for no target, or for the module alone."""
+    known = {entry.target: [entry] for entry in ENTRIES} | {optim.__name__: list(ENTRIES)}
+    chosen: dict[str, Entry] = {}
+    for target in targets:
+        if target not in known:
+            nearest = difflib.get_close_matches(f"{optim.__name__}:{target.rpartition(':')[2]}", known, 1)
+            raise CannotRun(
+                f"{target!r} is not a built-in optimizer, and only those can be targets. "
+                f"Try {nearest[0] if nearest else optim.__name__}, or give no target."
+            )
+        chosen |= {entry.name: entry for entry in known[target]}
+    return list(chosen.values() or ENTRIES)

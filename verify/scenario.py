@@ -1,0 +1,93 @@
+"""A test case as plain data, whose repr rebuilds it, and the tensors that it stands for."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DTYPES = ("float32", "float64", "float16", "bfloat16", "complex64", "complex128")
+LAYOUTS = ("contiguous", "offset", "transposed", "channels_last", "strided")
+VALUES = ("ordinary", "mixed", "zero", "tiny")
+
+_GUARD = 64
+"""Elements of guard memory on each side of a tensor. This keeps its start aligned."""
+_SENTINEL = 7.0
+
+
+@dataclass(frozen=True)
+class Param:
+    """A parameter, and how its gradients come."""
+
+    shape: tuple[int, ...]
+    values: str = "mixed"
+    grads: str = "mixed"
+    layout: str = "contiguous"
+    grad_layout: str | None = None
+    """None: the parameter's own."""
+    state_layout: str | None = None
+    """If set, its state is moved into this layout after the first step."""
+    dtype: str | None = None
+    """None: the scenario's."""
+    group: int = 0
+    missing: tuple[int, ...] = ()
+    """The steps, from 0, in which it has no gradient."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    dtype: str
+    params: tuple[Param, ...]
+    groups: tuple[Mapping[str, Any], ...] = ({},)
+    """Each group's options. Those left out take the optimizer's defaults."""
+    steps: int = 3
+    late: int = 0
+    """Added to every step count after the first step."""
+    lr_factor: float = 1.0
+    """A schedule multiplies lr by this after every step."""
+    tensor_lr: bool = False
+    reuse_grads: bool = False
+    threads: int = 1
+    seed: int = 0
+
+
+def draw(kind: str, shape: tuple[int, ...], dtype: torch.dtype, rng: np.random.Generator) -> Tensor:
+    """Random values. "mixed" puts ordinary ones beside exact zeros and ones from twelve decades."""
+    size = (*shape, 2) if dtype.is_complex else shape
+    # In float16 the decades stop where a gradient's square could no longer be stored.
+    smallest, largest = (-7, 2) if dtype == torch.float16 else (-8, 4)
+    scale: Any = {"ordinary": 1.0, "zero": 0.0, "tiny": torch.finfo(dtype).tiny}.get(kind)
+    if scale is None:
+        lot = rng.random(size)
+        scale = np.where(lot < 0.1, 0.0, np.where(lot < 0.4, 1.0, 10 ** rng.uniform(smallest, largest, size)))
+    values = torch.from_numpy(np.asarray(rng.uniform(-2, 2, size) * scale))
+    return (torch.complex(*values.unbind(-1)) if dtype.is_complex else values).to(dtype)
+
+
+class Guarded:
+    """A copy of some values in a layout, with memory around and between them that must stay untouched."""
+
+    def __init__(self, values: Tensor, layout: str, device: str) -> None:
+        dims = list(range(values.dim()))
+        fastest_first = {"transposed": dims, "channels_last": dims[1:2] + dims[:1:-1] + dims[:1]}
+        strides = [0] * len(dims)
+        reach = gap = 2 if layout == "strided" else 1
+        for dim in fastest_first.get(layout, dims[::-1]):
+            strides[dim] = reach
+            reach *= max(values.shape[dim], 1)
+        self._geometry = (tuple(values.shape), strides, _GUARD + (layout == "offset"))
+        length = math.prod(values.shape) * gap + 2 * _GUARD
+        self._buffer = torch.full((length,), _SENTINEL, dtype=values.dtype, device=device)
+        # Set, and not viewed, so that it has a version counter of its own.
+        self.tensor = self._buffer.new_empty(0).set_(
+            self._buffer.untyped_storage(), self._geometry[2], *self._geometry[:2]
+        )
+        self.tensor.copy_(values)
+
+    def intact(self) -> bool:
+        outside = self._buffer.clone()
+        outside.as_strided(*self._geometry).fill_(_SENTINEL)
+        return bool((outside == _SENTINEL).all())

@@ -1,0 +1,85 @@
+"""Runs every check of some optimizers on worker processes, so that a crashing kernel is reported."""
+
+import functools
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+import torch
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from truestep.impl import kernel_cache
+from truestep.verify import runner
+from truestep.verify.checks import Check, checks_for
+from truestep.verify.errors import CannotRun
+from truestep.verify.progress import Progress, silent
+from truestep.verify.registry import ENTRIES, Entry
+from truestep.verify.results import Outcome
+
+
+def default_jobs() -> int:
+    """One worker a core, up to four: each holds its own copy of torch."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, 4)
+
+
+def sweep(
+    entries: Sequence[Entry],
+    *,
+    device: str = "cpu",
+    seed: int = 0,
+    thorough: bool = False,
+    jobs: int = 1,
+    progress: Progress = silent,
+) -> list[Outcome]:
+    """The outcomes in the order of `checks_for`. They do not depend on `jobs`."""
+    tasks = [
+        (entry.name, index)
+        for entry in entries
+        for index in range(len(_checks(entry.name, device, thorough)))
+    ]
+    progress("starting", 0, len(tasks))
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_start_worker)
+    outcomes: list[Outcome] = []
+    try:
+        results: Iterable[Outcome] = pool.map(functools.partial(_run, device, thorough, seed), tasks)
+        for outcome in results:
+            outcomes.append(outcome)
+            progress(str(outcome.claim), len(outcomes), len(tasks))
+    except BrokenProcessPool:
+        name, index = tasks[len(outcomes)]
+        raise CannotRun(
+            f"A worker process died at or near the check {_checks(name, device, thorough)[index].claim}. "
+            "It was killed, ran out of memory, or crashed in a kernel. --jobs 1 names the exact check."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return outcomes
+
+
+@functools.cache
+def _checks(name: str, device: str, thorough: bool) -> list[Check]:
+    (entry,) = (entry for entry in ENTRIES if entry.name == name)
+    return list(checks_for(entry, device, thorough=thorough))
+
+
+def _run(device: str, thorough: bool, seed: int, task: tuple[str, int]) -> Outcome:
+    name, index = task
+    return runner.run(_checks(name, device, thorough)[index], seed)
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    set_hypothesis_home_dir(kernel_cache.directory() / "hypothesis")  # Not the user's working directory.
+    torch.set_num_threads(1)  # Idle threads spin, and would slow the other workers.
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
