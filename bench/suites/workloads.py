@@ -1,0 +1,66 @@
+"""The parameter shapes that every benchmark steps: `truestep bench`, asv and pytest-benchmark."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+def _resnet50() -> Iterator[Shape]:
+    """He et al. 2015, arXiv:1512.03385, table 1, in torchvision's order."""
+
+    def convolution_and_norm(outputs: int, inputs: int, size: int) -> list[Shape]:
+        return [(outputs, inputs, size, size), (outputs,), (outputs,)]
+
+    yield from convolution_and_norm(64, 3, 7)
+    channels = 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for block in range(blocks):
+            yield from convolution_and_norm(width, channels, 1)
+            yield from convolution_and_norm(width, width, 3)
+            yield from convolution_and_norm(4 * width, width, 1)
+            if block == 0:
+                yield from convolution_and_norm(4 * width, channels, 1)
+            channels = 4 * width
+    yield from [(1000, channels), (1000,)]
+
+
+def _gpt2() -> Iterator[Shape]:
+    """The smallest GPT-2, with the output layer tied to the token embedding."""
+    width = 768
+    norm = [(width,), (width,)]
+    yield from [(50257, width), (1024, width)]
+    for _ in range(12):
+        yield from [*norm, (width, 3 * width), (3 * width,), (width, width), (width,)]
+        yield from [*norm, (width, 4 * width), (4 * width,), (4 * width, width), (width,)]
+    yield from norm
+
+
+WORKLOADS: Mapping[str, Sequence[Shape]] = {
+    "resnet50": tuple(_resnet50()),
+    "gpt2": tuple(_gpt2()),
+    "many-small": ((256,),) * 1000,
+}
+
+
+def parameters(
+    workload: str, dtype: torch.dtype = torch.float32, device: str = "cpu", seed: int = 0
+) -> list[Tensor]:
+    """A workload's parameters, each with a gradient."""
+    params: list[Tensor] = []
+    for shape in WORKLOADS[workload]:
+        params.append(torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device)))
+        params[-1].grad = torch.empty_like(params[-1])
+    randomise([*params, *(param.grad for param in params if param.grad is not None)], seed)
+    return params
+
+
+@torch.no_grad()
+def randomise(tensors: Iterable[Tensor], seed: int) -> None:
+    """Fill with values of a trained model's size, which no number of steps makes subnormal and slow."""
+    generator = None
+    for tensor in tensors:
+        generator = generator or torch.Generator(tensor.device).manual_seed(seed)
+        tensor.uniform_(-0.05, 0.05, generator=generator)

@@ -1,0 +1,75 @@
+"""Times contenders in turns, so that a noisy machine slows them all alike."""
+
+import gc
+import math
+import random
+import time
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+Key = TypeVar("Key", bound=Hashable)
+
+SLICE = 0.02
+"""Seconds for which a quick contender is called again and again, to make one sample."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds a call: the median of the samples, and their quartiles."""
+
+    median: float
+    low: float
+    high: float
+    samples: int
+
+
+def take_turns(
+    calls: Mapping[Key, Callable[[], object]],
+    *,
+    seconds_each: float,
+    least_samples: int,
+    synchronise: Callable[[], None],
+    seed: int = 0,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[Key, Timing]:
+    """Time calls that have been warmed up, in shuffled rounds.
+
+    Each gets about `seconds_each`. A slow one sits some rounds out, so that its few samples are spread
+    over the same period as a quick one's many.
+    """
+
+    def sample(key: Key, repeats: int) -> float:
+        call = calls[key]
+        synchronise()
+        start = clock()
+        for _ in range(repeats):
+            call()
+        synchronise()
+        return max(clock() - start, 1e-9) / repeats
+
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        first = {key: sample(key, 1) for key in calls}
+        repeats = {key: math.ceil(SLICE / first[key]) for key in calls}
+        wanted = {key: max(least_samples, round(seconds_each / (first[key] * repeats[key]))) for key in calls}
+        # A call that fills a slice alone has just given a sample like any other.
+        samples = {key: [first[key]] * (repeats[key] == 1) for key in calls}
+        order, shuffler = list(calls), random.Random(seed)
+        rounds = max(wanted.values(), default=0)
+        for finished in range(1, rounds + 1):
+            shuffler.shuffle(order)
+            for key in order:
+                if len(samples[key]) < wanted[key] * finished // rounds:
+                    samples[key].append(sample(key, repeats[key]))
+    finally:
+        if collecting:
+            gc.enable()
+    timings = {}
+    for key, taken in samples.items():
+        median, low, high = np.quantile(taken, [0.5, 0.25, 0.75]).tolist()
+        timings[key] = Timing(median, low, high, len(taken))
+    return timings

@@ -1,0 +1,45 @@
+"""Writes output files whole or not at all."""
+
+import tempfile
+from pathlib import Path
+
+from truestep.verify.errors import CannotRun
+
+
+def check_writable(*paths: Path) -> None:
+    """Refuse now what `write` would refuse later. This makes their folders."""
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise CannotRun(f"Two outputs would both be written to {paths[-1]}. Choose another --json.")
+    for path in paths:
+        if path.is_dir():
+            raise CannotRun(f"Cannot write {path}: it is a folder. Choose another --out or --json.")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not _is_stream(path):
+                tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        except OSError as error:
+            raise _refusal(path, error) from None
+
+
+def write(path: Path, text: str) -> None:
+    """An earlier file stays as it was until the new one is complete."""
+    try:
+        if _is_stream(path):
+            path.write_text(text, encoding="utf-8")
+            return
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent) as staging:
+            partial = Path(staging, "partial")
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+            partial.replace(path.resolve())
+    except OSError as error:
+        raise _refusal(path, error) from None
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/null or a pipe, which must be written to and never replaced."""
+    return path.exists() and not path.is_file()
+
+
+def _refusal(path: Path, error: OSError) -> CannotRun:
+    cause = "a file is in the way of its folder" if isinstance(error, FileExistsError) else error.strerror
+    return CannotRun(f"Cannot write {path}: {cause}. Choose another --out or --json.")

@@ -1,0 +1,91 @@
+"""The HTML report: one file, with no script and nothing to fetch."""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from truestep.reports import tables
+from truestep.verify.bounds import LIMIT
+
+_PROPERTY_HEADINGS = {"loop": "against the loop", "torch.optim": "against torch.optim"}
+
+
+def render(results: tables.Results) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    verdict = tables.verdict(results)
+    return environment.get_template("page.html.jinja").render(
+        verdict=verdict,
+        headline=tables.HEADLINES[verdict],
+        machine=tables.machine(results),
+        findings=tables.findings(results),
+        correctness=_correctness(results) if "checks" in results else None,
+        speed=_speed(results) if "timings" in results else None,
+        environment=results["environment"],
+        limit=LIMIT,
+    )
+
+
+def _correctness(results: tables.Results) -> dict[str, Any]:
+    checks = tables.checks(results)
+    by_oracle = checks["property"] == "oracle"
+    checks["column"] = checks["dtype"].where(by_oracle, checks["property"].replace(_PROPERTY_HEADINGS))
+    merged = tables.cells(checks, ["optimizer", "path", "column"]).reset_index()
+    rows: dict[str, dict[str, dict[str, Any]]] = {}
+    for cell in merged.to_dict("records"):
+        rows.setdefault(cell["optimizer"], {}).setdefault(cell["path"], {})[cell["column"]] = cell
+    return {
+        "rows": rows,
+        "dtypes": list(checks.loc[by_oracle, "column"].unique()),
+        "others": list(checks.loc[~by_oracle, "column"].unique()),
+        "interpreted": bool(checks["interpreted"].any()),
+        "passed": int((checks["verdict"] == "pass").sum()),
+        "count": len(checks),
+        "totals": checks[["examples", "discarded", "moved", "judged", "unjudged"]].sum().to_dict(),
+        "worst": checks["worst_share"].fillna(0).max(),
+    }
+
+
+def _speed(results: tables.Results) -> dict[str, Any]:
+    timings = tables.timings(results)
+    cases = []
+    for case, rows in timings.groupby(tables.CASE, sort=False):
+        speedups = rows.loc[tables.is_fused(rows), "speedup"].dropna()
+        cases.append(
+            {
+                "title": tables.case_title(*case),
+                "speedup": statistics.geometric_mean(speedups) if len(speedups) else None,
+                "charts": [_chart(str(name), own) for name, own in rows.groupby("optimizer", sort=False)],
+                "table": tables.shown(rows).to_dict("split"),
+            }
+        )
+    return {"cases": cases, "untimed": tables.untimed(results), "cold_start": tables.cold_start(results)}
+
+
+def _chart(optimizer: str, rows: pd.DataFrame) -> dict[str, Any]:
+    """Bars of time, quickest first, with lengths as shares of the longest."""
+    rows = rows.sort_values("seconds")
+    longest = rows["seconds_high"].max()
+    limit = (rows["seconds"] * rows["share_of_limit"]).max() / longest
+    bars = rows.assign(
+        length=rows["seconds"] / longest,
+        low=rows["seconds_low"] / longest,
+        high=rows["seconds_high"] / longest,
+        label=[
+            tables.NO_TIME.get(verdict) or tables.duration(seconds)
+            for verdict, seconds in zip(rows["verdict"], rows["seconds"], strict=True)
+        ],
+    )
+    return {
+        "optimizer": optimizer,
+        "limit": None if pd.isna(limit) else limit,
+        "bars": bars.to_dict("records"),
+    }
