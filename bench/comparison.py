@@ -57,32 +57,33 @@ def contenders(entry: Entry, device: str) -> list[Subject]:
 
 
 def compare(subjects: Sequence[Subject], params: Sequence[Tensor], effort: Effort, seed: int) -> list[Result]:
-    """All contenders step the same parameter, gradient and state tensors, so none has better memory."""
+    """Check and time `subjects` on `params`, whose values are overwritten."""
     device = subjects[0].device
-    results = [
-        Result("torch", subject.backend.partition("-")[0])
-        if subject.peer
-        else Result("truestep", subject.backend)
-        for subject in subjects
-    ]
-    shared: dict[str, list[Tensor]] = {}
-    spot = SpotCheck(params, seed)
+    stage = _Stage(params, seed)
+    results = []
     steps: dict[int | str, Callable[[], object]] = {}
-    randomise(params, seed)
-    for index, (subject, result) in enumerate(zip(subjects, results, strict=True)):
+    for index, subject in enumerate(subjects):
+        result = Result("truestep", subject.backend)
+        if subject.peer:
+            result = Result("torch", subject.backend.partition("-")[0])
+        results.append(result)
         try:
-            steps[index] = _warm_up(subject, params, spot, shared, result).step
+            optimizer, cost = stage.warm_up(subject)
         except (Violation, Unchecked) as error:
-            result.verdict = "fault" if isinstance(error, Violation) else "untested"
-            result.reason, result.peak_extra_bytes, result.foreach_calls = str(error), None, None
-            randomise(params, seed)  # It may have left anything in the shared tensors.
-            for column in shared.values():
-                torch._foreach_zero_(column)
+            result.verdict, result.reason = (
+                "fault" if isinstance(error, Violation) else "untested",
+                str(error),
+            )
+            stage.reset()  # It may have left anything in the shared tensors.
+        else:
+            steps[index] = optimizer.step
+            result.peak_extra_bytes = cost.peak_extra_bytes
+            result.foreach_calls = cost.foreach_calls if subject.backend == "foreach" else None
     if not steps:
         return results
 
     grads: list[Any] = [param.grad for param in params]
-    written = [params, *shared.values()]
+    written = [params, *stage.state.values()]
     passes = streaming.bare_passes(grads, written)
     steps.update(passes.items())
     timings = take_turns(
@@ -104,25 +105,34 @@ def compare(subjects: Sequence[Subject], params: Sequence[Tensor], effort: Effor
     return results
 
 
-def _warm_up(
-    subject: Subject,
-    params: Sequence[Tensor],
-    spot: SpotCheck,
-    shared: dict[str, list[Tensor]],
-    result: Result,
-) -> Optimizer:
-    """Check a first step from empty state, and a second one on the shared state."""
-    optimizer = subject.build(params, subject.entry.timed_with)
-    spot.step(subject, optimizer, 1, optimizer.step)
-    states = [optimizer.state.get(param, {}) for param in params]
-    for key in [key for key in states[0] if key != "step"]:
-        for state, tensor in zip(states, shared.setdefault(key, [x[key] for x in states]), strict=True):
-            state[key] = tensor
+class _Stage:
+    """The tensors that all contenders step, so that none has better-placed memory."""
 
-    def profiled_step() -> None:
-        cost = footprint.measure(optimizer.step, subject.device)
-        result.peak_extra_bytes = cost.peak_extra_bytes
-        result.foreach_calls = cost.foreach_calls if subject.backend == "foreach" else None
+    def __init__(self, params: Sequence[Tensor], seed: int) -> None:
+        self.params, self._seed = params, seed
+        self.state: dict[str, list[Tensor]] = {}
+        by_size = sorted(params, key=Tensor.numel)
+        self._few = by_size[:: max(1, len(params) // 4)][:4]
+        self._spot, self._spot_few = SpotCheck(params, seed), SpotCheck(self._few, seed)
+        self.reset()
 
-    spot.step(subject, optimizer, 2, profiled_step)
-    return optimizer
+    def reset(self) -> None:
+        randomise(self.params, self._seed)
+        for column in self.state.values():
+            torch._foreach_zero_(column)
+
+    def warm_up(self, subject: Subject) -> tuple[Optimizer, footprint.Footprint]:
+        """Check a first step on a few tensors, and then a second one on all, which is also profiled."""
+        probe = subject.build(self._few, subject.entry.timed_with)
+        self._spot_few.step(subject, probe, 1, probe.step)
+        optimizer = subject.build(self.params, subject.entry.timed_with)
+        own = {}  # Also keeps the counters' memory alive: the profiler warns if old memory is freed.
+        for key, example in probe.state.get(self._few[0], {}).items():
+            if key == "step":
+                own[key] = example.repeat(len(self.params))
+            elif key not in self.state:
+                self.state[key] = [torch.zeros_like(param) for param in self.params]
+            for param, value in zip(self.params, own[key] if key in own else self.state[key], strict=True):
+                optimizer.state[param][key] = value
+        profiled = functools.partial(footprint.measure, optimizer.step, subject.device)
+        return optimizer, self._spot.step(subject, optimizer, 2, profiled)

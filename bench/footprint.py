@@ -1,6 +1,5 @@
 """What a step costs besides time: memory that it holds only meanwhile, and `_foreach` calls."""
 
-import gc
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +7,8 @@ from typing import Any
 
 import torch
 from torch.autograd import profiler_legacy
+
+from truestep.bench.timing import collector_paused
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,6 @@ class Footprint:
 
 def measure(step: Callable[[], object], device: str) -> Footprint:
     """Take one step under torch's profiler, which sees the temporaries inside native operations too."""
-    gc.collect()  # Garbage from before must not be freed during the step.
     on_gpu = device != "cpu"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
@@ -28,7 +28,8 @@ def measure(step: Callable[[], object], device: str) -> Footprint:
     autograd: Any = torch.autograd
     autograd._enable_profiler_legacy(profiler_legacy.profile(profile_memory=True).config())
     try:
-        step()
+        with collector_paused():  # Garbage from before must not be freed during the step.
+            step()
     finally:
         records = list(itertools.chain(*autograd._disable_profiler_legacy()))
     changes = [record.cpu_memory_usage() for record in records if record.kind() == "memory_alloc"]

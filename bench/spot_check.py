@@ -1,7 +1,7 @@
 """Holds a contender's step on the workload itself against the oracle, at a sample of every tensor."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from truestep.verify.errors import Violation
 from truestep.verify.evidence import Evidence, flat, real_name
 from truestep.verify.subject import Subject
 from truestep.verify.trial import blaming
+
+Taken = TypeVar("Taken")
 
 _ENDS = 8
 _INSIDE = 48
@@ -35,27 +37,24 @@ class SpotCheck:
         self._places = torch.from_numpy(np.stack(places)).to(params[0].device)
         self._rows = self._places.unbind()
 
-    def step(
-        self, subject: Subject, optimizer: Optimizer, count: int, take: Callable[[], object]
-    ) -> float | None:
-        """Call `take` for the optimizer's step number `count`. Returns the worst share of a bound."""
+    def step(self, subject: Subject, optimizer: Optimizer, count: int, take: Callable[[], Taken]) -> Taken:
+        """Call `take` for the optimizer's step number `count`."""
         grad = self._sample(param.grad for param in self._params)
         state = self._values(optimizer)
         param = state.pop("param")
         with blaming(subject, "step()"):
-            take()
+            taken = take()
         seen = self._values(optimizer)
         precision = Precision(real_name(self._params[0].dtype), subject.rounding)
         options: Mapping[str, Any] = optimizer.param_groups[0]
         expected = oracle.step(subject.entry.oracle, param, grad, state, options, count, precision)
-        evidence = Evidence()
-        evidence.judge(seen, expected, self._locate, "the oracle")
+        Evidence().judge(seen, expected, self._locate, "the oracle")
         for key, values in seen.items():
             if (broken := np.flatnonzero(~np.isfinite(values))).size:
                 raise Violation(f"{key!r} of {self._locate(int(broken[0]))} is {values[broken[0]]}")
         if not (bounds.share(param, expected["param"]) > bounds.LIMIT).any():
             raise Unchecked(f"in {precision.dtype}, the bounds cannot tell this step from none")
-        return evidence.worst_share
+        return taken
 
     def _values(self, optimizer: Optimizer) -> dict[str, Array]:
         states = [optimizer.state.get(param, {}) for param in self._params]

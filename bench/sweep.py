@@ -16,8 +16,8 @@ from truestep.verify.progress import Progress, silent
 from truestep.verify.registry import Entry
 from truestep.verify.subject import using_threads
 
-QUICK = Effort(seconds_each=0.25, least_samples=3)
-CAREFUL = Effort(seconds_each=0.75, least_samples=5)
+QUICK = Effort(seconds_each=0.2, least_samples=3)
+CAREFUL = Effort(seconds_each=1.0, least_samples=5)
 
 
 @dataclass(frozen=True)

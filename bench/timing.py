@@ -1,10 +1,11 @@
 """Times contenders in turns, so that a noisy machine slows them all alike."""
 
+import contextlib
 import gc
 import math
 import random
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -24,6 +25,17 @@ class Timing:
     low: float
     high: float
     samples: int
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def take_turns(
@@ -50,9 +62,7 @@ def take_turns(
         synchronise()
         return max(clock() - start, 1e-9) / repeats
 
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with collector_paused():
         first = {key: sample(key, 1) for key in calls}
         repeats = {key: math.ceil(SLICE / first[key]) for key in calls}
         wanted = {key: max(least_samples, round(seconds_each / (first[key] * repeats[key]))) for key in calls}
@@ -65,9 +75,6 @@ def take_turns(
             for key in order:
                 if len(samples[key]) < wanted[key] * finished // rounds:
                     samples[key].append(sample(key, repeats[key]))
-    finally:
-        if collecting:
-            gc.enable()
     timings = {}
     for key, taken in samples.items():
         median, low, high = np.quantile(taken, [0.5, 0.25, 0.75]).tolist()

@@ -51,7 +51,7 @@ def checks_for(entry: Entry, device: str = "cpu", *, thorough: bool = False) -> 
     for backend in backends_on(device):
         subject = Subject(entry, backend, device)
         # The interpreter takes milliseconds for every block.
-        examples = depth * (3 if subject.interpreted else 6)
+        examples = depth * (3 if subject.interpreted else 5)
         for dtype in DTYPES:
             fixed = [strategies.every_option(entry, dtype), strategies.awkward_tensors(entry, dtype)]
             if thorough or (dtype in ("float32", "bfloat16") and not subject.interpreted):

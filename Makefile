@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: run test test-deep lint bench bench-pytest asv
+
+run: $(READY)
+	$(BIN)/truestep run $(ARGS)
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-deep: test
+	$(BIN)/truestep verify --thorough
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/truestep bench $(ARGS)
+
+bench-pytest: $(READY)
+	$(BIN)/pytest --pyargs truestep.bench.pytest_suite $(ARGS)
+
+BASE ?= HEAD~1
+asv: $(READY)
+	$(BIN)/asv machine --yes
+	$(BIN)/asv continuous $(ARGS) $(BASE) HEAD
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
