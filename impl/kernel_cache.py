@@ -62,6 +62,8 @@ def _store(entry: Path, content: bytes) -> Path:
         entry.unlink(missing_ok=True)
     entry.mkdir(exist_ok=True)
     path = entry / _file_name(entry, content)
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
     with tempfile.TemporaryDirectory(dir=entry) as staging:
         partial = Path(staging, "partial")
         partial.write_bytes(content)

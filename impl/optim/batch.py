@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.fingerprint import Fingerprint
 from truestep.impl.optim.graph import Program, evaluate, formula
 from truestep.impl.optim.tensors import COMPUTE_DTYPE
 
@@ -22,7 +21,7 @@ class Batch:
         self._largest = torch.finfo(COMPUTE_DTYPE[lists["param"][0].dtype.to_real()]).max
         self.backend = lower(program, self._resolved(lists))
         self._fingerprints = {
-            name: Fingerprint(column) if name == "grad" else lower.fingerprint(column)
+            name: lower.grad_fingerprint(column) if name == "grad" else lower.fingerprint(column)
             for name, column in lists.items()
         }
 

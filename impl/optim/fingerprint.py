@@ -28,10 +28,20 @@ class PlacedFingerprint(Fingerprint):
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__(tensors)
-        self._addresses = self._guards and list(map(Tensor.data_ptr, tensors))
+        self._places = self._guards and self._places_of(tensors)
 
     def fits(self, tensors: Sequence[Any]) -> bool:
-        return super().fits(tensors) and self._addresses == list(map(Tensor.data_ptr, tensors))
+        return super().fits(tensors) and self._places == self._places_of(tensors)
+
+    def _places_of(self, tensors: Sequence[Tensor]) -> list[int]:
+        return list(map(Tensor.data_ptr, tensors))
+
+
+class MovableFingerprint(PlacedFingerprint):
+    """Any addresses will do, but the memory must not have been freed."""
+
+    def _places_of(self, tensors: Sequence[Tensor]) -> list[int]:
+        return list(map(bool, map(Tensor.data_ptr, tensors)))
 
 
 class NativeFingerprint(Fingerprint):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.impl.optim.fingerprint import Fingerprint, PlacedFingerprint
+from truestep.impl.optim.fingerprint import Fingerprint, MovableFingerprint, PlacedFingerprint
 from truestep.impl.optim.graph import Node, Program
 
 Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
@@ -32,6 +32,9 @@ class Backend(abc.ABC):
 
     fingerprint: ClassVar[type[Fingerprint]] = PlacedFingerprint
     """How the caller tells that the written tensors are still the same."""
+
+    grad_fingerprint: ClassVar[type[Fingerprint]] = MovableFingerprint
+    """How it tells that the gradients are like the earlier ones."""
 
     scalars: Sequence[Node]
     """The terms that the caller evaluates for `prepare`."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim import dlpack
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.fingerprint import NativeFingerprint
+from truestep.impl.optim.fingerprint import Fingerprint, NativeFingerprint
 from truestep.impl.optim.graph import Program
 from truestep.impl.optim.tensors import COMPUTE_DTYPE, has_memory, is_flat
 
@@ -26,6 +26,7 @@ class Fused(Backend):
     """Steps all flat tensors in one call, and any other through dense copies and the same kernel."""
 
     fingerprint = NativeFingerprint
+    grad_fingerprint = Fingerprint  # `prepare` reads their addresses anyway.
 
     block: ClassVar[int]
     """Elements in a block."""
