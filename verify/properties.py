@@ -49,7 +49,9 @@ def _agree(subject: Subject, witness: Subject, scenario: Scenario, evidence: Evi
         ours.set_up(step)
         theirs.set_up(step)
         receiver, giver = (ours, theirs) if step % 2 else (theirs, ours)
-        receiver.resume_from(giver)
+        # A lone group starts on its own. Of several, torch's Adagrad ignores each one's initial value.
+        if step or len(scenario.groups) > 1:
+            receiver.resume_from(giver)
         changes, references = ours.step(), theirs.step()
         if [list(x.members) for x in changes] != [list(x.members) for x in references]:
             raise Violation(f"it does not keep the same state keys and step counts as {witness}")

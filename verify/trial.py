@@ -63,8 +63,11 @@ class Transition:
         return not np.array_equal(self.before["param"], self.after["param"], equal_nan=True)
 
     def expected(self, subject: Subject) -> dict[str, Bounded]:
-        """The oracle's step from the subject's own state, so that errors do not add up over a trajectory."""
-        state = {key: array for key, array in self.before.items() if key != "param"}
+        """The oracle's step from the subject's own state, so that errors do not add up over a trajectory.
+
+        The first step starts from no state, or a wrong initial value would be taken on trust.
+        """
+        state = {key: array for key, array in self.before.items() if key != "param" and self.count > 1}
         precision = Precision(self.dtype, subject.rounding)
         name, param = subject.entry.oracle, self.before["param"]
         return oracle.step(name, param, self.grad, state, self.options, self.count, precision)
@@ -89,11 +92,13 @@ class Trial:
         for i, spec in enumerate(scenario.params):
             values = draw(spec.values, spec.shape, getattr(torch, spec.dtype or scenario.dtype), self._rng)
             self.params.append(self._place(f"tensor {i}", values, spec.layout))
-        groups = [{"params": [], **options} for options in scenario.groups]
+        # A lone group's options go through the constructor, so that both routes are tested.
+        lone = len(scenario.groups) == 1
+        groups = [{"params": [], **({} if lone else options)} for options in scenario.groups]
         for spec, param in zip(scenario.params, self.params, strict=True):
             groups[spec.group]["params"].append(param)
         with blaming(subject, "the constructor"):
-            self.optimizer = subject.build(groups, {})
+            self.optimizer = subject.build(groups, scenario.groups[0] if lone else {})
         # What the oracle is told comes from the scenario and torch's defaults, never from the subject.
         defaults = subject.entry.peer([torch.zeros(1)]).defaults
         self._options = [{**defaults, **options} for options in scenario.groups]
