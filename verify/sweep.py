@@ -1,11 +1,12 @@
 """Runs every check of some optimizers on worker processes, so that a crashing kernel is reported."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
@@ -46,7 +47,8 @@ def sweep(
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_start_worker)
     outcomes: list[Outcome] = []
     try:
-        results: Iterable[Outcome] = pool.map(functools.partial(_run, device, thorough, seed), tasks)
+        with _interrupts_held():
+            results: Iterable[Outcome] = pool.map(functools.partial(_run, device, thorough, seed), tasks)
         for outcome in results:
             outcomes.append(outcome)
             progress(str(outcome.claim), len(outcomes), len(tasks))
@@ -72,8 +74,17 @@ def _run(device: str, thorough: bool, seed: int, task: tuple[str, int]) -> Outco
     return runner.run(_checks(name, device, thorough)[index], seed)
 
 
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Ctrl-C is for the parent to handle. Workers started here never see it, even while importing torch."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _start_worker() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     set_hypothesis_home_dir(kernel_cache.directory() / "hypothesis")  # Not the user's working directory.
     torch.set_num_threads(1)  # Idle threads spin, and would slow the other workers.
