@@ -1,0 +1,81 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from truestep.impl import kernel_cache
+from truestep.verify.registry import ENTRIES
+from truestep.verify.subject import FLAGS, Subject
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_caches(tmp_path_factory):
+    """Every run builds its kernels afresh, and leaves the user's caches alone."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(kernel_cache.VARIABLE, str(root / "kernels"))
+        patch.setenv("TRITON_CACHE_DIR", str(root / "triton"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded_on_one_thread():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(params=ENTRIES, ids=lambda entry: entry.name)
+def entry(request):
+    return request.param
+
+
+@pytest.fixture(params=FLAGS)
+def backend(request):
+    if request.param == "fused-triton":
+        pytest.importorskip("triton")
+    return request.param
+
+
+@pytest.fixture
+def entries():
+    return {entry.name: entry for entry in ENTRIES}
+
+
+@pytest.fixture
+def build(backend, entries):
+    """Builds the named optimizer. A test that uses this runs on every back end."""
+    return lambda name, params, **options: Subject(entries[name], backend).build(params, options)
+
+
+@pytest.fixture
+def param():
+    """Makes a parameter with a gradient. Either may be a tensor, a list, or one number for all elements."""
+
+    def make(values=1.0, grad=1.0, *, size=(3,), dtype=torch.float32):
+        def tensor(x, shape):
+            if isinstance(x, torch.Tensor):
+                return x
+            return torch.tensor(x, dtype=dtype) if isinstance(x, list) else torch.full(shape, x, dtype=dtype)
+
+        made = tensor(values, size)
+        made.grad = None if grad is None else tensor(grad, made.shape).to(made.dtype)
+        return made
+
+    return make
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python in a process of its own, outside the checkout."""
+
+    def run(*arguments, **variables):
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(
+            command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True, timeout=500
+        )
+
+    return run

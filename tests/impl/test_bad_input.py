@@ -1,0 +1,177 @@
+"""Bad input gets one clear message, and a step that refuses has changed nothing."""
+
+import contextlib
+import copy
+import inspect
+import math
+
+import pytest
+import torch
+
+from truestep.impl import kernel_cache, optim
+from truestep.impl.optim.options import RANGES
+from truestep.verify.registry import ENTRIES
+
+NUMBERS = [(x, name) for x in ENTRIES for name in inspect.signature(x.cls).parameters if name in RANGES]
+
+
+@contextlib.contextmanager
+def refused(optimizer, error, match):
+    def held():
+        params = [x.detach().clone() for group in optimizer.param_groups for x in group["params"]]
+        return [params, copy.deepcopy(optimizer.state_dict()["state"])]
+
+    before = held()
+    with pytest.raises(error, match=match):
+        yield
+    torch.testing.assert_close(held(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("entry", "name"), NUMBERS, ids=[f"{x.name}-{name}" for x, name in NUMBERS])
+def test_a_number_out_of_range_is_refused_wherever_it_comes_in(entry, name, param):
+    for value in [math.nan, math.inf, torch.tensor(math.nan), *[-1e-3] * (name != "dampening")]:
+        message = f"Invalid .*{name} must be a"
+        with pytest.raises(ValueError, match=message):
+            entry.cls([param()], **{name: value})
+        with pytest.raises(ValueError, match=message):
+            entry.cls([{"params": [param()], name: value}])
+        optimizer = entry.cls([{"params": [param()]}, {"params": [param()]}])
+        with pytest.raises(ValueError, match=message):
+            optimizer.add_param_group({"params": [param()], name: value})
+        assert len(optimizer.param_groups) == 2
+        optimizer.param_groups[1][name] = value
+        with refused(optimizer, ValueError, message):
+            optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("cls", "options", "error", "message"),
+    [
+        (optim.Adam, {"betas": (1.0, 0.9)}, ValueError, r"index 0: 1.0. beta1 must be a number in \[0, 1\)"),
+        (optim.AdamW, {"betas": (0.9, math.nan)}, ValueError, "index 1: nan"),
+        (optim.Adam, {"betas": 0.9}, ValueError, "Pass a pair"),
+        (optim.Adam, {"betas": (0.9, 0.9, 0.9)}, ValueError, "Pass a pair"),
+        (optim.Adadelta, {"rho": 1.01}, ValueError, r"rho must be a number in \[0, 1\]"),
+        (optim.Adam, {"lr": "1e-3"}, TypeError, "'1e-3' is a str"),
+        (optim.Adam, {"lr": None}, TypeError, "learning rate: None"),
+        (optim.Adam, {"lr": torch.ones(2)}, ValueError, "must be 1-element"),
+        (optim.SGD, {"nesterov": True}, ValueError, "momentum is 0"),
+        (optim.SGD, {"nesterov": True, "momentum": 0.9, "dampening": 0.1}, ValueError, "dampening is 0.1"),
+        (optim.Adam, {"capturable": True}, ValueError, "capturable=True is not supported"),
+    ],
+)
+def test_other_bad_options(cls, options, error, message, param):
+    with pytest.raises(error, match=message):
+        cls([param()], **options)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("fused", "foreach"), ("fused", "differentiable"), ("foreach", "differentiable")]
+)
+def test_conflicting_flags(entry, first, second, param):
+    message = f"`{first}`.*`{second}`.*Pass only one"
+    with pytest.raises(RuntimeError, match=message):
+        entry.cls([param()], **{first: True, second: True})
+    with pytest.raises(RuntimeError, match=message):
+        entry.cls([{"params": [param()], first: True}], **{second: True})
+
+
+def test_a_schedule_may_round_to_just_below_zero(param):
+    weight = param()
+    optimizer = optim.SGD([weight])
+    optimizer.param_groups[0]["lr"] = -1e-17
+    optimizer.step()
+    assert weight.tolist() == [1.0] * 3
+
+
+def _sparse_gradient(weight, state):
+    weight.grad = weight.grad.to_sparse()
+
+
+def _converted_model(weight, state):
+    weight.data, weight.grad.data = weight.double(), weight.grad.double()
+
+
+def _expanded_parameter(weight, state):
+    weight.data = torch.ones(1).expand(3)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (_sparse_gradient, "sparse gradients.*sparse=False"),
+        (_converted_model, "is torch.float32 on cpu, but the parameter is torch.float64"),
+        (_expanded_parameter, "share memory"),
+        (lambda weight, state: state.update(exp_avg=torch.zeros(2)), r"has shape \(2,\)"),
+        (lambda weight, state: state.update(exp_avg=[0, 0, 0]), "'exp_avg' is not a dense tensor"),
+        (lambda weight, state: state.pop("exp_avg_sq"), "has no 'exp_avg_sq'"),
+        (lambda weight, state: state.update(step=torch.tensor(-1.0)), "'step' is .* 0 or more"),
+    ],
+)
+def test_a_bad_tensor_in_the_last_group_stops_all_groups(build, param, spoil, message):
+    bad = param()
+    optimizer = build("Adam", [{"params": [param()]}, {"params": [param(), bad]}])
+    for _ in range(3):
+        optimizer.step()
+    spoil(bad, optimizer.state[bad])
+    with refused(optimizer, optim.StepRefused, f"parameter 1 of group 1.*{message}"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 3])
+def test_a_freed_gradient_is_refused(build, param, earlier_steps):
+    bad = param()
+    optimizer = build("Adam", [{"params": [param()]}, {"params": [bad]}])
+    for _ in range(earlier_steps):
+        optimizer.step()
+    bad.grad.untyped_storage().resize_(0)
+    with refused(optimizer, optim.StepRefused, "freed"):
+        optimizer.step()
+
+
+def test_a_refused_first_step_makes_no_state_and_names_the_parameter(entry, build, param):
+    bad = param()
+    bad.grad = bad.grad.to_sparse()
+    optimizer = build(entry.name, [("bias", param()), ("table", bad)], **entry.variants[0])
+    with refused(optimizer, optim.StepRefused, "parameter 'table'.*sparse"):
+        optimizer.step()
+    bad.grad = bad.grad.to_dense()
+    optimizer.step()
+    assert torch.equal(*optimizer.param_groups[0]["params"])
+    assert bad[0] != 1
+
+
+def test_a_scalar_that_overflows_the_arithmetic_is_refused(build, param):
+    optimizer = build("SGD", [param()], lr=1e300)
+    with refused(optimizer, optim.StepRefused, "lr is .*too large"):
+        optimizer.step()
+
+
+def test_a_differentiable_leaf_is_refused(param):
+    optimizer = optim.Adam([param(), param().requires_grad_()], differentiable=True)
+    with refused(optimizer, optim.StepRefused, r"leaf.*\.clone\(\)"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"PATH": "", "CC": ""}, "need a C compiler.*apt install gcc"),
+        ({"CC": "no-such-cc"}, "CC=no-such-cc was not found.*apt install gcc"),
+        ({"CC": "false"}, r"compiler \(false\) built no kernel: exit status 1"),
+        ({"CC": "true"}, r"compiler \(true\) built no kernel"),
+    ],
+)
+def test_without_a_working_compiler_only_fused_refuses(variables, message, param, monkeypatch, tmp_path):
+    optimizer = optim.Adam([{"params": [param()]}, {"params": [param()], "fused": True}])
+    monkeypatch.setenv(kernel_cache.VARIABLE, str(tmp_path))
+    with monkeypatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        with refused(optimizer, optim.StepRefused, message):
+            optimizer.step()
+        for flags in ({}, {"foreach": True}):
+            optim.SGD([weight := param()], lr=1, **flags).step()
+            assert not weight.any()
+    optimizer.step()
+    assert [state["step"] for state in optimizer.state.values()] == [1, 1]

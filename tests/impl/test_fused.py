@@ -1,0 +1,128 @@
+"""The two kernels, bit for bit. Triton's runs in its interpreter."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from truestep.bench import footprint
+from truestep.impl import native, optim
+from truestep.impl.optim.backends import fused_cpu, fused_triton
+from truestep.verify.scenario import DTYPES
+from truestep.verify.strategies import every_option
+from truestep.verify.subject import Subject, using_threads
+from truestep.verify.trial import Trial
+
+both_kernels = pytest.mark.parametrize("backend", ["fused-cpu", "fused-triton"], indirect=True)
+
+
+def assert_same(seen, expected):
+    torch.testing.assert_close(seen, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("backend", ["fused-triton"], indirect=True)
+@pytest.mark.parametrize("dtype", DTYPES[:4])
+def test_the_kernels_agree_bit_for_bit(entry, backend, dtype):
+    def run(name):
+        trial = Trial(Subject(entry, name), every_option(entry, dtype))
+        for step in range(2):
+            trial.set_up(step)
+            trial.step()
+        return [trial.params, trial.optimizer.state_dict()["state"]]
+
+    assert_same(run(backend), run("fused-cpu"))
+
+
+@both_kernels
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("lr", [0.0, 0.25, 0.5, 0.5 + 2**-12, 0.75])
+def test_every_half_precision_value_is_rounded_to_nearest_even(build, param, dtype, lr):
+    """Moves each of the 65,536 values by a share of the way to the next, which includes every tie."""
+    bits = torch.arange(-(2**15), 2**15).to(torch.int16)
+    values, following = bits.view(dtype), (bits + 1).view(dtype)
+    grad = (values.float() - following.float()).nan_to_num(0, 0, 0).to(dtype)
+    grad[following.isinf()] = grad.roll(1)[following.isinf()]  # Half a spacing above the largest is infinite.
+    weight = param(values.clone(), grad)
+    build("SGD", [weight], lr=lr).step()
+    assert_same(weight, (values.float() - lr * grad.float()).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_gradient_that_is_not_finite_shows_and_does_not_spread(build, param, dtype, bad):
+    weight = param(size=(40,), dtype=dtype)
+    weight.grad[5] = bad
+    optimizer = build("Adam", [weight], amsgrad=True)
+    optimizer.step()
+    for tensor in (weight, optimizer.state[weight]["max_exp_avg_sq"]):
+        assert (~tensor.isfinite()).nonzero().tolist() == [[5]]
+
+
+@both_kernels
+def test_all_tensors_take_one_launch(build, param, monkeypatch):
+    launches = []
+    for cls in (fused_cpu.FusedCpu, fused_triton.FusedTriton):
+
+        def bind(self, table, original=cls.bind):
+            call = original(self, table)
+            return lambda: (launches.append(len(table)), call())
+
+        monkeypatch.setattr(cls, "bind", bind)
+    params = [param(size=(i,)) for i in range(1, 20)] + [param(torch.ones(2, 3).t(), torch.ones(2, 3).t())]
+    optimizer = build("AdamW", params)
+    optimizer.step()
+    params[0].grad = None  # The step counts now differ between tensors.
+    optimizer.step()
+    params[0].grad = torch.ones(1)
+    optimizer.step()
+    assert launches == [20, 19, 20]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_no_temporary(entry, param, dtype):
+    images = torch.ones(8, 8, 8, 8, dtype=dtype).contiguous(memory_format=torch.channels_last)
+    params = [param(size=(10_000,), dtype=dtype), param(images, images.clone())]
+    optimizer = entry.cls(params, fused=True, **entry.variants[0])
+    optimizer.step()
+    assert footprint.measure(optimizer.step, "cpu").peak_extra_bytes == 0
+
+
+def test_a_new_learning_rate_builds_no_new_kernel(param, monkeypatch):
+    optimizer = optim.SGD([weight := param(0.0)], lr=1, fused=True)
+    optimizer.step()
+    monkeypatch.setattr(native, "load", None)
+    optimizer.param_groups[0]["lr"] = 2
+    optimizer.step()
+    assert weight[0] == -3
+
+
+@pytest.mark.parametrize("openmp", [True, False])
+def test_threads_share_the_work_and_change_no_result(param, openmp, monkeypatch):
+    if not openmp:
+        monkeypatch.setattr(native, "_torch_openmp", lambda: None)
+    used, original = [], native.run_on_threads
+    monkeypatch.setattr(native, "run_on_threads", lambda *x: (used.append(x[2]), original(*x)))
+    sizes = [3, fused_cpu.CLAIM - 1, 65, 3 * fused_cpu.CLAIM + 1, fused_cpu.CLAIM, *[100] * 700]
+    starts = [torch.randn(2, size) for size in sizes]
+
+    def run(threads):
+        params = [param(*start.clone()) for start in starts]
+        with using_threads(threads):
+            optim.SGD(params, lr=0.5, fused=True).step()
+        return torch.cat(params)
+
+    for threads in (1, 2, 5):
+        assert_same(run(threads), torch.cat([start[0] - 0.5 * start[1] for start in starts]))
+    assert used == [1, 2, 5]
+
+
+@both_kernels
+def test_the_generated_source_reads_as_its_snapshot(build, backend, param):
+    """Set TRUESTEP_UPDATE_SNAPSHOTS=1 to accept a change."""
+    optimizer = build("AdamW", [param()])
+    optimizer.step()
+    snapshot = Path(__file__).with_name("snapshots") / ("adamw.c" if backend == "fused-cpu" else "adamw.py")
+    if os.environ.get("TRUESTEP_UPDATE_SNAPSHOTS"):
+        snapshot.write_text(optimizer.kernel_source(), encoding="utf-8")
+    assert optimizer.kernel_source() == snapshot.read_text(encoding="utf-8")

@@ -1,0 +1,37 @@
+import shutil
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+FOLDERS = ("bench", "impl", "reports", "verify")
+
+
+def test_a_wheel_built_from_the_sdist_has_every_source_file(python, tmp_path):
+    """Packages are listed by hand in pyproject.toml, so a new one is easily left out."""
+    copy, litter = tmp_path / "checkout", shutil.ignore_patterns("__pycache__", "*.egg-info")
+    for name in (*FOLDERS, "src"):
+        shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=litter)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    sources = [*(copy / "src/truestep").iterdir(), *(x for name in FOLDERS for x in (copy / name).rglob("*"))]
+    names = (path.relative_to(copy).as_posix() for path in sources if path.is_file())
+    expected = {"truestep/" + name.removeprefix("src/truestep/") for name in names}
+
+    built = python("-m", "build", "--no-isolation", "--outdir", "dist", copy)
+    assert built.returncode == 0, built.stdout + built.stderr
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+
+
+def test_the_package_and_its_help_load_without_torch(python):
+    run = python("-X", "importtime", "-m", "truestep", "verify", "--help")
+    assert "--thorough" in run.stdout
+    assert "truestep.cli" in run.stderr
+    assert "torch" not in run.stderr
+
+
+def test_the_optimizers_load_without_the_tools_that_check_them(python):
+    heavy = "{'hypothesis', 'pandas', 'rich', 'truestep.verify'}"
+    run = python("-c", f"import sys, truestep.impl.optim; print({heavy} & sys.modules.keys())")
+    assert run.stdout == "set()\n"

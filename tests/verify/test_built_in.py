@@ -1,0 +1,33 @@
+"""Every check of `truestep verify` passes, on a seed other than the command's default."""
+
+import pytest
+
+from truestep.verify import machine_code, runner
+from truestep.verify.checks import PROPERTIES, checks_for
+from truestep.verify.evidence import Evidence
+from truestep.verify.scenario import DTYPES, Param, Scenario
+from truestep.verify.subject import FLAGS, Subject
+
+
+def test_every_check_passes(entry, backend):
+    outcomes = [runner.run(x, seed=1) for x in checks_for(entry) if x.claim.subject.backend == backend]
+    assert [f"{x.claim}: {x.reason}\n{x.scenario}" for x in outcomes if x.verdict != "pass"] == []
+    assert [x.claim.dtype for x in outcomes if x.claim.property == "oracle"] == list(DTYPES)
+
+
+def test_every_property_and_back_end_is_checked(entry):
+    claims = [check.claim for check in checks_for(entry)]
+    assert {claim.property for claim in claims} == set(PROPERTIES)
+    assert {claim.subject.backend for claim in claims if claim.property == "torch.optim"} == set(FLAGS)
+    assert {claim.subject.backend for claim in claims if claim.subject.interpreted} == {"fused-triton"}
+    assert not any(check.claim.subject.interpreted for check in checks_for(entry, "cuda"))
+
+
+@pytest.mark.parametrize("backend", ["fused-triton"], indirect=True)
+@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
+def test_machine_code_is_wide_and_exact_in_the_other_dtypes(entries, backend, dtype):
+    entry, evidence = entries["Adam"], Evidence()
+    scenario = Scenario(dtype, (Param((64,)),), (entry.variants[0],), steps=1)
+    machine_code.compiles_well(Subject(entry, backend), scenario, evidence)
+    assert machine_code.CAPABILITIES == (80, 90, 100)
+    assert evidence.judged == 3
