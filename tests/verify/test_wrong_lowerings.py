@@ -97,7 +97,7 @@ MISTAKES = [
             'increment_version(lists["param"])', "increment_version([])", "_version"),
     Mistake("scalars through float32", "Adam (fused-cpu): oracle, float64", fused.Fused.prepare,
             "np.array(scalars.rows)", "np.array(scalars.rows, np.float32)"),
-    Mistake("the scalar tail is lost", "SGD (fused-cpu): oracle, float32", C, "i < n;", "i < (n & ~7);"),
+    Mistake("the scalar tail is lost", "SGD (fused-cpu): oracle, float32", C, "i < n;", "i < offset;"),
     Mistake("one element too many", "Adagrad (fused-cpu): oracle, float64", C,
             "i < n;", "i <= n;", "outside"),
     Mistake("a claim overlaps the next", "SGD (fused-cpu): oracle, float32", C,

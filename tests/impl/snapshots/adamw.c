@@ -4,7 +4,7 @@
 typedef float stored;
 typedef float real;
 
-enum { BLOCK = 64, CLAIM = 65536 / BLOCK };
+enum { BLOCK = 64, CLAIM = 65536 / BLOCK, LINE = 64 / sizeof(stored), AHEAD = 1024 };
 
 typedef struct {
     stored *param_ptr, *grad_ptr, *exp_avg_ptr, *exp_avg_sq_ptr;
@@ -37,7 +37,29 @@ static void step_span(
     const real step_size = row->scalars[5];  /* lr / (1 - (beta1 ** step)) */
     const real correction = row->scalars[6];  /* 1 / sqrt(1 - (beta2 ** step)) */
     const real eps = row->scalars[7];
-    for (int64_t i = 0; i < n; i++) {
+    int64_t offset = 0;
+    for (; offset + LINE <= n; offset += LINE) {
+        /* A CPU's own prefetcher stops at every page. An address past the end is ignored. */
+        __builtin_prefetch((void *)((uintptr_t)(param_ptr + offset) + AHEAD));
+        __builtin_prefetch((void *)((uintptr_t)(grad_ptr + offset) + AHEAD));
+        __builtin_prefetch((void *)((uintptr_t)(exp_avg_ptr + offset) + AHEAD));
+        __builtin_prefetch((void *)((uintptr_t)(exp_avg_sq_ptr + offset) + AHEAD));
+        _Pragma("GCC unroll 1")  /* Unrolled first, it would not always be vectorised. */
+        for (int64_t i = offset; i < offset + LINE; i++) {
+            real exp_avg = load(exp_avg_ptr[i]);
+            real grad = load(grad_ptr[i]);
+            real exp_avg_sq = load(exp_avg_sq_ptr[i]);
+            real param = load(param_ptr[i]);
+            real new_exp_avg = (beta1 * exp_avg) + (s1 * grad);
+            real new_exp_avg_sq = (beta2 * exp_avg_sq) + ((s3 * grad) * grad);
+            real param_1 = param * s4;
+            real new_param = param_1 - ((step_size * new_exp_avg) / ((__builtin_sqrtf(new_exp_avg_sq) * correction) + eps));
+            exp_avg_ptr[i] = store(new_exp_avg);
+            exp_avg_sq_ptr[i] = store(new_exp_avg_sq);
+            param_ptr[i] = store(new_param);
+        }
+    }
+    for (int64_t i = offset; i < n; i++) {
         real exp_avg = load(exp_avg_ptr[i]);
         real grad = load(grad_ptr[i]);
         real exp_avg_sq = load(exp_avg_sq_ptr[i]);
