@@ -12,6 +12,7 @@ test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-deep: test
+	$(BIN)/truestep selftest
 	$(BIN)/truestep verify --thorough
 
 lint: $(READY)

@@ -12,6 +12,7 @@ import torch
 
 import truestep
 from truestep.impl import native
+from truestep.impl.errors import KernelUnavailable
 
 
 def describe(device: str, seed: int) -> dict[str, Any]:
@@ -40,7 +41,11 @@ def _cpu_name() -> str:
 
 
 def _compiler_version() -> str | None:
-    done = subprocess.run([*native.compiler(), "--version"], capture_output=True, text=True, errors="replace")
+    try:
+        command = [*native.compiler(), "--version"]
+    except KernelUnavailable:  # Someone else's optimizer can be verified without one.
+        return None
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     return done.stdout.partition("\n")[0] or None
 
 

@@ -8,9 +8,9 @@ from truestep.verify.errors import CannotRun
 
 def check_writable(*paths: Path) -> None:
     """Refuse now what `write` would refuse later. This makes their folders."""
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise CannotRun(f"Two outputs would both be written to {paths[-1]}. Choose another --json.")
     for path in paths:
+        if [other.resolve() for other in paths].count(path.resolve()) > 1 and not _is_stream(path):
+            raise CannotRun(f"Two outputs would both be written to {path}. Choose another file for one.")
         if path.is_dir():
             raise CannotRun(f"Cannot write {path}: it is a folder. Choose another --out or --json.")
         try:

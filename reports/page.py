@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from truestep.reports import tables
+from truestep.reports import findings, tables
 from truestep.verify.bounds import LIMIT
 
 _PROPERTY_HEADINGS = {"loop": "against the loop", "torch.optim": "against torch.optim"}
@@ -26,12 +26,26 @@ def render(results: tables.Results) -> str:
         verdict=verdict,
         headline=tables.HEADLINES[verdict],
         machine=tables.machine(results),
-        findings=tables.findings(results),
+        subjects=_findings(results.get("subjects", [])),
+        peers=_findings(results.get("peers", [])),
+        stale=results.get("stale", []),
         correctness=_correctness(results) if "checks" in results else None,
         speed=_speed(results) if "timings" in results else None,
         environment=results["environment"],
         limit=LIMIT,
     )
+
+
+def _findings(subjects: list[dict[str, Any]]) -> dict[str, Any] | None:
+    if not subjects:
+        return None
+    causes = findings.causes(subjects)
+    return {
+        "table": findings.overview(subjects).to_dict("split"),
+        "faults": [cause for cause in causes if cause.label == "fault"],
+        "others": [cause for cause in causes if cause.label != "fault"],
+        "caveat": findings.caveat(subjects),
+    }
 
 
 def _correctness(results: tables.Results) -> dict[str, Any]:

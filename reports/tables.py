@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from truestep.verify.results import Verdict, overall
+from truestep.verify.probe.findings import Verdict
+from truestep.verify.results import overall
 
 Results: TypeAlias = Mapping[str, Any]
 """The contents of a result file: see docs/commands.md."""
@@ -20,9 +21,10 @@ NO_TIME = {"fault": "wrong result", "untested": "unchecked"}
 
 
 def verdict(results: Results) -> Verdict:
-    """The verdict on truestep's own optimizers. torch's faults do not count."""
+    """The verdict on the subjects. The faults of what they are shown or timed beside do not count."""
     own = [row for row in results.get("timings", []) if row["library"] == "truestep"]
-    return overall(row["verdict"] for row in [*results.get("subjects", []), *own])
+    unfinished = ["untested"] * results.get("interrupted", False)
+    return overall([*(row["verdict"] for row in [*results.get("subjects", []), *own]), *unfinished])
 
 
 def checks(results: Results) -> pd.DataFrame:
@@ -98,10 +100,6 @@ def duration(seconds: float) -> str:
 
 def case_title(workload: object, dtype: object, threads: object) -> str:
     return f"{workload}, {dtype}, {threads} thread{'' if threads == 1 else 's'}"
-
-
-def findings(results: Results) -> list[dict[str, Any]]:
-    return [finding for subject in results.get("subjects", []) for finding in subject["findings"]]
 
 
 def untimed(results: Results) -> list[str]:

@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 from rich import box
@@ -11,13 +13,13 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from truestep.reports import tables
+from truestep.reports import findings, tables
 from truestep.verify.bounds import LIMIT
 from truestep.verify.progress import Progress, silent
 
 _COLOURS = {"pass": "green", "fault": "red", "untested": "yellow"}
-_CELL_COLOURS = {"FAULT": "bold red", "wrong result": "red", "untested": "yellow", "unchecked": "yellow"}
-_LEFT = ("optimizer", "path", "workload", "over torch's")
+_CELL_COLOURS = {**_COLOURS, "FAULT": "bold red", "wrong result": "red", "unchecked": "yellow"}
+_LEFT = ("optimizer", "path", "workload", "over torch's", "target", "verdict", "paths", "evidence")
 
 
 @contextlib.contextmanager
@@ -44,7 +46,7 @@ def progress(stage: str) -> Iterator[Progress]:
 
 
 def show(results: tables.Results, *, brief: bool) -> None:
-    """Print the results. `brief` leaves out all timings but those of truestep's fused kernels."""
+    """Print the results. `brief` leaves out traits, and all timings but those of the fused kernels."""
     console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
     notes = []
     if "checks" in results:
@@ -53,10 +55,14 @@ def show(results: tables.Results, *, brief: bool) -> None:
         _print(
             console, f"Worst error as a share of its bound (over {LIMIT:g} is a fault)", matrix.reset_index()
         )
-        for finding in tables.findings(results):
-            notes.append(f"{finding['kind'].upper()} [{finding['property']}] {finding['summary']}.")
-            if finding["reproducer"]:
-                notes.append(f"  Reproducer: {finding['reproducer']}")
+    if subjects := results.get("subjects"):
+        for cause in reversed(findings.causes(subjects)):  # Faults last, where the eye is.
+            if cause.label == "fault" or not brief:
+                _print_cause(console, cause)
+        _print(console, "Verdicts", findings.overview([*subjects, *results.get("peers", [])]))
+        notes += [*results.get("stale", []), *findings.caveat(subjects)]
+    if results.get("peers"):
+        notes.append("torch.optim's faults are in the report, and do not count toward the verdict.")
     if "timings" in results:
         timings = tables.timings(results)
         if brief:
@@ -76,6 +82,26 @@ def show(results: tables.Results, *, brief: bool) -> None:
         console.print(line, soft_wrap=True)
     verdict = tables.verdict(results)
     console.print(f"{tables.HEADLINES[verdict]}.", style=f"bold {_COLOURS[verdict]}")
+
+
+def show_changes(rows: Sequence[Mapping[str, Any]]) -> None:
+    """Print what `truestep changes` found."""
+    for row in rows:
+        if row["verdict"] != "same":
+            print(f"{row['verdict']:<14}{row['target']}")
+        for change in row["changes"]:
+            share = "" if change["share"] is None else f": by {100 * change['share']:.3g}% of the update"
+            print(f"{'':<16}{change['what']}{share}")
+    counts = Counter(row["verdict"] for row in rows)
+    print(", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items())) + ".")
+
+
+def _print_cause(console: Console, cause: findings.Cause) -> None:
+    label = Text(cause.label.upper(), style=f"bold {_COLOURS.get(cause.label, '')}")
+    console.print(label + f" {cause.name}  {cause.who}", soft_wrap=True)
+    for line in [cause.finding["summary"], *(f"{key + ':':<12}{value}" for key, value in cause.details)]:
+        console.print(f"  {line}", soft_wrap=True)
+    console.print()
 
 
 def _print(console: Console, title: str, frame: pd.DataFrame) -> None:

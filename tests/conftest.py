@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from truestep.impl import kernel_cache
+from truestep.verify.probe.findings import PROPERTIES, Tally
+from truestep.verify.probe.findings import Subject as Examined
 from truestep.verify.registry import ENTRIES
 from truestep.verify.subject import FLAGS, Subject
 
@@ -64,6 +66,18 @@ def param():
         made = tensor(values, size)
         made.grad = None if grad is None else tensor(grad, made.shape).to(made.dtype)
         return made
+
+    return make
+
+
+@pytest.fixture
+def subject():
+    """Makes the result of verifying a target, with every property tested and the given findings."""
+
+    def make(*findings, target="pkg.a:One", **changes):
+        tallies = {name: Tally(examples=5, moved=5) for name in PROPERTIES}
+        fields = {"paths": ["loop"], "tallies": tallies, "finished": True, **changes}
+        return Examined(target, findings=list(findings), **fields)
 
     return make
 

@@ -15,6 +15,7 @@ from truestep.impl import optim
 from truestep.verify import registry, runner
 from truestep.verify import sweep as verify
 from truestep.verify.checks import checks_for
+from truestep.verify.probe import sweep
 
 SGD = "truestep.impl.optim:SGD"
 
@@ -31,10 +32,14 @@ def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
     assert shown.err == ""
     assert shown.out.splitlines()[-2:] == ["Every check passed.", "Report: new/folder/index.html"]
     assert "fused-triton (interpreted)" in shown.out
-    assert sorted(map(str, Path().rglob("*.*"))) == ["new/folder/index.html", "new/folder/run.json"]
+    written = sorted(path.name for path in Path("new/folder").iterdir())
+    assert written == ["index.html", "reproducers", "run.json", "run.md", "run.xml"]
+    assert [path.name for path in Path().iterdir()] == ["new"]
     found = json.loads(Path("new/folder/run.json").read_text())
     assert (found["format"], found["environment"]["seed"]) == (1, 7)
-    assert found["subjects"] == [{"target": "truestep.impl.optim:Adagrad", "verdict": "pass", "findings": []}]
+    ((ours,), (theirs,)) = found["subjects"], found["peers"]
+    assert (ours["target"], ours["verdict"]) == ("truestep.impl.optim:Adagrad", "pass")
+    assert (theirs["target"], theirs["verdict"]) == ("torch.optim:Adagrad", "fault")
     assert [row["backend"] for row in found["timings"] if row["seconds"]] == [
         *("loop", "foreach", "fused-cpu"),
         *("loop", "foreach", "fused"),
@@ -50,13 +55,16 @@ def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
         (None, 3, "untested"),
     ],
 )
-def test_the_exit_status_is_the_verdict(rule, status, verdict, monkeypatch):
-    def first_check_only(entries, **_):
+def test_the_exit_status_is_the_verdict(rule, status, verdict, subject, monkeypatch):
+    def first_check_only(entries, outcomes, **_):
         check = next(checks_for(entries[0]))
-        return [runner.run(check if rule else type(check)(check.claim, []))]
+        outcomes.append(runner.run(check if rule else type(check)(check.claim, [])))
 
     monkeypatch.setattr(optim.SGD, "_rule", rule)
     monkeypatch.setattr(verify, "sweep", first_check_only)
+    monkeypatch.setattr(sweep, "resolve", lambda pool, given, request: given)
+    monkeypatch.setattr(sweep.Sweep, "run", lambda *_: None)
+    monkeypatch.setattr(sweep.Sweep, "subjects", [subject(target=SGD)])
     assert cli.main(["verify", SGD, "--json", "found.json"]) == status
     assert json.loads(Path("found.json").read_text())["subjects"][0]["verdict"] == verdict
 
@@ -69,7 +77,16 @@ def test_the_exit_status_is_the_verdict(rule, status, verdict, monkeypatch):
         (["run", "--device", "cuda"], "Use --device cpu"),
         (["verify", "--device", "tpu"], "Unknown device 'tpu'. Use cpu, cuda or cuda:N."),
         (["verify", "--device", "cuda:x"], "Unknown device"),
-        (["verify", "truestep.impl.optim:Adamw"], "Try truestep.impl.optim:Adam"),
+        (["bench", "truestep.impl.optim:Adamw"], "Try truestep.impl.optim:Adam"),
+        (["verify", "my opt:Lion"], "is no target"),
+        (["verify", "--set", "lr"], "NAME=VALUE"),
+        (["verify", "--spec", "adamww"], "Did you mean adamw?"),
+        (["verify", "--spec", "sgd", "--against", "torch.optim:SGD"], "one reference"),
+        (["verify", "--against", "torch.optim"], "is a module"),
+        (["verify", "--baseline", "absent.txt"], "--accept makes one"),
+        (["verify", "--baseline", "file"], "file, line 1"),
+        (["verify", "--accept", "known"], "--baseline"),
+        (["changes", "file"], "is not JSON"),
         (["verify", "--out", "file"], "a file is in the way"),
         (["verify", "--json", "."], "it is a folder"),
         (["verify", "--json", "truestep-out/verify.html"], "Two outputs"),
@@ -92,7 +109,15 @@ def test_a_missing_compiler_is_named_before_any_work(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", [[], ["fly"], ["run", "--seed", "-1"], ["bench", "--threads", "0"], ["run", "--jobs", "²"]]
+    "arguments",
+    [
+        [],
+        ["fly"],
+        ["run", "--seed", "-1"],
+        ["bench", "--threads", "0"],
+        ["run", "--jobs", "²"],
+        ["verify", "--shard", "0/2"],
+    ],
 )
 def test_malformed_arguments(arguments):
     with pytest.raises(SystemExit, match="2"):
@@ -115,7 +140,7 @@ def _workers(process):
 )
 @pytest.mark.parametrize("victim", ["worker", "group"])
 def test_a_killed_worker_or_ctrl_c_is_no_verdict_and_leaves_no_process(victim):
-    command = [sys.executable, "-m", "truestep", "verify", "--jobs", "1"]
+    command = [sys.executable, "-m", "truestep", "verify", SGD, "--jobs", "1"]
     heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heeding

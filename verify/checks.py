@@ -1,5 +1,6 @@
 """Which property is checked on which back end, and on what scenarios."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -45,13 +46,17 @@ class Check:
     """How many scenarios to draw."""
 
 
-def checks_for(entry: Entry, device: str = "cpu", *, thorough: bool = False) -> Iterator[Check]:
+DEPTHS = {"quick": 0.4, "usual": 1, "thorough": 20}
+"""How many examples are drawn, as a multiple of the usual number."""
+
+
+def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Iterator[Check]:
     """Everything that is checked of one optimizer."""
-    depth = 20 if thorough else 1
+    thorough = depth == "thorough"
     for backend in backends_on(device):
         subject = Subject(entry, backend, device)
         # The interpreter takes milliseconds for every block.
-        examples = depth * (3 if subject.interpreted else 5)
+        examples = math.ceil(DEPTHS[depth] * (3 if subject.interpreted else 5))
         for dtype in DTYPES:
             fixed = [strategies.every_option(entry, dtype), strategies.awkward_tensors(entry, dtype)]
             if thorough or (dtype in ("float32", "bfloat16") and not subject.interpreted):
@@ -71,7 +76,7 @@ def checks_for(entry: Entry, device: str = "cpu", *, thorough: bool = False) -> 
                     Claim(subject, order),
                     derivatives.fixed_scenarios(entry),
                     derivatives.scenarios(entry),
-                    3 * depth,
+                    math.ceil(3 * DEPTHS[depth]),
                 )
         if backend == "fused-triton":
             dtypes = DTYPES[:4] if thorough else ["float32"]

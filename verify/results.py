@@ -2,16 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 from truestep.verify.checks import Claim
 from truestep.verify.evidence import Evidence
+from truestep.verify.probe.findings import Verdict
 from truestep.verify.scenario import Scenario
-
-Verdict: TypeAlias = Literal["pass", "fault", "untested"]
 
 
 @dataclass(frozen=True)
@@ -31,22 +30,16 @@ def overall(verdicts: Iterable[str]) -> Verdict:
     return "fault" if "fault" in found else "pass" if found == {"pass"} else "untested"
 
 
-def to_json(outcomes: Sequence[Outcome], reproducers: Path) -> dict[str, Any]:
-    """The "subjects" and "checks" of a result file. Writes a script into `reproducers` for each fault."""
-    subjects = []
-    for target, own in _grouped(outcomes, lambda outcome: outcome.claim.subject.entry.target).items():
-        # One cause usually fails many checks, so those of one property make one finding.
-        failed = _grouped([x for x in own if x.verdict != "pass"], lambda x: (x.verdict, x.claim.property))
-        findings = [_finding(alike, reproducers) for alike in failed.values()]
-        subjects.append({"target": target, "verdict": overall(x.verdict for x in own), "findings": findings})
-    return {"subjects": subjects, "checks": [_row(outcome) for outcome in outcomes]}
+def findings(outcomes: Sequence[Outcome], reproducers: Path) -> list[dict[str, Any]]:
+    """One optimizer's findings in a result file. Writes a script into `reproducers` for each fault.
 
-
-def _grouped(outcomes: Sequence[Outcome], key: Callable[[Outcome], Any]) -> dict[Any, list[Outcome]]:
-    groups: dict[Any, list[Outcome]] = {}
+    One cause usually fails many checks, so those of one property make one finding.
+    """
+    failed: dict[tuple[str, str], list[Outcome]] = {}
     for outcome in outcomes:
-        groups.setdefault(key(outcome), []).append(outcome)
-    return groups
+        if outcome.verdict != "pass":
+            failed.setdefault((outcome.verdict, outcome.claim.property), []).append(outcome)
+    return [_finding(alike, reproducers) for alike in failed.values()]
 
 
 def _finding(alike: Sequence[Outcome], reproducers: Path) -> dict[str, Any]:
@@ -56,10 +49,23 @@ def _finding(alike: Sequence[Outcome], reproducers: Path) -> dict[str, Any]:
         backends = dict.fromkeys(outcome.claim.subject.backend for outcome in alike)
         summary += f". The same holds for {len(alike)} checks, on {', '.join(backends)}"
     script = None if first.scenario is None else str(_write_reproducer(first, reproducers))
-    return {"kind": first.verdict, "property": first.claim.property, "summary": summary, "reproducer": script}
+    name = first.claim.property
+    return {
+        "kind": first.verdict,
+        "property": name,
+        "summary": summary,
+        "reproducer": script,
+        "id": name,
+        "cause": summary,
+        "input": None,
+        "right": None,
+        "seen": None,
+        "accepted": None,
+    }
 
 
-def _row(outcome: Outcome) -> dict[str, Any]:
+def row(outcome: Outcome) -> dict[str, Any]:
+    """An entry of a result file's "checks"."""
     subject, evidence = outcome.claim.subject, dataclasses.asdict(outcome.evidence)
     if evidence["worst_share"] == math.inf:  # JSON has no infinity.
         evidence["worst_share"] = None

@@ -30,48 +30,45 @@ def default_jobs() -> int:
 
 def sweep(
     entries: Sequence[Entry],
+    outcomes: list[Outcome],
     *,
     device: str = "cpu",
     seed: int = 0,
-    thorough: bool = False,
+    depth: str = "usual",
     jobs: int = 1,
     progress: Progress = silent,
-) -> list[Outcome]:
-    """The outcomes in the order of `checks_for`. They do not depend on `jobs`."""
+) -> None:
+    """Add to `outcomes` as they come, in the order of `checks_for`. They do not depend on `jobs`."""
     tasks = [
-        (entry.name, index)
-        for entry in entries
-        for index in range(len(_checks(entry.name, device, thorough)))
+        (entry.name, index) for entry in entries for index in range(len(_checks(entry.name, device, depth)))
     ]
     progress("starting", 0, len(tasks))
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_start_worker)
-    outcomes: list[Outcome] = []
     try:
         with _interrupts_held():
-            results: Iterable[Outcome] = pool.map(functools.partial(_run, device, thorough, seed), tasks)
+            results: Iterable[Outcome] = pool.map(functools.partial(_run, device, depth, seed), tasks)
         for outcome in results:
             outcomes.append(outcome)
             progress(str(outcome.claim), len(outcomes), len(tasks))
     except BrokenProcessPool:
         name, index = tasks[len(outcomes)]
         raise CannotRun(
-            f"A worker process died at or near the check {_checks(name, device, thorough)[index].claim}. "
+            f"A worker process died at or near the check {_checks(name, device, depth)[index].claim}. "
             "It was killed, ran out of memory, or crashed in a kernel. --jobs 1 names the exact check."
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
-    return outcomes
 
 
 @functools.cache
-def _checks(name: str, device: str, thorough: bool) -> list[Check]:
+def _checks(name: str, device: str, depth: str) -> list[Check]:
     (entry,) = (entry for entry in ENTRIES if entry.name == name)
-    return list(checks_for(entry, device, thorough=thorough))
+    return list(checks_for(entry, device, depth))
 
 
-def _run(device: str, thorough: bool, seed: int, task: tuple[str, int]) -> Outcome:
+def _run(device: str, depth: str, seed: int, task: tuple[str, int]) -> Outcome:
     name, index = task
-    return runner.run(_checks(name, device, thorough)[index], seed)
+    return runner.run(_checks(name, device, depth)[index], seed)
 
 
 @contextlib.contextmanager

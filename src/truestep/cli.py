@@ -45,27 +45,78 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
     run = command("run", "Verify and time everything built in, and write one report.")
-    verify = command("verify", "Check every back end against the oracle, the loop and torch.optim.")
+    verify = command("verify", "Look for faults in any optimizer. This runs the target's code.")
     bench = command("bench", "Time the back ends beside torch.optim's. A wrong one gets no time.")
-    run.set_defaults(targets=[], thorough=False)
+    record = command("record", "Record how optimizers step, before an upgrade.")
+    changes = command("changes", "Say which optimizers step otherwise than in a record, and by how much.")
+    selftest = command("selftest", "Run the verifier on optimizers with planted faults, and on sound ones.")
+    run.set_defaults(targets=[], thorough=False, shard=(1, 1), set=[], factory=None, against=None, spec=None)
+    run.set_defaults(baseline=None, accept=None, junit=None, markdown=None)
+    for each in (record, changes, selftest):
+        each.set_defaults(device="cpu")
 
-    for each in (verify, bench):
-        each.add_argument(
-            "targets", nargs="*", metavar="TARGET", help="such as truestep.impl.optim:AdamW (default: all)"
-        )
+    anyones = "module:Class, path/to/file.py:Class, or a module for all its optimizers"
+    verify.add_argument(
+        "targets", nargs="*", metavar="TARGET", help=f"{anyones} (default: the built-in ones)"
+    )
+    record.add_argument("targets", nargs="+", metavar="TARGET", help=anyones)
+    bench.add_argument(
+        "targets", nargs="*", metavar="TARGET", help="such as truestep.impl.optim:AdamW (default: all)"
+    )
+    changes.add_argument("file", type=Path, metavar="FILE", help="what `truestep record` wrote")
     for each in (run, verify, bench):
+        each.add_argument("--device", default="cpu", metavar="D", help="cpu (default), cuda or cuda:N")
+    for each in (run, verify, bench, selftest):
+        each.add_argument(
+            "--seed", type=_whole(0, 2**62), default=0, metavar="N", help="for all inputs (default: 0)"
+        )
+    for each in (run, verify, bench, record):
+        each.add_argument(
+            "--out", type=Path, default=Path("truestep-out"), metavar="DIR", help="default: truestep-out"
+        )
+    for each in (run, verify, bench, record, changes, selftest):
+        each.add_argument("--json", type=Path, metavar="FILE", help="where to write the result file")
+    for each in (run, verify, record, changes, selftest):
         add = each.add_argument
-        add("--device", default="cpu", metavar="D", help="cpu (default), cuda or cuda:N")
-        add("--seed", type=_whole(0, 2**63 - 1), default=0, metavar="N", help="for all inputs (default: 0)")
-        add("--out", type=Path, default=Path("truestep-out"), metavar="DIR", help="default: truestep-out")
-        add("--json", type=Path, metavar="FILE", help="where to write the result file (default: in DIR)")
-    for each in (run, verify):
-        each.add_argument("--jobs", type=_whole(1, 256), metavar="N", help="worker processes for the checks")
+        add(
+            "--jobs", type=_whole(1, 256), metavar="N", help="worker processes (default: one a core, up to 4)"
+        )
+        add(
+            "--timeout",
+            type=_whole(1, 10**6),
+            default=60,
+            metavar="SECONDS",
+            help="for one experiment (default: 60)",
+        )
+        add("--memory", type=_whole(1, 10**4), default=4, metavar="GIB", help="for one subject (default: 4)")
+    for each in (verify, selftest):
+        each.add_argument(
+            "--shard", type=_shard, default=(1, 1), metavar="I/N", help="take the I-th of N parts, from 1"
+        )
+    for each in (verify, record):
+        add = each.add_argument
+        add(
+            "--set", action="append", default=[], metavar="K=V", help="fix a constructor argument; repeatable"
+        )
+        add(
+            "--factory",
+            metavar="TARGET",
+            help="a function (cls, params, **options) that builds the optimizer",
+        )
+    add = verify.add_argument
+    add("--against", metavar="TARGET", help="compare with this optimizer")
+    add("--spec", metavar="NAME", help="compare with an oracle: adadelta, adagrad, adam, adamw or sgd")
+    add("--baseline", type=Path, metavar="FILE", help="accepted faults, which do not fail the run")
+    add("--accept", metavar="REASON", help="add the faults that are found to the baseline")
+    add("--junit", type=Path, metavar="FILE", help="default: DIR/verify.xml")
+    add("--markdown", type=Path, metavar="FILE", help="default: DIR/verify.md")
     for each in (run, bench):
         each.add_argument(
             "--workload", action="append", metavar="W", help="resnet50, gpt2 or many-small (default: all)"
         )
-    verify.add_argument("--thorough", action="store_true", help="draw twenty times as many examples")
+    verify.add_argument(
+        "--thorough", action="store_true", help="try all pairs, and draw twenty times as many cases"
+    )
     bench.add_argument(
         "--dtype",
         action="append",
@@ -86,3 +137,10 @@ def _whole(least: int, most: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (text.isascii() and index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 2/4")
+    return int(index), int(count)

@@ -4,13 +4,14 @@ import pytest
 
 from truestep.bench import environment
 from truestep.bench.comparison import Result
+from truestep.commands.verifying import _merged
 from truestep.verify import results as verification
 from truestep.verify.checks import checks_for
 from truestep.verify.evidence import Evidence
 
 
 @pytest.fixture
-def results(entries, tmp_path):
+def results(entries, subject, tmp_path):
     """Makes the contents of a result file for SGD, in which each claim of `failing` has that verdict."""
 
     def make(failing=(), reason="it went astray", own_timing="pass"):
@@ -33,7 +34,8 @@ def results(entries, tmp_path):
         case = {"optimizer": "SGD", "workload": "resnet50", "dtype": "float32", "threads": 2}
         return {
             "environment": environment.describe("cpu", 4242),
-            **verification.to_json(outcomes, tmp_path),
+            "subjects": [_merged(subject(target=entries["SGD"].target), outcomes, tmp_path)],
+            "checks": list(map(verification.row, outcomes)),
             "timings": [case | dataclasses.asdict(result) for result in timed],
             "cold_start_seconds": {"SGD": 0.31},
         }

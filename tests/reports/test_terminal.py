@@ -35,7 +35,8 @@ def test_the_tables(results, capsys):
         "SGD truestep fused-cpu 10.0 ms ±10% 2.50× foreach 9.0 90% 0.0",
         "SGD torch foreach 25.0 ms ±20% 1.00× foreach 3.6 36% 2.0 3",
         "SGD torch fused wrong result",
-        "FAULT [oracle] SGD (loop): it went astray.",
+        "FAULT oracle truestep.impl.optim:SGD",
+        "SGD (loop): it went astray",
     ):
         assert expected in lines
 

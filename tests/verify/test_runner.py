@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import json
 import re
 import runpy
 
@@ -96,11 +95,9 @@ def test_a_reproducer_exits_1_until_the_fault_is_fixed(claim, monkeypatch, tmp_p
         outcomes = [
             runner.run(Check(x, [strategies.every_option(x.subject.entry, "float32")])) for x in claims
         ]
-        (subject,) = json.loads(json.dumps(results.to_json(outcomes, tmp_path), allow_nan=False))["subjects"]
-        (finding,) = subject["findings"]
+        (finding,) = results.findings(outcomes, tmp_path)
         assert status(finding["reproducer"]) == 1
     assert status(finding["reproducer"]) == 0
-    assert (subject["target"], subject["verdict"]) == ("truestep.impl.optim:SGD", "fault")
     assert (finding["kind"], finding["property"]) == ("fault", "oracle")
     assert finding["summary"].endswith("2 checks, on loop, foreach")
 
@@ -118,9 +115,9 @@ def test_the_overall_verdict(verdicts, expected):
     assert results.overall(verdicts) == expected
 
 
-def test_an_infinite_error_is_valid_json(claim, tmp_path):
+def test_an_infinite_error_is_valid_json(claim):
     outcome = results.Outcome(claim, "fault", Evidence(worst_share=float("inf")), "NaN")
-    assert results.to_json([outcome], tmp_path)["checks"][0]["worst_share"] is None
+    assert results.row(outcome)["worst_share"] is None
 
 
 def test_targets():

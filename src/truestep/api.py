@@ -1,0 +1,59 @@
+"""`truestep.check`: the verifier as a function. It imports torch only when it is called."""
+
+import inspect
+import os
+import sysconfig
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from truestep.verify.errors import CannotRun
+from truestep.verify.probe.findings import Subject
+
+TargetLike: TypeAlias = str | Callable[..., Any]
+
+
+def check(
+    target: TargetLike,
+    *,
+    fixed: Mapping[str, Any] | None = None,
+    factory: TargetLike | None = None,
+    against: TargetLike | None = None,
+    spec: str | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    thorough: bool = False,
+    device: str = "cpu",
+    jobs: int = 1,
+) -> list[Subject]:
+    """Verify an optimizer, or each one in a module, as `truestep verify` does. `fixed` is its `--set`.
+
+    This runs the target's code, in worker processes. Raises CannotRun if the request is at fault.
+    """
+    from truestep.verify.probe import request, sweep
+    from truestep.verify.probe.baseline import Baseline
+    from truestep.verify.probe.pool import Pool
+    from truestep.verify.probe.target import Target
+    from truestep.verify.probe.worker import Limits
+
+    asked = request.make(fixed or {}, _text(factory), _text(against), spec, seed, thorough, device)
+    accepted = Baseline.read(Path(baseline)) if baseline else None
+    with Pool(jobs, Limits(), asked.device) as pool:
+        targets = sweep.resolve(pool, [Target.parse(str(_text(target)))], asked)
+        subjects = sweep.Sweep(pool, [(each, asked) for each in targets]).run()
+    return list(map(accepted.applied_to, subjects)) if accepted else subjects
+
+
+def _text(target: TargetLike | None) -> str | None:
+    """A class or function as a TARGET, by which another process can import it."""
+    if target is None or isinstance(target, str):
+        return target
+    name = getattr(target, "__qualname__", "")
+    try:
+        file = Path(inspect.getfile(target))
+    except (TypeError, OSError):
+        file = Path()
+    if not (name.isidentifier() and file.is_file()):
+        raise CannotRun(f"A worker process must import {target!r}. Define it at the top level of a file.")
+    installed = any(file.is_relative_to(sysconfig.get_path(place)) for place in ("purelib", "platlib"))
+    return f"{target.__module__ if installed else file}:{name}"

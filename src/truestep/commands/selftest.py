@@ -1,0 +1,41 @@
+"""`selftest`."""
+
+import dataclasses
+import json
+from argparse import Namespace
+from collections import Counter
+
+from truestep.commands import workers
+from truestep.reports import files, terminal
+from truestep.verify import selftest
+from truestep.verify.catalogue import SPECIMENS
+from truestep.verify.probe.findings import Verdict
+from truestep.verify.probe.request import Request
+from truestep.verify.probe.sweep import Sweep
+
+
+def execute(options: Namespace) -> Verdict:
+    specimens = workers.shard(options, SPECIMENS)
+    files.check_writable(*filter(None, [options.json]))
+    with workers.pool(options) as pool, terminal.progress("selftest") as progress:
+        subjects = Sweep(pool, selftest.work(specimens, Request(seed=options.seed))).run(progress)
+    scores = list(map(selftest.score, specimens, subjects))
+    if options.json:
+        found = {
+            "format": 1,
+            "command": "selftest",
+            "seed": options.seed,
+            "specimens": list(map(dataclasses.asdict, scores)),
+        }
+        files.write(options.json, json.dumps(found, indent=1) + "\n")
+    for score in scores:
+        print(f"{score.result:<12}{score.name:<30}{', '.join(score.found) or score.planted or ''}".rstrip())
+    counts, faulty = Counter(score.result for score in scores), sum(bool(score.planted) for score in scores)
+    print(
+        f"\nCaught {counts['caught']} of {faulty} planted faults, missed {counts['missed']}. "
+        f"False alarms: {counts['false alarm']} of {len(scores) - faulty} sound optimizers. "
+        f"Untested: {counts['untested']}."
+    )
+    if counts["missed"] or counts["false alarm"]:
+        return "fault"
+    return "untested" if counts["untested"] or not scores else "pass"

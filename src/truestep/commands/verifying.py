@@ -1,0 +1,98 @@
+"""The verifying part of `run` and `verify`."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from truestep.commands import workers
+from truestep.reports import files, terminal
+from truestep.verify import registry, results
+from truestep.verify import sweep as built_in
+from truestep.verify.errors import CannotRun
+from truestep.verify.probe import request, sweep
+from truestep.verify.probe import results as probe_results
+from truestep.verify.probe.baseline import Baseline
+from truestep.verify.probe.findings import Subject
+from truestep.verify.probe.target import Target
+
+
+class Verification:
+    """Made before the long work starts, to find what is wrong with the request."""
+
+    def __init__(self, options: Namespace) -> None:
+        self._options = options
+        fixed = request.assignments(options.set)
+        self._request = request.make(
+            fixed,
+            options.factory,
+            options.against,
+            options.spec,
+            options.seed,
+            options.thorough,
+            options.device,
+        )
+        self._given = [Target.parse(text) for text in options.targets or [x.target for x in registry.ENTRIES]]
+        self._baseline = None
+        if options.accept is not None and not (options.baseline and options.accept.strip()):
+            raise CannotRun("--accept needs a reason, and a --baseline file to write to.")
+        if path := options.baseline:
+            self._baseline = Baseline(path) if options.accept and not path.exists() else Baseline.read(path)
+            if options.accept:
+                files.check_writable(path)
+        self.interrupted = False
+
+    def run(self) -> dict[str, Any]:
+        """The verifying part of a result file. After Ctrl-C it has what was found so far."""
+        options, asked = self._options, self._request
+        outcomes: list[results.Outcome] = []
+        with workers.pool(options) as pool:
+            everything = sweep.resolve(pool, self._given, asked)
+            targets = workers.shard(options, everything)
+            entries = [entry for entry in registry.ENTRIES if entry.target in map(str, targets)]
+            peers = [Target("torch.optim", entry.name) for entry in entries if options.command == "run"]
+            probing = sweep.Sweep(pool, [(each, asked) for each in (*targets, *peers)])
+            try:
+                if entries and not (asked.fixed or asked.factory):
+                    with terminal.progress("oracle") as progress:
+                        depth = (
+                            "thorough" if asked.thorough else "quick" if options.command == "run" else "usual"
+                        )
+                        built_in.sweep(
+                            entries,
+                            outcomes,
+                            device=asked.device,
+                            seed=asked.seed,
+                            depth=depth,
+                            jobs=pool.jobs,
+                            progress=progress,
+                        )
+                with terminal.progress("verify") as progress:
+                    probing.run(progress)
+            except KeyboardInterrupt:
+                self.interrupted = True
+        subjects, theirs = probing.subjects[: len(targets)], probing.subjects[len(targets) :]
+
+        found: dict[str, Any] = {}
+        if baseline := self._baseline:
+            if options.accept and not self.interrupted:
+                files.write(baseline.path, baseline.accepting(subjects, options.accept))
+                baseline = Baseline.read(baseline.path)
+            subjects = list(map(baseline.applied_to, subjects))
+            found["stale"] = baseline.stale(subjects, list(map(str, everything)))
+        reproducers = options.out / "reproducers"
+        found["subjects"] = [_merged(subject, outcomes, reproducers) for subject in subjects]
+        if theirs:
+            found["peers"] = [probe_results.to_json(subject, reproducers) for subject in theirs]
+        if outcomes:
+            found["checks"] = list(map(results.row, outcomes))
+        return found
+
+
+def _merged(subject: Subject, outcomes: list[results.Outcome], reproducers: Path) -> dict[str, Any]:
+    """A built-in optimizer has been checked from outside, like any other, and against its witnesses."""
+    found = probe_results.to_json(subject, reproducers)
+    if own := [outcome for outcome in outcomes if outcome.claim.subject.entry.target == subject.target]:
+        found["verdict"] = results.overall([subject.verdict, *(outcome.verdict for outcome in own)])
+        found["findings"] = results.findings(own, reproducers) + found["findings"]
+        found["evidence"] = "its oracle and torch.optim"
+    return found

@@ -1,0 +1,21 @@
+"""The options that all commands with worker processes share."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import TypeVar
+
+from truestep.verify.probe.pool import Pool
+from truestep.verify.probe.worker import Limits
+from truestep.verify.sweep import default_jobs
+
+Item = TypeVar("Item")
+
+
+def pool(options: Namespace) -> Pool:
+    limits = Limits(options.timeout, options.memory << 30)
+    return Pool(options.jobs or default_jobs(), limits, options.device)
+
+
+def shard(options: Namespace, items: Sequence[Item]) -> Sequence[Item]:
+    index, count = options.shard
+    return items[index - 1 :: count]

@@ -1,0 +1,91 @@
+"""One pytest test for each property of an optimizer. This loads in every pytest run, so it imports no torch.
+
+    @pytest.mark.truestep(target="my_opt:Lion")
+    def test_lion(check_property):
+        check_property()
+
+The marker takes the arguments of `truestep.check`.
+"""
+
+import hashlib
+import os
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from truestep.api import check
+from truestep.verify.errors import CannotRun
+from truestep.verify.probe.findings import PROPERTIES, Subject
+from truestep.verify.probe.results import write_reproducer
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "truestep(target, ...): what the check_property fixture verifies")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "check_property" in metafunc.fixturenames:
+        metafunc.parametrize("truestep_property", PROPERTIES)
+
+
+@pytest.fixture
+def check_property(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory, truestep_property: str
+) -> Callable[[], None]:
+    """A function that fails the test on a fault, and skips it if the property could not be tested."""
+    marker = request.node.get_closest_marker("truestep")
+    if marker is None:
+        pytest.fail('check_property needs @pytest.mark.truestep(target="module:Class").', pytrace=False)
+    folder = tmp_path_factory.getbasetemp()
+    folder = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "truestep"
+
+    def run() -> None:
+        subjects = _verified_once(marker, folder)
+        if isinstance(subjects, CannotRun):
+            pytest.fail(str(subjects), pytrace=False)
+        if problems := [
+            line for subject in subjects for line in _problems(subject, truestep_property, folder)
+        ]:
+            pytest.fail("\n".join(problems), pytrace=False)
+        verdicts = [subject.verdict_on(truestep_property) for subject in subjects]
+        if all(verdict == "untested" for verdict, _ in verdicts):
+            pytest.skip(str(verdicts[0][1]))
+
+    return run
+
+
+def _verified_once(marker: pytest.Mark, folder: Path) -> list[Subject] | CannotRun:
+    """All properties are checked at once, so that one cause fails one test. xdist's workers share it."""
+    import filelock
+
+    folder.mkdir(exist_ok=True)
+    path = folder / hashlib.sha256(repr((marker.args, marker.kwargs)).encode()).hexdigest()[:16]
+    with filelock.FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            try:
+                path.write_bytes(pickle.dumps(check(*marker.args, **marker.kwargs)))
+            except CannotRun as error:
+                path.write_bytes(pickle.dumps(error))
+        found: list[Subject] | CannotRun = pickle.loads(path.read_bytes())
+    return found
+
+
+def _problems(subject: Subject, name: str, folder: Path) -> list[str]:
+    lines = []
+    for finding in subject.findings:
+        if finding.counts and finding.property == name:
+            lines.append(f"{subject.target} {finding.id}: {finding.summary}")
+            script = write_reproducer(subject.target, finding, folder)
+            details = {
+                "input": finding.input,
+                "seen": finding.seen,
+                "right": finding.right,
+                "reproducer": script,
+            }
+            lines += [f"  {key}: {value}" for key, value in details.items() if value]
+    if name == "runs" and subject.verdict == "untested":  # Skips alone would show as green.
+        lines.append(f"{subject.target} could not be verified.")
+        lines += [f"  {finding.summary}" for finding in subject.findings if finding.kind == "untested"]
+    return lines

@@ -1,0 +1,111 @@
+"""What was found about a subject. This imports no torch, so that the pytest plugin can."""
+
+import builtins
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+Kind: TypeAlias = Literal["fault", "trait", "untested"]
+Verdict: TypeAlias = Literal["pass", "fault", "untested"]
+
+PROPERTIES: Mapping[str, str] = {
+    "runs": "Valid input is stepped or clearly refused.",
+    "repeatable": "The same input gives the same result.",
+    "finite": "Finite input gives finite parameters.",
+    "reference": "Every path takes the reference's step.",
+    "paths": "The paths agree, in parameters and in state.",
+    "maximize": "Maximizing mirrors minimizing.",
+    "options": "Every option has an effect.",
+    "gradients": "Gradients and a tensor learning rate are left alone, and a reused buffer is safe.",
+    "layout": "Strides, offset and position do not matter, and memory outside a view is untouched.",
+    "independence": "A parameter does not depend on the others.",
+    "groups": "A group's own options are honoured, also when scheduled or added later.",
+    "checkpoint": "Resuming equals not stopping, and the checkpoint loads with weights_only=True.",
+    "complex": "A complex parameter steps as two reals.",
+    "scaler": "A step that GradScaler skips changes nothing.",
+    "closure": "A closure is called with gradients enabled, and its loss is returned.",
+    "derivatives": "Derivatives through several steps are right and finite.",
+    "half": "Half precision follows float32, and is rounded without bias.",
+    "long-run": "Nothing drifts or saturates over hundreds of steps.",
+}
+"""In the order in which they are checked. A cause is reported under the first that shows it."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    property: str
+    summary: str
+    trigger: tuple[str, ...] = ()
+    """The path, options and features of the input without which it does not show."""
+    input: str | None = None
+    """The smallest one that was found."""
+    right: str | None = None
+    seen: str | None = None
+    script: str | None = None
+    cause: str = ""
+    """The same for findings of several subjects that share one."""
+    accepted: str | None = None
+    """The reason that a baseline gives for it."""
+
+    @builtins.property
+    def counts(self) -> bool:
+        """Whether it turns the verdict."""
+        return self.kind == "fault" and self.accepted is None
+
+    @builtins.property
+    def id(self) -> str:
+        """Its name in a baseline file."""
+        return "/".join([self.property, "+".join(self.trigger)]).rstrip("/")
+
+
+@dataclass
+class Tally:
+    """How much a property has really tested."""
+
+    examples: int = 0
+    discarded: int = 0
+    """Refused, not finite, or spoilt by a fault that is known."""
+    moved: int = 0
+    inapplicable: str | None = None
+    """Why there was nothing to test, as for `maximize` in a class without that option."""
+
+    def gap(self) -> str | None:
+        """Why this is too little for a pass, if it is."""
+        if self.inapplicable or not self.examples:
+            return self.inapplicable or "no example applies"
+        if self.discarded >= 0.9 * self.examples:
+            return f"{self.discarded} of {self.examples} examples were refused or discarded"
+        return None if self.moved else "no parameter moved"
+
+
+@dataclass
+class Subject:
+    target: str
+    evidence: str = "self-consistency"
+    paths: list[str] = field(default_factory=list)
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    """For the properties that were reached."""
+    findings: list[Finding] = field(default_factory=list)
+    finished: bool = False
+    wants_reference: bool = False
+
+    @property
+    def verdict(self) -> Verdict:
+        """A pass needs every property to have been reached, and most that apply to have been tested."""
+        if any(finding.counts for finding in self.findings):
+            return "fault"
+        gaps = [tally.gap() for tally in self.tallies.values() if not tally.inapplicable]
+        enough = self.finished and 2 * gaps.count(None) > len(gaps)
+        return (
+            "pass"
+            if enough and not (self.wants_reference and self.tallies["reference"].gap())
+            else "untested"
+        )
+
+    def verdict_on(self, name: str) -> tuple[Verdict, str | None]:
+        """One property's verdict, and the reason if it is untested."""
+        if any(finding.counts and finding.property == name for finding in self.findings):
+            return "fault", None
+        gap = self.tallies[name].gap() if name in self.tallies else "it was not reached"
+        return "untested" if gap else "pass", gap

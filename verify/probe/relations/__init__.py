@@ -1,0 +1,1 @@
+"""The relations that stand for each property."""

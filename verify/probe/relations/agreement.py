@@ -1,0 +1,109 @@
+"""Runs that should be the same step: another path, the mirrored problem, two reals for a complex number."""
+
+from collections.abc import Iterable, Iterator
+
+from truestep.verify.probe.case import Case
+from truestep.verify.probe.findings import Finding
+from truestep.verify.probe.lab import PARAMETERS, Agreed, Differed
+from truestep.verify.probe.program import Experiment
+from truestep.verify.probe.relations.base import Meaning, Relation
+
+_FLOAT32_SCALARS = Meaning("trait", "float32 scalars limit the accuracy of a float64 run", general=False)
+_FLOAT64_ROUNDING = 1e-10
+"""As a share of the update, with room for any amplification that a float32 scalar would get too."""
+_SCALAR_ROUNDING = 0.05
+"""The most that cancellation between float32 scalars has been seen to cost (in RAdam's rectification)."""
+
+
+class Paths(Relation):
+    name = "paths"
+    fault = "the step differs from the {path} path's"
+
+    def inapplicable(self) -> str | None:
+        return "it has one path that runs here" if len(self.all.paths) == 1 else None
+
+    def cases(self) -> Iterable[Case]:
+        every = self.all
+        yield from every.cross([*every.every, *every.pairs])
+        awkward = [*every.odd_values, *every.odd_shapes, *every.absences, *every.odd_dtypes]
+        yield from every.cross(every.few, awkward)
+        yield from every.cross(every.few[-1:], every.large)
+        yield from every.drawn
+
+    def experiment(self, case: Case) -> Experiment | None:
+        if case.path is None:
+            return None
+        expected = self.lab.plain(case.but(path=None), "The plainest path.")
+        only = PARAMETERS if "half" in case.features else ""
+        return Experiment(case, self.lab.plain(case, f"The {case.path} path."), expected, only)
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        wide = self.experiment(case.but(dtypes=("float64",)))
+        if wide and difference.gap < _SCALAR_ROUNDING * difference.scale:
+            default, widened = self.lab.judge(wide), self.lab.judge(wide.but(float64_default=True))
+            if isinstance(default, Differed) and isinstance(widened, Agreed):
+                return _FLOAT32_SCALARS
+        return self.unless_random(case)
+
+    def remark(self, case: Case, agreement: Agreed) -> Meaning | None:
+        return (
+            _FLOAT32_SCALARS
+            if case.used_dtypes == {"float64"} and agreement.gap > _FLOAT64_ROUNDING
+            else None
+        )
+
+    def observations(self) -> Iterator[Finding]:
+        for path in self.all.paths:
+            if self.lab.interprets(self.base.but(path=path)):
+                yield Finding(
+                    "untested",
+                    self.name,
+                    f"The {path or 'default'} path ran in Triton's interpreter, which cannot show bfloat16, "
+                    "races or a GPU's approximate arithmetic",
+                )
+
+
+class Maximize(Relation):
+    name = "maximize"
+    fault = "maximizing with negated gradients does not mirror minimizing"
+    feature = "maximize"
+
+    def inapplicable(self) -> str | None:
+        return None if self.all.settings.get("maximize") else "it has no maximize option"
+
+    def cases(self) -> Iterable[Case]:
+        for case in (*self.all.cross(self.all.every), *self.all.drawn):
+            yield case.without("maximize")
+
+    def experiment(self, case: Case) -> Experiment:
+        expected, actual = (
+            self.lab.plain(case.but(options={**case.options, "maximize": x})) for x in (False, True)
+        )
+        actual = actual.but(about="Maximizes, with every gradient negated.", negate=True)
+        return Experiment(case, actual, expected.but(about="Minimizes."), PARAMETERS)
+
+
+class Complex(Relation):
+    name = "complex"
+    fault = "the step differs from that of the real and imaginary parts as two reals"
+    needs_gradients = True
+
+    def cases(self) -> Iterable[Case]:
+        return self.all.cross(self.all.few, [self.base.but(dtypes=("complex64",))])
+
+    def experiment(self, case: Case) -> Experiment | None:
+        if case.used_dtypes != {"complex64"}:
+            return None
+        finish = "return results(optimizer, [torch.view_as_complex(p.detach().contiguous()) for p in params])"
+        expected = self.lab.plain(case, "As pairs of reals.", convert="torch.view_as_real(x)", finish=finish)
+        return Experiment(case, self.lab.plain(case, "As complex numbers."), expected, PARAMETERS)
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        real = case.but(
+            dtypes=("float32",), shapes=tuple((*shape, 2) for shape in self.base.shapes), missing=()
+        )
+        finish = f"return results(optimizer, [p.view(*shape) for p, shape in zip(params, {real.shapes})])"
+        flat = self.lab.plain(real, convert="x.flatten()", finish=finish)
+        if not self.lab.agrees(Experiment(real, flat, self.lab.plain(real), PARAMETERS)):
+            return Meaning("untested", "its step depends on the shape, so two reals are no witness")
+        return self.unless_random(case)

@@ -1,0 +1,147 @@
+"""Every option must change something, somewhere."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType
+from typing import Any
+
+from truestep.verify.probe.case import Case
+from truestep.verify.probe.cases import CONVOLUTION, Cases
+from truestep.verify.probe.execution import Ran
+from truestep.verify.probe.lab import PARAMETERS, Agreed, Differed
+from truestep.verify.probe.program import Experiment
+from truestep.verify.probe.relations.base import Meaning, Relation
+from truestep.verify.probe.request import Request
+from truestep.verify.probe.signature import CONVENTIONAL
+
+
+class Effect(Relation):
+    """Many options act only beside another, late, or on some tensors. So one that does nothing in all that
+    is tried is a fault only if its meaning is conventional, or if no code could read it."""
+
+    name = "options"
+    fault = "the option {option} has no effect"
+
+    def __init__(self, cases: Cases, request: Request) -> None:
+        super().__init__(cases, request)
+        self._idle: set[str] = set()
+
+    def inapplicable(self) -> str | None:
+        return None if any(self.all.settings.values()) else "it has no options"
+
+    def cases(self) -> Iterable[Case]:
+        for name in (name for name, settings in self.all.settings.items() if settings):
+            tried = (case for case in self._contexts(name) if self._acts(case))
+            if (case := next(tried, None)) is None:
+                self._idle.add(name)
+                case = next(self._contexts(name))
+            yield case
+
+    def _contexts(self, name: str) -> Iterator[Case]:
+        every, base = self.all, self.base
+        others = [x for x in every.singles if name not in x]
+        tensors = [
+            *every.odd_values[3:],
+            base.but(shapes=(CONVOLUTION, (40, 36))),
+            every.half("bfloat16").but(steps=4),
+            base.but(steps=60),
+            *every.odd_values[:3],
+        ]
+        # A switch may wait for two others, such as a decay and its decoupling.
+        crowds = [
+            *every.crowds,
+            *({**x, "weight_decay": 0.1} for x in others if "weight_decay" in every.known),
+        ]
+        for setting in every.settings[name]:
+            tried = [(base, x) for x in ({}, *crowds, *others)] + [(x, y) for x in tensors for y in every.few]
+            for case, options in tried:
+                yield case.but(options={**options, **setting}, under_test=(name, setting[name])).without(name)
+        for case in every.cross(every.few, [base, tensors[3]]):
+            setting = every.settings[name][0]
+            yield case.but(options={**case.options, **setting}, under_test=(name, setting[name])).without(
+                name
+            )
+
+    def _acts(self, case: Case) -> bool:
+        outcome = self.lab.judge(self._experiment(case))
+        return isinstance(outcome, Agreed) and outcome.moved
+
+    def _experiment(self, case: Case) -> Experiment:
+        assert case.under_test
+        name, value = case.under_test
+        actual = self.lab.plain(case.but(options={**case.options, name: value}), f"With {name}.")
+        return Experiment(case, actual, self.lab.plain(case, "Without it."), PARAMETERS, must_differ=True)
+
+    def experiment(self, case: Case) -> Experiment | None:
+        assert case.under_test
+        name, experiment = case.under_test[0], self._experiment(case)
+        if name not in self._idle:
+            return experiment if self.lab.agrees(experiment) else None
+        # Keep the input on which the mended option would act, so that the reproducer can pass.
+        return experiment if case.but(seed=0) == self._showing(name).but(seed=0) else None
+
+    def _showing(self, name: str) -> Case:
+        return next(self._contexts(name))
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        assert case.under_test
+        name, ran = case.under_test[0], self.lab.run(self.base)
+        if name in CONVENTIONAL or (
+            isinstance(ran, Ran)
+            and name not in _names_used(ran.optimizer.__class__)
+            and self._only_stored(case)
+        ):
+            return None
+        return Meaning(
+            "untested", f"the option {name} had no effect in anything that was tried", general=False
+        )
+
+    def _only_stored(self, case: Case) -> bool:
+        """Whether the constructor keeps the option under its own name, and derives nothing from it."""
+        assert case.under_test
+        name, value = case.under_test
+        one, other = (
+            self.lab.run(case.but(options={**case.options, **x}, steps=1)) for x in ({}, {name: value})
+        )
+        if not (isinstance(one, Ran) and isinstance(other, Ran)):
+            return False
+
+        def held(ran: Ran) -> dict[str, str]:
+            groups = getattr(ran.optimizer, "param_groups", [{}])
+            values = {**vars(ran.optimizer), **groups[0]}
+            skipped = ("defaults", "param_groups", "state", "params")
+            return {key: repr(x) for key, x in values.items() if key not in skipped and not callable(x)}
+
+        before, after = held(one), held(other)
+        return {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)} == {name}
+
+
+@functools.cache
+def _names_used(cls: type) -> set[Any]:
+    """The names and strings in the class's methods and its modules' functions, constructors aside."""
+    owners = [owner for owner in cls.__mro__ if owner is not object]
+    members = [
+        x for owner in owners for name, x in vars(owner).items() if name not in ("__init__", "__setstate__")
+    ]
+    members += [
+        x for owner in owners for x in getattr(sys.modules.get(owner.__module__), "__dict__", {}).values()
+    ]
+    names: set[Any] = set()
+
+    def collect(value: object) -> None:
+        if isinstance(value, CodeType):
+            names.update(value.co_names, value.co_varnames)
+            collect(value.co_consts)
+        elif isinstance(value, tuple | frozenset):
+            for item in value:
+                collect(item)
+        elif isinstance(value, str):
+            names.add(value)
+
+    for member in members:
+        function = getattr(member, "fget", None) if isinstance(member, property) else member
+        if inspect.isfunction(function) or isinstance(function, staticmethod | classmethod):
+            collect(getattr(inspect.unwrap(function), "__code__", None))  # type: ignore[arg-type]
+    return names

@@ -1,0 +1,100 @@
+"""A parameter's step must not depend on which others there are, or in what order."""
+
+from collections.abc import Iterable
+
+from truestep.verify.probe.case import Case
+from truestep.verify.probe.execution import Ran
+from truestep.verify.probe.lab import PARAMETERS, Differed
+from truestep.verify.probe.program import Experiment
+from truestep.verify.probe.relations.base import Meaning, Relation
+
+_SHARED_COUNT = Meaning("trait", "it keeps one step count for a whole group")
+
+
+def _with_others(relation: Relation) -> Iterable[Case]:
+    every, base = relation.all, relation.base
+    yield from every.cross(every.few, [base, base.but(shapes=base.shapes[:1] * 3), *every.absences[:4]])
+    yield from every.cross(every.few[-1:], [every.odd_shapes[0], every.odd_dtypes[1], every.large[1]])
+
+
+class Order(Relation):
+    name = "independence"
+    fault = "a parameter's step depends on the order of the list"
+
+    def cases(self) -> Iterable[Case]:
+        return _with_others(self)
+
+    def experiment(self, case: Case) -> Experiment | None:
+        actual = self.lab.plain(case, "With the list reversed.", groups="params[::-1]")
+        return Experiment(case, actual, self.lab.plain(case), PARAMETERS) if len(case.shapes) > 1 else None
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        return self.unless_random(case)
+
+
+class Alone(Relation):
+    name = "independence"
+    fault = "a parameter's step depends on the other parameters"
+
+    def cases(self) -> Iterable[Case]:
+        return _with_others(self)
+
+    def experiment(self, case: Case) -> Experiment | None:
+        if len(case.shapes) < 2:
+            return None
+        # The one whose gradients are the most irregular, or else the last.
+        index = case.missing[0][1] if 0 < len(case.missing) < case.steps else len(case.shapes) - 1
+        expected = self.lab.plain(case, f"Parameter {index} alone.", groups=f"params[{index}:{index + 1}]")
+        return Experiment(case, self.lab.plain(case, "Beside the others."), expected, f"^parameter {index}$")
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        if meaning := self.unless_random(case):
+            return meaning
+        usual = self.experiment(self.base.but(options=case.options))
+        if usual and not self.lab.agrees(usual):
+            return Meaning("trait", "it uses a statistic over all parameters")
+        ran = self.lab.run(case.but(path=None))
+        counts_each = isinstance(ran, Ran) and any(key.startswith("'step' of") for key in ran.results)
+        plainest = self.experiment(case.but(path=None))
+        if case.missing and not counts_each and plainest and self.lab.differs(plainest):
+            return _SHARED_COUNT
+        return None
+
+
+class IdleSteps(Relation):
+    """A step in which a parameter has no gradient should not count for it. That is a design choice."""
+
+    name = "independence"
+    feature = "idle-steps"
+
+    def cases(self) -> Iterable[Case]:
+        yield self.base.but(shapes=self.base.shapes[:1], missing=((0, 0), (1, 0)))
+
+    def experiment(self, case: Case) -> Experiment | None:
+        skip = "if gradients[step][0] is None:\n    continue"
+        expected = self.lab.plain(case, "Without the steps that have no gradient.", before=skip)
+        return Experiment(case, self.lab.plain(case), expected, PARAMETERS) if case.missing else None
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        return self.unless_random(case) or _SHARED_COUNT
+
+
+class Frozen(Relation):
+    name = "independence"
+    fault = "a parameter that never had a gradient is changed"
+
+    def cases(self) -> Iterable[Case]:
+        return self.all.cross(self.all.few, [self.all.absences[3]])
+
+    def experiment(self, case: Case) -> Experiment | None:
+        if (
+            len(case.shapes) < 2
+            or self.lab.driver.delay
+            or any((step, 0) not in case.missing for step in range(case.steps))
+        ):
+            return None
+        finish = """
+results(optimizer, params)
+return {"the number of its elements that moved": (~torch.isclose(params[0], starts[0], 1e-5, 0)).sum()}
+"""
+        return Experiment(case, self.lab.plain(case, "Parameter 0 gets no gradient.", finish=finish))

@@ -1,0 +1,250 @@
+"""Tries a relation on its cases, and turns what fails into one finding for each cause.
+
+A failure is first confirmed on other random values, since rounding can flip a sign by chance. It is then
+shrunk. What is left of the case is the fault's *trigger*, and later cases steer clear of it: they would
+show the same cause again, and hide any other behind it.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from truestep.verify.probe import program
+from truestep.verify.probe.case import Case, keywords
+from truestep.verify.probe.cases import Cases
+from truestep.verify.probe.findings import Finding, Kind, Tally
+from truestep.verify.probe.lab import Agreed, Crashed, Differed, Outcome
+from truestep.verify.probe.relations.base import Meaning, Relation
+from truestep.verify.probe.wording import condition, distinguished, sentence
+
+OTHER_SEEDS = 3
+NEEDED = 2
+"""Of the other seeds, those on which a difference must show again."""
+SHRINK_ATTEMPTS = 120
+MOST_FAULTS = 4
+"""For one relation. Beyond this they are mostly one cause in several guises."""
+
+
+@dataclass(frozen=True)
+class _Known:
+    trigger: frozenset[str]
+    scope: type[Relation] | str | None
+    """The relation or the property whose cases it spoils, or None for all."""
+
+
+class Search:
+    def __init__(self, cases: Cases, report: Callable[[Finding], None]) -> None:
+        self._all, self._lab, self._report = cases, cases.lab, report
+        self._known: list[_Known] = []
+        self._sites: set[str] = set()
+        self._doubtful_sites: set[str] = set()
+        self._said: set[str] = set()
+
+    def say(self, finding: Finding) -> None:
+        key = finding.cause or f"{finding.kind} {finding.summary}"
+        if finding.kind == "fault" or key not in self._said:
+            self._said.add(key)
+            self._report(replace(finding, cause=key))
+
+    def check(self, relation: Relation, tally: Tally) -> None:
+        for finding in relation.observations():
+            self.say(finding)
+        faults, seen = 0, set()
+        for proposed in relation.cases():
+            while faults < MOST_FAULTS and (case := self._clear_of_known(relation, proposed)):
+                if repr(case) in seen:
+                    break
+                seen.add(repr(case))
+                if not self._try(relation, case, tally):
+                    break
+                faults += 1
+
+    def spoilt(self, name: str, *relations: type[Relation]) -> bool:
+        """Whether the property fails even in the plainest case."""
+        return any(not x.trigger and x.scope in (name, *relations) for x in self._known)
+
+    def _clear_of_known(self, relation: Relation, case: Case) -> Case | None:
+        """The case without the options that trigger a known finding, or None if more than options do."""
+        for known in self._known:
+            if known.scope in (None, type(relation), relation.name) and known.trigger <= _features(
+                relation, case
+            ):
+                if not (options := sorted(known.trigger & case.options.keys())):
+                    return None
+                return self._clear_of_known(relation, case.without(options[-1]))
+        return case
+
+    def _try(self, relation: Relation, case: Case, tally: Tally) -> bool:
+        """Whether the case led to a new fault."""
+        if "bfloat16" in case.used_dtypes and self._lab.interprets(case):
+            return False  # The interpreter's bfloat16 is wrong.
+        experiment = relation.experiment(case)
+        if experiment is None:
+            return False
+        tally.examples += 1
+        outcome = self._lab.judge(experiment)
+        if isinstance(outcome, Agreed):
+            tally.moved += outcome.moved
+            if meaning := relation.remark(case, outcome):
+                self._note(relation, case, meaning)
+            return False
+        if isinstance(outcome, Crashed):
+            tally.discarded += 1
+            return self._crashed(relation, case, outcome)
+        if outcome is None or not self._confirmed(relation, case):
+            tally.discarded += 1
+            return False
+        if meaning := relation.explain(case, outcome):
+            tally.moved += meaning.kind == "trait"
+            tally.discarded += meaning.kind == "untested"
+            self._note(relation, case, meaning)
+            return False
+        tally.moved += 1
+        return self._differed(relation, case)
+
+    def _judge(self, relation: Relation, case: Case) -> Outcome:
+        return self._lab.judge(relation.experiment(case))
+
+    def _confirmed(self, relation: Relation, case: Case) -> bool:
+        shown = 0
+        for tried in range(1, OTHER_SEEDS + 1):
+            shown += isinstance(self._judge(relation, case.but(seed=case.seed + tried)), Differed)
+            if shown == NEEDED or tried - shown > OTHER_SEEDS - NEEDED:
+                break
+        return shown == NEEDED
+
+    def _note(self, relation: Relation, case: Case, meaning: Meaning) -> None:
+        if meaning.general:
+            case = self._shrunk(case, lambda x: self._means(relation, x, meaning), only_features=True)
+            self._known.append(_Known(_features(relation, case), type(relation)))
+        opening = condition(case) if meaning.general else f"On the {case.path} path, " * bool(case.path)
+        self.say(
+            Finding(meaning.kind, relation.name, sentence(opening + meaning.summary), cause=meaning.summary)
+        )
+
+    def _means(self, relation: Relation, case: Case, meaning: Meaning | None) -> bool:
+        outcome = self._judge(relation, case)
+        return isinstance(outcome, Differed) and relation.explain(case, outcome) == meaning
+
+    def _differed(self, relation: Relation, case: Case) -> bool:
+        def fails(smaller: Case) -> bool:
+            # On two seeds, or a feature would stay in the trigger because of one unlucky draw.
+            again = smaller.but(seed=smaller.seed + 1)
+            return self._means(relation, smaller, None) and isinstance(self._judge(relation, again), Differed)
+
+        case = self._shrunk(case, fails)
+        experiment, outcome = relation.experiment(case), self._judge(relation, case)
+        if experiment is None or not isinstance(outcome, Differed):
+            return False  # It did not repeat, as with uninitialised memory.
+        trigger = _features(relation, case)
+        self._remember(relation, case, trigger)
+        option = keywords(dict([case.under_test])) if case.under_test else ""
+        summary = sentence(condition(case) + relation.fault.format(option=option, path=self._path(None)))
+        verdict = program.comparing(
+            experiment, outcome.key, max(outcome.tolerance, min(outcome.gap, outcome.scale) / 20)
+        )
+        place = f"{outcome.key}{f' at {list(outcome.index)}' * bool(outcome.index)}"
+        right, seen = distinguished(outcome.right, outcome.seen)
+        right = "any other value" if experiment.must_differ else right
+        right = "a finite value" if experiment.must_be_finite else right
+        kind: Kind = "fault"
+        if experiment.expected is None and not self._all.certain(case):
+            kind, summary = "untested", f"{summary}. The values were guessed, and may not be valid"
+        self.say(
+            Finding(
+                kind,
+                relation.name,
+                summary,
+                tuple(sorted(trigger)),
+                self._input(case),
+                right,
+                f"{place} is {seen}",
+                self._lab.script(f"{summary}.", experiment, verdict) if kind == "fault" else None,
+                cause=summary,
+            )
+        )
+        return True
+
+    def _crashed(self, relation: Relation, case: Case, crash: Crashed) -> bool:
+        error = crash.error
+        if (place := f"{error.message.partition(':')[0]} at {error.site}") in self._sites:
+            return False
+        if place in self._doubtful_sites and not self._all.certain(case):
+            return False
+
+        def fails(smaller: Case) -> bool:
+            outcome = self._judge(relation, smaller)
+            return isinstance(outcome, Crashed) and outcome.error.site == error.site
+
+        case = self._shrunk(case, fails, only_features=error.refusal)
+        experiment, outcome = relation.experiment(case), self._judge(relation, case)
+        if experiment is None or not isinstance(outcome, Crashed):
+            return False
+        (self._sites if error.refusal or self._all.certain(case) else self._doubtful_sites).add(place)
+        error, plainly = outcome.error, self._lab.judge(program.Experiment(case, self._lab.plain(case)))
+        in_any_run = isinstance(plainly, Crashed) and plainly.error.site == error.site
+        trigger = case.features if in_any_run else _features(relation, case)
+        doing = "the step" if in_any_run else relation.doing
+        beyond = (relation.may_crash and not in_any_run) or "complex" in trigger
+        if error.refusal or error.in_constructor or beyond or not self._all.certain(case):
+            if not (error.refusal and trigger <= case.options.keys()):  # Options that do not go together.
+                what = "is refused" if error.refusal else "raises, and may not be valid"
+                summary = sentence(f"{condition(case)}{doing} {what}: {error.message}")
+                self.say(Finding("untested", relation.name, summary, cause=place))
+            return False
+        self._remember(relation, case, trigger)
+        if in_any_run:
+            experiment = program.Experiment(case, self._lab.plain(case))
+        summary = sentence(f"{condition(case)}{doing} raises {error.message}")
+        script = self._lab.script(summary, experiment, program.merely_running(experiment))
+        seen = f"{error.message} (at {error.site})"
+        name = "runs" if in_any_run else relation.name
+        trigger_names = tuple(sorted(trigger))
+        self.say(
+            Finding(
+                "fault",
+                name,
+                summary,
+                trigger_names,
+                self._input(case),
+                "no error",
+                seen,
+                script,
+                place if error.in_subject else summary,
+            )
+        )
+        return True
+
+    def _remember(self, relation: Relation, case: Case, trigger: frozenset[str]) -> None:
+        if relation.merges_options and case.under_test:
+            self._known.append(_Known(trigger - {case.under_test[0]}, type(relation)))
+        self._known.append(_Known(trigger, None if trigger else relation.name))
+        if "eps" in trigger:  # A large eps and tiny gradients are one condition.
+            self._known.append(_Known(trigger - {"eps"} | {"tiny-grad"}, relation.name))
+
+    def _shrunk(self, case: Case, fails: Callable[[Case], bool], *, only_features: bool = False) -> Case:
+        tried = {repr(case)}
+
+        def candidates() -> Iterator[Case]:
+            for smaller in case.simpler(self._all.base.shapes):
+                fewer = (
+                    smaller.features < case.features if only_features else smaller.features <= case.features
+                )
+                if fewer and repr(smaller) not in tried and len(tried) < SHRINK_ATTEMPTS:
+                    tried.add(repr(smaller))
+                    yield smaller
+
+        while smaller := next(filter(fails, candidates()), None):
+            case = smaller
+        return case
+
+    def _path(self, name: str | None) -> str:
+        return name or next(iter(self._lab.signature.paths))
+
+    def _input(self, case: Case) -> str:
+        steps = case.steps + self._lab.driver.delay
+        arguments = keywords(self._lab.options(case)) or "default options"
+        return f"{arguments}; {case.describe()}; {steps} step{'s' * (steps > 1)}"
+
+
+def _features(relation: Relation, case: Case) -> frozenset[str]:
+    return case.features | set(filter(None, [relation.feature]))
