@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -24,6 +25,8 @@ from truestep.verify.subject import Subject
 class Effort:
     seconds_each: float
     least_samples: int
+    most_elements: float = math.inf
+    """On a larger workload, a library that has a fused path enters no other."""
 
 
 @dataclass
@@ -46,11 +49,12 @@ class Result:
     foreach_calls: int | None = None
 
 
-def contenders(entry: Entry, device: str) -> list[Subject]:
+def contenders(entry: Entry, device: str, *, fused_only: bool = False) -> list[Subject]:
     """The paths worth timing. An interpreted kernel's time says nothing, and a differentiable step's
     depends on the graph that it extends."""
     ours = ["loop", "foreach", FUSED_BY_DEVICE[torch.device(device).type]]
-    theirs = ours if "fused" in inspect.signature(entry.peer).parameters else ours[:2]
+    eager, ours = ours[:2], ours[2:] if fused_only else ours
+    theirs = ours if "fused" in inspect.signature(entry.peer).parameters else eager
     return [Subject(entry, name, device) for name in ours] + [
         Subject(entry, name, device, peer=True) for name in theirs
     ]

@@ -16,7 +16,7 @@ from truestep.verify.progress import Progress, silent
 from truestep.verify.registry import Entry
 from truestep.verify.subject import using_threads
 
-QUICK = Effort(seconds_each=0.2, least_samples=3)
+QUICK = Effort(seconds_each=0.2, least_samples=3, most_elements=1e8)
 CAREFUL = Effort(seconds_each=1.0, least_samples=5)
 
 
@@ -47,10 +47,11 @@ def sweep(
     total = len(cases) * len(entries) + 1
     for i, case in enumerate(cases):
         params = parameters(case.workload, getattr(torch, case.dtype), device, seed)
+        large = sum(param.numel() for param in params) > effort.most_elements
         for j, entry in enumerate(entries):
             progress(f"{entry.name} on {case.workload}, {case.dtype}", i * len(entries) + j, total)
             with using_threads(case.threads):
-                results = compare(contenders(entry, device), params, effort, seed)
+                results = compare(contenders(entry, device, fused_only=large), params, effort, seed)
             label = {"optimizer": entry.name, **dataclasses.asdict(case)}
             rows += [label | dataclasses.asdict(result) for result in results]
         del params

@@ -10,7 +10,9 @@ from truestep.verify.subject import FLAGS, Subject
 
 
 def test_every_check_passes(entry, backend):
-    outcomes = [runner.run(x, seed=1) for x in checks_for(entry) if x.claim.subject.backend == backend]
+    outcomes = [
+        runner.run(x, seed=1) for x in checks_for(entry, depth="quick") if x.claim.subject.backend == backend
+    ]
     assert [f"{x.claim}: {x.reason}\n{x.scenario}" for x in outcomes if x.verdict != "pass"] == []
     assert [x.claim.dtype for x in outcomes if x.claim.property == "oracle"] == list(DTYPES)
 

@@ -78,6 +78,7 @@ class Case:
         present = {
             "half": bool(self.used_dtypes & set(HALF)),
             "complex": any(name.startswith("complex") for name in self.used_dtypes),
+            "float64": self.used_dtypes == {"float64"},
             "mixed-dtypes": len(self.used_dtypes) > 1,
             "empty": 0 in sizes,
             "0-d": () in self.shapes,
@@ -103,7 +104,7 @@ class Case:
         yield self.but(path=None)
         yield self.but(options={})
         yield from map(self.without, self.options)
-        for steps in sorted({1, 2, 3, self.steps // 2, self.steps * 7 // 8, self.steps - 1} - {0}):
+        for steps in sorted({1, 2, 3, self.steps // 2, self.steps * 7 // 8} - {0}):
             if steps < self.steps:
                 kept = tuple(pair for pair in self.missing if pair[0] < steps)
                 yield self.but(steps=steps, missing=kept, at=min(self.at, steps - 1))

@@ -18,7 +18,8 @@ Options: TypeAlias = Mapping[str, Any]
 CONVOLUTION: Shape = (4, 3, 2, 2)
 MOST_PAIRS = 40
 DRAWN = 8
-HEAVY = 300
+INTERPRETED = 8
+HEAVY = 120
 """Operations in a step of two small tensors. Adam takes about 30."""
 
 
@@ -36,13 +37,27 @@ class Cases:
             else:
                 self.paths.append(name)
 
+    @functools.cached_property
+    def weight(self) -> int:
+        """How many times the usual work a step is. Operations are counted and not timed, so that the same
+        seed gives the same result."""
+        most = max(self.lab.watched(self.base, path).operations for path in self.paths)
+        return 1 if self.thorough else min(1 + most // (2 * HEAVY), 20)
+
     @property
     def heavy(self) -> bool:
-        """Whether a step is too much work for the largest cases. Operations are counted and not timed, so
-        that the same seed gives the same result."""
-        return not self.thorough and self.lab.watched(self.base).operations > HEAVY * (
-            2 + self.lab.driver.delay
-        )
+        """Whether the largest and longest cases are left out. So they are if gradients follow the
+        parameters, since a long run may then diverge through no fault of the optimizer's."""
+        return self.weight > 2 or self.lab.driver.needs in ("closure", "graph")
+
+    def thinned(self, cases: Iterable[Case]) -> Iterator[Case]:
+        """The first on each path, and one in `weight` of the rest. Triton's interpreter is slow too, so
+        it gets every kind of tensor and each option, but few mixtures."""
+        lot = random.Random(0)
+        for i, case in enumerate(cases):
+            slow = len(case.options) > 1 and not self.thorough and self.lab.interprets(case)
+            if i < len(self.paths) or lot.random() * self.weight * (INTERPRETED if slow else 1) < 1:
+                yield case
 
     def accepts(self, options: Options) -> bool:
         """Whether the subject does not turn the options down."""
@@ -54,7 +69,7 @@ class Cases:
 
     def certain(self, case: Case) -> bool:
         """Whether all its option values are known to be valid, and not only guessed."""
-        return all(self.known[name].certain for name in case.options if name in self.known)
+        return all(self.known[name].certain for name in case.features if name in self.known)
 
     @functools.cached_property
     def settings(self) -> dict[str, list[Options]]:

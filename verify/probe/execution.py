@@ -158,12 +158,10 @@ def _raised(error: Exception, source: str) -> Raised:
     own_line = lines[(frames[0].lineno or 1) - 1].strip() if frames else ""
     theirs = [frame for frame in frames if _is_subjects(frame.filename)]
     site = f"{Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else own_line
-    # A message is what makes it a refusal. torch.optim's own checks speak for a subject that calls them.
-    deliberate = (
-        bool(theirs and theirs[-1] is frames[-1] and str(error))
-        and re.match(r"(if .*: *)?(raise|assert)\b", theirs[-1].line or "") is not None
-    )
-    message = " ".join(re.sub(r"\b0x[0-9a-f]+", "0x…", str(error)).split())
+    # A message makes it a refusal, and so does asking for a GPU. torch.optim's checks speak for a subject.
+    line = (theirs[-1].line or "") if theirs and theirs[-1] is frames[-1] else ""
+    deliberate = bool(re.match(r"(if .*: *)?(raise|assert)\b", line) and (str(error) or "cuda" in line))
+    message = " ".join(re.sub(r"\b0x[0-9a-f]+|\x1b\[[\d;]*m", "", str(error)).split())
     message = "".join(x if x.isprintable() else repr(x)[1:-1] for x in message)
     return Raised(
         f"{type(error).__name__}: {message if len(message) <= 200 else message[:199] + '…'}".rstrip(": "),

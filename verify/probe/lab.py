@@ -100,12 +100,12 @@ class Lab:
         """Whether the case's path runs in Triton's interpreter."""
         if not uses_interpreter():
             return False
-        ran = self.run(Case(case.shapes[:1], 1, case.path))
+        ran = self.run(Case(((2, 2),), 1, case.path))
         return isinstance(ran, Ran) and ran.interpreted
 
-    def watched(self, case: Case) -> tolerance.Watch:
-        """What the plainest path computes in two steps, given the case's options and float32 parameters."""
-        sample = case.but(path=None, dtypes=("float32",), shapes=case.shapes[:4], missing=())
+    def watched(self, case: Case, path: str | None = None) -> tolerance.Watch:
+        """What a path computes in two steps, given the case's options and float32 parameters."""
+        sample = case.but(path=path, dtypes=("float32",), shapes=case.shapes[:4], missing=())
         sample = sample.but(steps=min(case.steps, 2), seed=0)
         if (key := repr(sample)) not in self._inner:
             experiment = Experiment(sample, self.plain(sample))

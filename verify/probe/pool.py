@@ -55,7 +55,6 @@ class Pool:
         while len(self._workers) < min(count, self.jobs):
             ours, theirs = Pipe()
             variables = {
-                "TORCH_COMPILE_DISABLE": "1",  # It would compile again for every case.
                 _INSIDE: "1",
                 "PYTHONHASHSEED": "0",
                 "HYPOTHESIS_STORAGE_DIRECTORY": str(kernel_cache.directory() / "hypothesis"),

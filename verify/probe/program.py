@@ -38,7 +38,7 @@ def offset(x):
 ''',
     "reseed": """
 def reseed(seed):
-    torch.manual_seed(seed)
+    (torch if torch.cuda.is_initialized() else torch.default_generator).manual_seed(seed)
     random.seed(seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed)
@@ -62,6 +62,7 @@ for p, g in zip(params, gradients[step]):
     p.grad = {gradient}
 """
 _CLOSURE = """
+@torch.enable_grad()
 def closure():
     for p in params:
         p.grad = None

@@ -19,7 +19,10 @@ from truestep.verify.probe.wording import condition, distinguished, sentence
 OTHER_SEEDS = 3
 NEEDED = 2
 """Of the other seeds, those on which a difference must show again."""
-SHRINK_ATTEMPTS = 120
+SHRINK_STEPS = 2400
+"""The steps of all the cases that are tried in shrinking one. Each counts as 20 at least."""
+MARGINAL = 4
+"""A difference of so few tolerances comes and goes with the input, so its trigger says little."""
 MOST_FAULTS = 4
 """For one relation. Beyond this they are mostly one cause in several guises."""
 
@@ -49,7 +52,7 @@ class Search:
         for finding in relation.observations():
             self.say(finding)
         faults, seen = 0, set()
-        for proposed in relation.cases():
+        for proposed in self._all.thinned(relation.cases()) if relation.thins else relation.cases():
             while faults < MOST_FAULTS and (case := self._clear_of_known(relation, proposed)):
                 if repr(case) in seen:
                     break
@@ -137,6 +140,8 @@ class Search:
             return False  # It did not repeat, as with uninitialised memory.
         trigger = _features(relation, case)
         self._remember(relation, case, trigger)
+        if outcome.gap < MARGINAL * outcome.tolerance:
+            self._known.append(_Known(trigger & {case.path, relation.feature}, type(relation)))
         option = keywords(dict([case.under_test])) if case.under_test else ""
         summary = sentence(condition(case) + relation.fault.format(option=option, path=self._path(None)))
         verdict = program.comparing(
@@ -222,15 +227,17 @@ class Search:
             self._known.append(_Known(trigger - {"eps"} | {"tiny-grad"}, relation.name))
 
     def _shrunk(self, case: Case, fails: Callable[[Case], bool], *, only_features: bool = False) -> Case:
-        tried = {repr(case)}
+        tried = {repr(case): 0}
 
         def candidates() -> Iterator[Case]:
             for smaller in case.simpler(self._all.base.shapes):
                 fewer = (
-                    smaller.features < case.features if only_features else smaller.features <= case.features
+                    smaller.features < case.features
+                    if only_features
+                    else smaller.features - {"float64"} <= case.features
                 )
-                if fewer and repr(smaller) not in tried and len(tried) < SHRINK_ATTEMPTS:
-                    tried.add(repr(smaller))
+                if fewer and repr(smaller) not in tried and sum(tried.values()) < SHRINK_STEPS:
+                    tried[repr(smaller)] = max(smaller.steps + self._lab.driver.delay, 20)
                     yield smaller
 
         while smaller := next(filter(fails, candidates()), None):

@@ -84,7 +84,7 @@ def read(cls: Callable[..., Any], fixed: Mapping[str, Any]) -> Signature:
                     continue
                 given[name] = default
             if values := tuple(value for value in _values(argument, default) if value != default):
-                certain = name in CONVENTIONAL or isinstance(values[0], bool | str)
+                certain = name in CONVENTIONAL or isinstance(values[0], bool | str) or _is_decay(default)
                 options[name] = Option(default, values, certain)
     takes = "params"
     if re.fullmatch(r"model|module|net(work)?", first.name):
@@ -139,6 +139,8 @@ def _guess(argument: inspect.Parameter) -> Any:
     name = argument.name
     if re.search(r"optimizer$", name):
         return Code("torch.optim.SGD")
+    if name in ("params", "model"):
+        return Code("params" if name == "params" else "torch.nn.ParameterList(params)")
     if name == "betas":
         return (0.9, 0.999)
     if values := CONVENTIONAL.get(name):
@@ -156,7 +158,7 @@ def _choices(argument: inspect.Parameter) -> tuple[Any, ...]:
 
 
 def _values(argument: inspect.Parameter, default: Any) -> tuple[Any, ...]:
-    types = {argument.annotation, *typing.get_args(argument.annotation)}
+    types = [argument.annotation, *typing.get_args(argument.annotation)]
     if choices := _choices(argument):
         return choices
     if isinstance(default, bool):
@@ -176,8 +178,14 @@ def _values(argument: inspect.Parameter, default: Any) -> tuple[Any, ...]:
             return (0.1,)
         return (3, 2 * default) if default > 3 else (max(default, 0) + 2,)
     if default is None:
-        return next(((x,) for kind, x in ((bool, True), (float, 0.5), (int, 3)) if kind in types), ())
+        return next(
+            (x for kind, x in ((bool, (True, False)), (float, (0.5,)), (int, (3,))) if kind in types), ()
+        )
     return ()
+
+
+def _is_decay(value: object) -> bool:
+    return isinstance(value, float) and 0.5 < value < 1
 
 
 def _near(value: float) -> tuple[float, ...]:
@@ -188,6 +196,6 @@ def _near(value: float) -> tuple[float, ...]:
         return (math.copysign(0.5, value),)
     if 0 < value < 0.01:
         return (min(0.05, float(f"{value * 1e3:.3g}")), value / 10)
-    if 0.5 <= value < 1:
+    if _is_decay(value):
         return (float(f"{value * 0.8:.3g}"),)
     return (value / 2, value / 100) if value >= 1 else (value / 2,)

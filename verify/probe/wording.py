@@ -7,6 +7,7 @@ from truestep.verify.probe.case import HALF, Case, keywords
 _WORDS = {
     "half": "half precision",
     "complex": "complex parameters",
+    "float64": "float64 parameters",
     "mixed-dtypes": "mixed dtypes",
     "empty": "an empty parameter",
     "0-d": "a 0-d parameter",

@@ -63,6 +63,7 @@ def _warm_up() -> None:
     import truestep.verify.probe.examine  # noqa: F401
 
     torch.set_num_threads(1)
+    torch.compiler.set_stance("force_eager")  # A compiled step would compile again for every case.
     torch.use_deterministic_algorithms(True, warn_only=True)
 
 

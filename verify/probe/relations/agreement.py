@@ -1,12 +1,17 @@
 """Runs that should be the same step: another path, the mirrored problem, two reals for a complex number."""
 
+import itertools
+import re
 from collections.abc import Iterable, Iterator
 
 from truestep.verify.probe.case import Case
+from truestep.verify.probe.cases import Cases
 from truestep.verify.probe.findings import Finding
 from truestep.verify.probe.lab import PARAMETERS, Agreed, Differed
 from truestep.verify.probe.program import Experiment
 from truestep.verify.probe.relations.base import Meaning, Relation
+from truestep.verify.probe.relations.training import resuming
+from truestep.verify.probe.request import Request
 
 _FLOAT32_SCALARS = Meaning("trait", "float32 scalars limit the accuracy of a float64 run", general=False)
 _FLOAT64_ROUNDING = 1e-10
@@ -18,6 +23,10 @@ _SCALAR_ROUNDING = 0.05
 class Paths(Relation):
     name = "paths"
     fault = "the step differs from the {path} path's"
+
+    def __init__(self, cases: Cases, request: Request) -> None:
+        super().__init__(cases, request)
+        self._unused_state: set[str] = set()
 
     def inapplicable(self) -> str | None:
         return "it has one path that runs here" if len(self.all.paths) == 1 else None
@@ -34,7 +43,8 @@ class Paths(Relation):
         if case.path is None:
             return None
         expected = self.lab.plain(case.but(path=None), "The plainest path.")
-        only = PARAMETERS if "half" in case.features else ""
+        used = "^" + "".join(f"(?!{re.escape(key)})" for key in sorted(self._unused_state))
+        only = PARAMETERS if "half" in case.features else used
         return Experiment(case, self.lab.plain(case, f"The {case.path} path."), expected, only)
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
@@ -43,7 +53,26 @@ class Paths(Relation):
             default, widened = self.lab.judge(wide), self.lab.judge(wide.but(float64_default=True))
             if isinstance(default, Differed) and isinstance(widened, Agreed):
                 return _FLOAT32_SCALARS
+        key = difference.key.partition(" of ")[0]
+        handovers = itertools.product(
+            [case, case.but(options=self.all.few[-1])], [(case.path, None), (None, case.path)]
+        )
+        if key[0] == "'" and all(self._goes_on(each, *paths) for each, paths in handovers):
+            self._unused_state.add(key)
+            return Meaning("trait", f"its state {key} differs, but no step depends on that", general=False)
         return self.unless_random(case)
+
+    def _goes_on(self, case: Case, first: str | None, second: str | None) -> bool:
+        """Whether one path can take over the other's state, with no effect on the parameters."""
+        longer = case.but(steps=case.steps + 3)
+        start, rest = (self.lab.plain(longer.but(path=path)) for path in (first, second))
+        names = {name for flags in self.lab.signature.paths.values() for name in flags}
+        flags = {
+            name: rest.options.get(name, self.lab.signature.defaults.get(name)) for name in sorted(names)
+        }
+        switch = f"for group in optimizer.param_groups:\n    group.update({flags!r})"
+        handed = start.but(before=resuming(self.lab, rest, case.steps + self.lab.driver.delay, then=switch))
+        return self.lab.agrees(Experiment(longer, handed, rest, PARAMETERS))
 
     def remark(self, case: Case, agreement: Agreed) -> Meaning | None:
         return (

@@ -35,6 +35,8 @@ class Relation:
     needs_groups: ClassVar[bool] = False
     may_crash: ClassVar[bool] = False
     """Whether its input goes beyond what every optimizer should take, so that any error is a refusal."""
+    thins: ClassVar[bool] = True
+    """Whether a subject with slow steps gets only a part of the cases."""
     merges_options: ClassVar[bool] = False
     """Whether failures that differ only in the option under test have one cause."""
 

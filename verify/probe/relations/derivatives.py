@@ -29,23 +29,24 @@ class Derivatives(Relation):
         return [x for x in self.all.paths if self.lab.options(self.base.but(path=x)).get("differentiable")]
 
     def cases(self) -> Iterable[Case]:
-        usual = self.base.but(dtypes=("float64",), shapes=self.base.shapes[:1], steps=8)
+        usual = self.base.but(shapes=self.base.shapes[:1], steps=8)
         for path in self._paths():
             yield from (usual.but(path=path, options=options) for options in self.all.every)
 
     def _total(self, case: Case) -> str | None:
         """Code that defines `total(a, b)`: the end of training, with the start and the gradients moved."""
-        if case.path not in self._paths() or case.used_dtypes != {"float64"}:
+        if case.path not in self._paths() or case.used_dtypes != {"float32"}:
             return None
         run = self.lab.plain(
             case,
             "The parameters' weighted sum after training from starts moved by a, on gradients moved by b.",
+            convert="x.double()",
             first="params = [x + a * torch.cos(x) for x in starts]",
             assign=_MOVED_GRADIENTS,
             finish="return sum((p * torch.cos(3 * x)).sum() for p, x in zip(params, starts))",
         )
         source = program.function("total", run, case, self.lab.driver, seeded=False)
-        return source.replace("total(starts, gradients)", "total(a, b)")
+        return source.replace("total(starts, gradients)", "total(a, b, starts=starts, gradients=gradients)")
 
     def _by_autograd(self, total: str) -> str:
         return f"""

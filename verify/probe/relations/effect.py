@@ -1,6 +1,5 @@
 """Every option must change something, somewhere."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
@@ -16,6 +15,8 @@ from truestep.verify.probe.relations.base import Meaning, Relation
 from truestep.verify.probe.request import Request
 from truestep.verify.probe.signature import CONVENTIONAL
 
+_CONSTRUCTORS = ("__init__", "__setstate__")
+
 
 class Effect(Relation):
     """Many options act only beside another, late, or on some tensors. So one that does nothing in all that
@@ -23,6 +24,7 @@ class Effect(Relation):
 
     name = "options"
     fault = "the option {option} has no effect"
+    thins = False
 
     def __init__(self, cases: Cases, request: Request) -> None:
         super().__init__(cases, request)
@@ -36,7 +38,7 @@ class Effect(Relation):
             tried = (case for case in self._contexts(name) if self._acts(case))
             if (case := next(tried, None)) is None:
                 self._idle.add(name)
-                case = next(self._contexts(name))
+                case = self._showing(name)
             yield case
 
     def _contexts(self, name: str) -> Iterator[Case]:
@@ -83,16 +85,36 @@ class Effect(Relation):
         return experiment if case.but(seed=0) == self._showing(name).but(seed=0) else None
 
     def _showing(self, name: str) -> Case:
-        return next(self._contexts(name))
+        plain, enablers = next(self._contexts(name)), ("momentum", "weight_decay")
+        if name in (*enablers, "lr", "betas", "eps", "maximize"):
+            return plain
+        enabling = {
+            key: value
+            for x in enablers
+            for each in self.all.settings.get(x, [])[:1]
+            for key, value in each.items()
+            if value
+        }
+        case = plain.but(options={**enabling, **plain.options})
+        return case if self.all.runs({**case.options, **self.all.settings[name][0]}) else plain
+
+    def _waits(self, case: Case, cls: type) -> bool:
+        """Whether a method reads the option from the group, but in a branch that these steps do not reach."""
+        assert case.under_test
+        name = case.under_test[0]
+        removed = self.lab.plain(case, before=f"if step == 0:\n    del optimizer.param_groups[0][{name!r}]")
+        methods = [inspect.getattr_static(cls, x) for x in dir(cls) if x not in _CONSTRUCTORS]
+        own = [x for x in methods if getattr(x, "__module__", None) != "torch.optim.optimizer"]
+        return name in _words(own, strings_only=True) and isinstance(self.lab.run(case, removed), Ran)
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         assert case.under_test
         name, ran = case.under_test[0], self.lab.run(self.base)
-        if name in CONVENTIONAL or (
-            isinstance(ran, Ran)
-            and name not in _names_used(ran.optimizer.__class__)
-            and self._only_stored(case)
-        ):
+        cls = ran.optimizer.__class__ if isinstance(ran, Ran) else object
+        if name in CONVENTIONAL:
+            if not self._waits(case, cls):
+                return None
+        elif name not in _names_used(cls) and self._only_stored(case):
             return None
         return Meaning(
             "untested", f"the option {name} had no effect in anything that was tried", general=False
@@ -118,21 +140,22 @@ class Effect(Relation):
         return {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)} == {name}
 
 
-@functools.cache
-def _names_used(cls: type) -> set[Any]:
+def _names_used(cls: type) -> set[str]:
     """The names and strings in the class's methods and its modules' functions, constructors aside."""
     owners = [owner for owner in cls.__mro__ if owner is not object]
-    members = [
-        x for owner in owners for name, x in vars(owner).items() if name not in ("__init__", "__setstate__")
-    ]
+    members = [x for owner in owners for name, x in vars(owner).items() if name not in _CONSTRUCTORS]
     members += [
         x for owner in owners for x in getattr(sys.modules.get(owner.__module__), "__dict__", {}).values()
     ]
-    names: set[Any] = set()
+    return _words(members, strings_only=False)
+
+
+def _words(members: Iterable[Any], *, strings_only: bool) -> set[str]:
+    names: set[str] = set()
 
     def collect(value: object) -> None:
         if isinstance(value, CodeType):
-            names.update(value.co_names, value.co_varnames)
+            names.update(() if strings_only else (*value.co_names, *value.co_varnames))
             collect(value.co_consts)
         elif isinstance(value, tuple | frozenset):
             for item in value:

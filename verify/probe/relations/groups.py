@@ -11,6 +11,7 @@ from truestep.verify.probe.lab import PARAMETERS, Differed
 from truestep.verify.probe.program import Experiment, Run
 from truestep.verify.probe.relations.base import Meaning, Relation
 from truestep.verify.probe.relations.independence import Alone
+from truestep.verify.probe.signature import CONVENTIONAL
 
 _TWO_GROUPS = '[{"params": params[:1]}, {"params": params[1:]}]'
 
@@ -36,9 +37,8 @@ class _OfGroups(Relation):
             yield {other: value for other, value in options.items() if other != name}
 
     def independent(self, case: Case) -> bool:
-        options = {**case.options, **dict(filter(None, [case.under_test]))}
-        experiment = Alone(self.all, self.request).experiment(self.base.but(options=options))
-        return self.lab.agrees(experiment)
+        alone, tested = Alone(self.all, self.request), dict(filter(None, [case.under_test]))
+        return not (alone.pools(case.options) or (tested and alone.pools({**case.options, **tested})))
 
 
 class Split(_OfGroups):
@@ -88,7 +88,7 @@ class OwnOption(_OfGroups):
         everywhere = self.lab.plain(
             case.but(options={**case.options, name: value}), "Given to the constructor."
         )
-        if last and not self.independent(case):
+        if not self.applies(case):
             return None
         groups = f'[{{"params": params[:{last}]}}, {own}]' if last else f"[{own}]"
         actual = self.lab.plain(case, "Given to the last group alone.", groups=groups)
@@ -97,12 +97,33 @@ class OwnOption(_OfGroups):
         )
         return Experiment(case, actual, expected, f"^parameter {last}$")
 
+    def applies(self, case: Case) -> bool:
+        return self.independent(case)
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        """A switch of the class's own may make the constructor's lr a yardstick, as in corrected decay."""
+        conventional = case.but(options={name: x for name, x in case.options.items() if name in CONVENTIONAL})
+        given = self.experiment(case)
+        if (
+            given
+            and case.under_test
+            and case.under_test[0] == "lr"
+            and self.lab.agrees(self.experiment(conventional))
+        ):
+            unset = given.but(expected=self.lab.plain(case))
+            if self.lab.differs(unset):
+                return Meaning("trait", "the constructor's lr counts beside a group's own")
+        return None
+
 
 class OnlyGroup(OwnOption):
     """For subjects whose parameters depend on each other."""
 
     def cases(self) -> Iterable[Case]:
-        return (case.but(shapes=case.shapes[:1]) for case in super().cases() if not self.independent(case))
+        return (case.but(shapes=case.shapes[:1]) for case in super().cases() if self.applies(case))
+
+    def applies(self, case: Case) -> bool:
+        return not self.independent(case)
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         return Meaning(
@@ -116,6 +137,7 @@ class Scheduled(_OfGroups):
     fault = "a change of the group's {option} between steps is ignored"
     feature = "group-option"
     doing = "a step after a change of the group's option"
+    may_crash = True
     merges_options = True
 
     def cases(self) -> Iterable[Case]:

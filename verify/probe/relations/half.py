@@ -30,6 +30,12 @@ class FollowsFloat32(Relation):
             plainest = self.experiment(case.but(path=None))
             if self.lab.differs(plainest) or not math.isfinite(difference.seen):
                 return Meaning("trait", "some of its values leave float16's narrow range")
+        if difference.gap < difference.scale and self.lab.differs(
+            self.experiment(case.but(path=None, shapes=self.base.shapes))
+        ):
+            return Meaning(
+                "trait", "its arithmetic loses over a quarter of the update to rounding", general=False
+            )
         return self.unless_random(case)
 
 
@@ -47,7 +53,7 @@ class LargeTensor(Relation):
     def _moves(self, case: Case) -> Experiment:
         finish = """
 moves = (params[0].detach().float() - starts[0].float()).abs()
-return {"the median move": moves.nan_to_num(torch.inf).median()}
+return {"the median move": moves.nan_to_num(torch.inf, torch.inf).median()}
 """
         actual = self.lab.plain(case, "In float16.", finish=finish)
         expected = actual.but(about="In float32.", convert="x.float()")
@@ -147,7 +153,10 @@ return {"the mean loss of size": lost.mean()}
         return self._shrinkage(case, "0 * starts[0]", 1.0)
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
-        if self.lab.differs(self._shrinkage(case, "starts[0]", 0.0)):
+        by_gradient = self._shrinkage(case, "starts[0]", 0.0)
+        ran = self.lab.run(case, by_gradient.expected)
+        size = abs(float(next(iter(ran.results.values())))) if isinstance(ran, Ran) else 0.0
+        if not (0.25 < size / difference.scale < 1.5 and self.lab.agrees(by_gradient)):
             return Meaning(
                 "trait", "changes under half a spacing are lost, small weight decay among them", False
             )

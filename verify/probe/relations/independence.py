@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from truestep.verify.probe.case import Case
+from truestep.verify.probe.cases import Options
 from truestep.verify.probe.execution import Ran
 from truestep.verify.probe.lab import PARAMETERS, Differed
 from truestep.verify.probe.program import Experiment
@@ -37,7 +38,7 @@ class Alone(Relation):
     fault = "a parameter's step depends on the other parameters"
 
     def cases(self) -> Iterable[Case]:
-        return _with_others(self)
+        return [self.base.but(steady=True, steps=12), *_with_others(self)]
 
     def experiment(self, case: Case) -> Experiment | None:
         if len(case.shapes) < 2:
@@ -47,11 +48,16 @@ class Alone(Relation):
         expected = self.lab.plain(case, f"Parameter {index} alone.", groups=f"params[{index}:{index + 1}]")
         return Experiment(case, self.lab.plain(case, "Beside the others."), expected, f"^parameter {index}$")
 
+    def pools(self, options: Options) -> bool:
+        """Whether parameters depend on each other in ordinary runs. A step size that is estimated from all
+        of them moves only while the gradients agree from step to step."""
+        usual = self.base.but(options=options)
+        return not all(self.lab.agrees(self.experiment(x)) for x in (usual, usual.but(steady=True, steps=12)))
+
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         if meaning := self.unless_random(case):
             return meaning
-        usual = self.experiment(self.base.but(options=case.options))
-        if usual and not self.lab.agrees(usual):
+        if self.pools(case.options):
             return Meaning("trait", "it uses a statistic over all parameters")
         ran = self.lab.run(case.but(path=None))
         counts_each = isinstance(ran, Ran) and any(key.startswith("'step' of") for key in ran.results)

@@ -21,7 +21,7 @@ class _Long(Relation):
     feature = "many-steps"
 
     def inapplicable(self) -> str | None:
-        return "its steps are slow, so long runs wait for --thorough" if self.all.heavy else None
+        return "its steps are slow, or need a closure or a graph" if self.all.heavy else None
 
     def cases(self) -> Iterable[Case]:
         long = self.base.but(shapes=self.base.shapes[:1], steps=LONG * (4 if self.all.thorough else 1))

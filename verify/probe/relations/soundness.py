@@ -27,6 +27,9 @@ class Runs(Relation):
     def observations(self) -> Iterator[Finding]:
         for path, error in self.all.refused_paths.items():
             yield Finding("untested", self.name, f"The {path} path is refused here: {error.message}")
+        if (weight := self.all.weight) > 1:
+            summary = f"Its steps are slow, so only one case in {weight} is tried. --thorough tries all"
+            yield Finding("untested", self.name, summary, cause="thinned")
         if delay := self.lab.driver.delay:
             yield self.trait(f"Little or nothing moves at first, so every run takes {delay} more steps")
         ran = self.lab.run(self.base)
@@ -92,6 +95,11 @@ class Finite(Relation):
             return Meaning(
                 "trait", "small values such as eps underflow, and parameters become NaN or infinite"
             )
+        watch = "largest = max(largest, *(p.detach().abs().nan_to_num(0, 0).sum() for p in params))"
+        finish = 'return {"largest": torch.as_tensor(largest)}'
+        ran = self.lab.run(case, self.lab.plain(case, first="largest = 0", after=watch, finish=finish))
+        if isinstance(ran, Ran) and ran.results["largest"] > 1e6 * max(1, case.grad_size):
+            return Meaning("untested", "parameters grow without limit, as they may where there is no minimum")
         if "lr" in self.lab.signature.given and "lr" in self.lab.signature.defaults:
             gentle = case.but(options={**case.options, "lr": self.lab.signature.defaults["lr"]})
             if not self.lab.differs(finite(self, gentle)):

@@ -8,11 +8,24 @@ from truestep.verify.probe import program
 from truestep.verify.probe.case import Case
 from truestep.verify.probe.cases import CONVOLUTION
 from truestep.verify.probe.execution import Ran
-from truestep.verify.probe.lab import PARAMETERS, Differed
+from truestep.verify.probe.lab import PARAMETERS, Differed, Lab
 from truestep.verify.probe.program import Experiment, Run
 from truestep.verify.probe.relations.base import Meaning, Relation
 
 _SAVE = "file = io.BytesIO()\ntorch.save(optimizer.state_dict(), file)\nfile.seek(0)"
+
+
+def resuming(lab: Lab, run: Run, at: int, layout: str | None = None, then: str = "") -> str:
+    """Code that goes on from a checkpoint at step `at`, in a new optimizer with the options of `run`."""
+    copied = f"{layout}(p.detach())" if layout else "p.detach().clone()"
+    lines = [
+        _SAVE,
+        f"params = [{program.parameter(run, copied)} for p in params]",
+        lab.driver.construct("params", run.options),
+        "optimizer.load_state_dict(torch.load(file, weights_only=False))",
+        then,
+    ]
+    return f"if step == {at}:\n" + textwrap.indent("\n".join(lines).rstrip(), "    ")
 
 
 class Resume(Relation):
@@ -45,7 +58,7 @@ class Resume(Relation):
         at = case.at + self.lab.driver.delay * bool(case.at)
         resumed = plain.but(
             about="Saves a checkpoint, and goes on in a new optimizer.",
-            before=self._resuming(case, plain, at),
+            before=resuming(self.lab, plain, at, case.layout),
         )
         if case.layout:
             assign = "for p, g in zip(params, gradients[step]):\n    p.grad = torch.empty_like(p).copy_(g)"
@@ -56,16 +69,6 @@ class Resume(Relation):
         # too, unless it differs in float32 as well. Equal operations give equal bits.
         wide = self.experiment(case.but(dtypes=("float32",))).but(only="")
         return Experiment(case, resumed, plain, "" if self.lab.agrees(wide) else PARAMETERS, tolerance=1e-6)
-
-    def _resuming(self, case: Case, run: Run, at: int) -> str:
-        copied = f"{case.layout}(p.detach())" if case.layout else "p.detach().clone()"
-        lines = [
-            _SAVE,
-            f"params = [{program.parameter(run, copied)} for p in params]",
-            self.lab.driver.construct("params", run.options),
-            "optimizer.load_state_dict(torch.load(file, weights_only=False))",
-        ]
-        return f"if step == {at}:\n" + textwrap.indent("\n".join(lines), "    ")
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         return self.unless_random(case) if case.layout else None
@@ -106,6 +109,10 @@ class Scaler(Relation):
     feature = "skipped-step"
     doing = "a step through GradScaler"
     needs_gradients = True
+
+    def inapplicable(self) -> str | None:
+        ran = self.lab.run(self.base)
+        return None if isinstance(ran, Ran) and hasattr(ran.optimizer, "param_groups") else "it has no groups"
 
     def cases(self) -> Iterable[Case]:
         return self.all.cross(self.all.few, [self.base.but(steps=3, at=at) for at in (0, 1)])
@@ -164,3 +171,10 @@ return {**results(optimizer, params), "whether the loss is missing": lost}
         actual = expected.but(about="Hands the closure to step().", step="loss = optimizer.step(closure)")
         expected = expected.but(step="loss = closure()\noptimizer.step()")
         return Experiment(case, actual, expected, f"loss|{PARAMETERS}")
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        if experiment := self.experiment(case):
+            other_loss = experiment.actual.but(step="loss = optimizer.step(lambda: 3 * closure() + 1)")
+            if self.lab.differs(experiment.but(expected=other_loss)):
+                return Meaning("trait", "its step depends on the loss that the closure returns")
+        return None
