@@ -31,7 +31,7 @@ class Cases:
         """Those that can take a step here."""
         self.refused_paths: dict[str, Raised] = {}
         for name in list(lab.signature.paths)[1:]:
-            ran = lab.run(base.but(path=name, steps=1))
+            ran = lab.first_run(base.but(path=name, steps=1))
             if isinstance(ran, Raised) and ran.refusal:
                 self.refused_paths[name] = ran
             else:

@@ -56,6 +56,11 @@ class Raised:
     in_constructor: bool
     in_subject: bool
 
+    @property
+    def place(self) -> str:
+        """The same for errors that have one cause."""
+        return f"{self.message.partition(':')[0]} at {self.site}"
+
 
 class Executor:
     """The namespace of a subject's experiments."""

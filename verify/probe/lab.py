@@ -67,6 +67,7 @@ Announce: TypeAlias = Callable[[Attempt], None]
 class Lab:
     def __init__(self, executor: Executor, signature: Signature, driver: Driver, announce: Announce) -> None:
         self.executor, self.signature, self.driver = executor, signature, driver
+        self.first_differences: list[tuple[Case, Differed]] = []
         self._announce = announce
         self._inputs: dict[str, Inputs] = {}
         self._ran: dict[tuple[str, str, bool], Ran | Raised] = {}
@@ -92,6 +93,21 @@ class Lab:
         experiment = Experiment(case, run or self.plain(case))
         return self._run(experiment, experiment.actual, self.is_random(experiment))
 
+    def run_afresh(self, case: Case, run: Run) -> Ran | Raised:
+        """One run that is really executed, and not recalled, so that it can be watched."""
+        return self._run(Experiment(case, run), run, False, self.inputs(case))
+
+    def twice(self, case: Case) -> Experiment:
+        again = self.plain(case, "The same again.", again=True)
+        return Experiment(case, again, self.plain(case), PARAMETERS, tolerance=1e-3)
+
+    def first_run(self, case: Case) -> Ran | Raised:
+        """A path's first run in this process. What happens only then, such as autotuning, cannot be
+        shown again, so it is compared with a second run at once."""
+        if isinstance(outcome := self.judge(self.twice(case)), Differed):
+            self.first_differences.append((case, outcome))
+        return self.run(case)
+
     def is_random(self, experiment: Experiment) -> bool:
         runs = [self._run(experiment, run, False) for run in (experiment.expected, experiment.actual) if run]
         return any(isinstance(ran, Ran) and ran.random for ran in runs)
@@ -108,10 +124,9 @@ class Lab:
         sample = case.but(path=path, dtypes=("float32",), shapes=case.shapes[:4], missing=())
         sample = sample.but(steps=min(case.steps, 2), seed=0)
         if (key := repr(sample)) not in self._inner:
-            experiment = Experiment(sample, self.plain(sample))
-            inputs = self.inputs(sample)
+            self.inputs(sample)
             with tolerance.Watch() as seen:
-                self._run(experiment, experiment.actual, False, inputs)
+                self.run_afresh(sample, self.plain(sample))
             self._inner[key] = seen
         return self._inner[key]
 

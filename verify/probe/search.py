@@ -8,13 +8,13 @@ show the same cause again, and hide any other behind it.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from truestep.verify.probe import program
+from truestep.verify.probe import entries, program
 from truestep.verify.probe.case import Case, keywords
 from truestep.verify.probe.cases import Cases
-from truestep.verify.probe.findings import Finding, Kind, Tally
+from truestep.verify.probe.findings import Finding, Tally
 from truestep.verify.probe.lab import Agreed, Crashed, Differed, Outcome
 from truestep.verify.probe.relations.base import Meaning, Relation
-from truestep.verify.probe.wording import condition, distinguished, sentence
+from truestep.verify.probe.wording import condition, sentence
 
 OTHER_SEEDS = 3
 NEEDED = 2
@@ -143,35 +143,17 @@ class Search:
         if outcome.gap < MARGINAL * outcome.tolerance:
             self._known.append(_Known(trigger & {case.path, relation.feature}, type(relation)))
         option = keywords(dict([case.under_test])) if case.under_test else ""
-        summary = sentence(condition(case) + relation.fault.format(option=option, path=self._path(None)))
-        verdict = program.comparing(
-            experiment, outcome.key, max(outcome.tolerance, min(outcome.gap, outcome.scale) / 20)
-        )
-        place = f"{outcome.key}{f' at {list(outcome.index)}' * bool(outcome.index)}"
-        right, seen = distinguished(outcome.right, outcome.seen)
-        right = "any other value" if experiment.must_differ else right
-        right = "a finite value" if experiment.must_be_finite else right
-        kind: Kind = "fault"
+        wrong = relation.fault.format(option=option, path=next(iter(self._lab.signature.paths)))
+        finding = entries.differing(self._lab, relation.name, wrong, experiment, outcome, trigger)
         if experiment.expected is None and not self._all.certain(case):
-            kind, summary = "untested", f"{summary}. The values were guessed, and may not be valid"
-        self.say(
-            Finding(
-                kind,
-                relation.name,
-                summary,
-                tuple(sorted(trigger)),
-                self._input(case),
-                right,
-                f"{place} is {seen}",
-                self._lab.script(f"{summary}.", experiment, verdict) if kind == "fault" else None,
-                cause=summary,
-            )
-        )
+            doubt = f"{finding.summary}. The values were guessed, and may not be valid"
+            finding = replace(finding, kind="untested", summary=doubt, script=None)
+        self.say(finding)
         return True
 
     def _crashed(self, relation: Relation, case: Case, crash: Crashed) -> bool:
         error = crash.error
-        if (place := f"{error.message.partition(':')[0]} at {error.site}") in self._sites:
+        if (place := error.place) in self._sites:
             return False
         if place in self._doubtful_sites and not self._all.certain(case):
             return False
@@ -199,24 +181,8 @@ class Search:
         self._remember(relation, case, trigger)
         if in_any_run:
             experiment = program.Experiment(case, self._lab.plain(case))
-        summary = sentence(f"{condition(case)}{doing} raises {error.message}")
-        script = self._lab.script(summary, experiment, program.merely_running(experiment))
-        seen = f"{error.message} (at {error.site})"
         name = "runs" if in_any_run else relation.name
-        trigger_names = tuple(sorted(trigger))
-        self.say(
-            Finding(
-                "fault",
-                name,
-                summary,
-                trigger_names,
-                self._input(case),
-                "no error",
-                seen,
-                script,
-                place if error.in_subject else summary,
-            )
-        )
+        self.say(entries.raising(self._lab, name, doing, experiment, error, trigger))
         return True
 
     def _remember(self, relation: Relation, case: Case, trigger: frozenset[str]) -> None:
@@ -243,14 +209,6 @@ class Search:
         while smaller := next(filter(fails, candidates()), None):
             case = smaller
         return case
-
-    def _path(self, name: str | None) -> str:
-        return name or next(iter(self._lab.signature.paths))
-
-    def _input(self, case: Case) -> str:
-        steps = case.steps + self._lab.driver.delay
-        arguments = keywords(self._lab.options(case)) or "default options"
-        return f"{arguments}; {case.describe()}; {steps} step{'s' * (steps > 1)}"
 
 
 def _features(relation: Relation, case: Case) -> frozenset[str]:

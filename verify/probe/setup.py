@@ -72,7 +72,7 @@ def open_lab(target: Target, request: Request, announce: Announce) -> tuple[Lab,
     first_error, ran_at_all = None, False
     for attempt, lab in _attempts(Lab(executor, signature, driver, announce), announce):
         case = attempt.but(seed=request.seed)
-        ran = lab.run(case)
+        ran = lab.first_run(case)
         if isinstance(ran, Raised):
             first_error = first_error or ran
             continue
@@ -81,6 +81,7 @@ def open_lab(target: Target, request: Request, announce: Announce) -> tuple[Lab,
             tuned = Lab(executor, lab.signature, replace(lab.driver, delay=delay, size=size), announce)
             ran = tuned.run(case.but(steps=2))
             if isinstance(ran, Ran) and _moves_clearly(tuned, case.but(steps=2), ran):
+                tuned.first_differences = lab.first_differences
                 return tuned, case
     if first_error and not ran_at_all:
         raise Untestable(f"no step could be taken: {first_error.message} (at {first_error.site})")

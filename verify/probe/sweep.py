@@ -29,7 +29,9 @@ def resolve(pool: Pool, given: Sequence[Target], request: Request) -> list[Targe
     pool.run(list(jobs.values()))
     for each, job in jobs.items():
         assert job.ended
-        if job.ended.death:
+        if job.ended.death and each in given:
+            job.told = [each]  # It will die again, and that is a finding about it alone.
+        elif job.ended.death:
             raise CannotRun(f"Importing {each.source} failed: it {job.ended.death}.")
         if problem := job.ended.error or job.ended.bug:
             raise CannotRun(problem)

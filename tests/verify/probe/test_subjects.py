@@ -77,6 +77,16 @@ def test_state_that_instances_share_is_one_fault(examine, write, status_of):
     assert status_of(subject.findings[-1].script) == 1
 
 
+def test_a_fault_of_the_first_call_in_a_process_is_found(examine, write, status_of):
+    update = 'p.sub_(group["lr"] * p.grad * (1 if p.numel() in TUNED else TUNED.add(p.numel()) or 3))'
+    subject = examine(f"{write('TUNED = set()' + descent(update))}:Descent", "repeatable")
+    assert faults(subject) == ["repeatable"]
+    script = subject.findings[-1].script
+    assert status_of(script) == 1
+    write(descent())
+    assert status_of(script) == 0
+
+
 def test_an_option_of_unknown_meaning_is_a_fault_only_if_nothing_reads_it(examine, write):
     update = 'p.sub_(group["lr"] * p.grad * (2 if p.dim() > 5 and group["rare"] else 1))'
     subject = examine(f"{write(descent(update, ', rare=False, forgotten=0.5'))}:Descent", "options")

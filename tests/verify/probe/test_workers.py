@@ -68,9 +68,12 @@ def test_each_death_is_a_finding_about_its_subject(write, python, tmp_path):
     path = write(UNRULY)
     baseline_memory = psutil.Process().memory_info().rss
     with Pool(2, Limits(seconds=8, memory_bytes=baseline_memory + (1 << 30))) as pool:
-        targets = sweep.resolve(pool, [Target(path)], Request())
-        *dead, sound = sweep.Sweep(pool, [(target, Request()) for target in targets]).run()
+        targets = sweep.resolve(
+            pool, [Target(write("import os; os.abort()", "early.py")), Target(path)], Request()
+        )
+        early, *dead, sound = sweep.Sweep(pool, [(target, Request()) for target in targets]).run()
     assert sound.finished
+    assert early.findings[0].summary == "It crashes the process: Aborted, as it is imported"
     assert is_gone(int((tmp_path / "pid").read_text()))
     said = [
         "It crashes the process: Segmentation fault",

@@ -3,8 +3,8 @@
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from types import CodeType
-from typing import Any
 
 from truestep.verify.probe.case import Case
 from truestep.verify.probe.cases import CONVOLUTION, Cases
@@ -15,6 +15,7 @@ from truestep.verify.probe.relations.base import Meaning, Relation
 from truestep.verify.probe.request import Request
 from truestep.verify.probe.signature import CONVENTIONAL
 
+_OWN = str(Path(__file__).parent.parent)
 _CONSTRUCTORS = ("__init__", "__setstate__")
 
 
@@ -98,21 +99,29 @@ class Effect(Relation):
         case = plain.but(options={**enabling, **plain.options})
         return case if self.all.runs({**case.options, **self.all.settings[name][0]}) else plain
 
-    def _waits(self, case: Case, cls: type) -> bool:
-        """Whether a method reads the option from the group, but in a branch that these steps do not reach."""
+    def _waits(self, case: Case) -> bool:
+        """Whether code that runs would read the option from the group, in a branch that is not reached."""
         assert case.under_test
         name = case.under_test[0]
-        removed = self.lab.plain(case, before=f"if step == 0:\n    del optimizer.param_groups[0][{name!r}]")
-        methods = [inspect.getattr_static(cls, x) for x in dir(cls) if x not in _CONSTRUCTORS]
-        own = [x for x in methods if getattr(x, "__module__", None) != "torch.optim.optimizer"]
-        return name in _words(own, strings_only=True) and isinstance(self.lab.run(case, removed), Ran)
+        remove = f"if step == 0:\n    del optimizer.param_groups[0][{name!r}]"
+        called: set[CodeType] = set()
+        before = sys.getprofile()
+        sys.setprofile(lambda frame, event, argument: called.add(frame.f_code))
+        try:
+            ran = self.lab.run_afresh(case, self.lab.plain(case, before=remove))
+        finally:
+            sys.setprofile(before)
+        stepping = [
+            x for x in called if x.co_name not in _CONSTRUCTORS and not x.co_filename.startswith(("<", _OWN))
+        ]
+        return isinstance(ran, Ran) and any(name in code.co_consts for code in stepping)
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         assert case.under_test
         name, ran = case.under_test[0], self.lab.run(self.base)
         cls = ran.optimizer.__class__ if isinstance(ran, Ran) else object
         if name in CONVENTIONAL:
-            if not self._waits(case, cls):
+            if not self._waits(case):
                 return None
         elif name not in _names_used(cls) and self._only_stored(case):
             return None
@@ -147,15 +156,11 @@ def _names_used(cls: type) -> set[str]:
     members += [
         x for owner in owners for x in getattr(sys.modules.get(owner.__module__), "__dict__", {}).values()
     ]
-    return _words(members, strings_only=False)
-
-
-def _words(members: Iterable[Any], *, strings_only: bool) -> set[str]:
     names: set[str] = set()
 
     def collect(value: object) -> None:
         if isinstance(value, CodeType):
-            names.update(() if strings_only else (*value.co_names, *value.co_varnames))
+            names.update(value.co_names, value.co_varnames)
             collect(value.co_consts)
         elif isinstance(value, tuple | frozenset):
             for item in value:

@@ -5,12 +5,16 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from truestep.verify.probe import entries
 from truestep.verify.probe.case import HALF, Case
 from truestep.verify.probe.execution import Ran
 from truestep.verify.probe.findings import Finding
 from truestep.verify.probe.lab import PARAMETERS, Differed
 from truestep.verify.probe.program import Experiment
 from truestep.verify.probe.relations.base import Meaning, Relation
+
+_RUNAWAY = 1e14
+"""From here on, a few more steps of growth take a square out of float32's range."""
 
 
 class Runs(Relation):
@@ -61,9 +65,15 @@ class Repeatable(Relation):
         return self.all.cross(self.all.few)
 
     def experiment(self, case: Case) -> Experiment:
-        return Experiment(
-            case, self.lab.plain(case, "The same again.", again=True), self.lab.plain(case), PARAMETERS, 1e-3
-        )
+        return self.lab.twice(case)
+
+    def observations(self) -> Iterator[Finding]:
+        for case, difference in self.lab.first_differences:
+            if self.lab.agrees(self.experiment(case.but(seed=case.seed + 1))):
+                wrong = "the first run in a process differs from a second one (autotuning?)"
+                yield entries.differing(
+                    self.lab, self.name, wrong, self.experiment(case), difference, case.features
+                )
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         if self.unless_random(case):
@@ -98,7 +108,7 @@ class Finite(Relation):
         watch = "largest = max(largest, *(p.detach().abs().nan_to_num(0, 0).sum() for p in params))"
         finish = 'return {"largest": torch.as_tensor(largest)}'
         ran = self.lab.run(case, self.lab.plain(case, first="largest = 0", after=watch, finish=finish))
-        if isinstance(ran, Ran) and ran.results["largest"] > 1e6 * max(1, case.grad_size):
+        if isinstance(ran, Ran) and ran.results["largest"] > _RUNAWAY:
             return Meaning("untested", "parameters grow without limit, as they may where there is no minimum")
         if "lr" in self.lab.signature.given and "lr" in self.lab.signature.defaults:
             gentle = case.but(options={**case.options, "lr": self.lab.signature.defaults["lr"]})
