@@ -72,9 +72,15 @@ def overview(subjects: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def caveat(subjects: Sequence[Mapping[str, Any]]) -> list[str]:
-    """What a pass does not show, if any rests on self-consistency alone."""
-    alone = any(x["verdict"] == "pass" and x["evidence"] == "self-consistency" for x in subjects)
-    return [
-        "Self-consistency cannot show a wrong rule that all paths share. Add --spec or --against for that."
-    ] * alone
+def caveats(subjects: Sequence[Mapping[str, Any]]) -> list[str]:
+    """What has not been shown. With few subjects, that includes each property that was not tested."""
+    tested = [subject for subject in subjects if subject["paths"]]
+    lines = []
+    for subject in tested if len(subjects) <= 3 else ():
+        gaps = [f"{row['property']} ({row['reason']})" for row in subject["properties"] if row["reason"]]
+        lines += [f"Not tested in {subject['target']}: {', '.join(gaps)}."] * bool(gaps)
+    if any(subject["evidence"] == "self-consistency" for subject in tested):
+        lines.append(
+            "Self-consistency cannot show a wrong rule that all paths share. Add --spec or --against."
+        )
+    return lines

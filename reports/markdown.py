@@ -7,7 +7,7 @@ from truestep.reports import findings, tables
 
 def render(results: tables.Results) -> str:
     subjects = results["subjects"]
-    lines = [f"## truestep: {tables.HEADLINES[tables.verdict(results)]}", ""]
+    lines = [f"## truestep: {tables.headline(results)}", ""]
     if subjects:
         table = findings.overview(subjects)
         rows = [list(table.columns), *([_text(cell) for cell in row] for row in table.to_numpy())]
@@ -17,7 +17,7 @@ def render(results: tables.Results) -> str:
         name, who, summary = map(_text, (cause.name, cause.who, cause.finding["summary"]))
         lines.append(f"- **{cause.label}** {name} in {who}: {summary}")
         lines += [f"  - {key}: {_text(value)}" for key, value in cause.details]
-    for note in [*results.get("stale", []), *findings.caveat(subjects), tables.machine(results)]:
+    for note in [*results.get("stale", []), *findings.caveats(subjects), tables.machine(results)]:
         lines += ["", _text(note)]
     return "\n".join(lines) + "\n"
 

@@ -24,7 +24,7 @@ def render(results: tables.Results) -> str:
     verdict = tables.verdict(results)
     return environment.get_template("page.html.jinja").render(
         verdict=verdict,
-        headline=tables.HEADLINES[verdict],
+        headline=tables.headline(results),
         machine=tables.machine(results),
         subjects=_findings(results.get("subjects", [])),
         peers=_findings(results.get("peers", [])),
@@ -44,7 +44,7 @@ def _findings(subjects: list[dict[str, Any]]) -> dict[str, Any] | None:
         "table": findings.overview(subjects).to_dict("split"),
         "faults": [cause for cause in causes if cause.label == "fault"],
         "others": [cause for cause in causes if cause.label != "fault"],
-        "caveat": findings.caveat(subjects),
+        "caveats": findings.caveats(subjects),
     }
 
 

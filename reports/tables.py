@@ -13,7 +13,7 @@ Results: TypeAlias = Mapping[str, Any]
 
 CASE = ["workload", "dtype", "threads"]
 HEADLINES: Mapping[Verdict, str] = {
-    "pass": "Every check passed",
+    "pass": "No fault was found",
     "fault": "A fault was found",
     "untested": "Not everything could be checked",
 }
@@ -25,6 +25,15 @@ def verdict(results: Results) -> Verdict:
     own = [row for row in results.get("timings", []) if row["library"] == "truestep"]
     unfinished = ["untested"] * results.get("interrupted", False)
     return overall([*(row["verdict"] for row in [*results.get("subjects", []), *own]), *unfinished])
+
+
+def headline(results: Results) -> str:
+    accepted = sum(
+        bool(x["accepted"]) for subject in results.get("subjects", []) for x in subject["findings"]
+    )
+    if accepted and verdict(results) == "pass":
+        return f"No new fault was found; the baseline accepts {accepted}"
+    return HEADLINES[verdict(results)]
 
 
 def checks(results: Results) -> pd.DataFrame:

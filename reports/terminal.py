@@ -60,7 +60,7 @@ def show(results: tables.Results, *, brief: bool) -> None:
             if cause.label == "fault" or not brief:
                 _print_cause(console, cause)
         _print(console, "Verdicts", findings.overview([*subjects, *results.get("peers", [])]))
-        notes += [*results.get("stale", []), *findings.caveat(subjects)]
+        notes += [*results.get("stale", []), *findings.caveats(subjects)]
     if results.get("peers"):
         notes.append("torch.optim's faults are in the report, and do not count toward the verdict.")
     if "timings" in results:
@@ -81,7 +81,7 @@ def show(results: tables.Results, *, brief: bool) -> None:
     for line in [*notes, tables.machine(results)]:
         console.print(line, soft_wrap=True)
     verdict = tables.verdict(results)
-    console.print(f"{tables.HEADLINES[verdict]}.", style=f"bold {_COLOURS[verdict]}")
+    console.print(f"{tables.headline(results)}.", style=f"bold {_COLOURS[verdict]}")
 
 
 def show_changes(rows: Sequence[Mapping[str, Any]]) -> None:

@@ -70,6 +70,11 @@ def test_a_fault_is_found_accepted_mended_and_then_stale(python, capsys):
     assert not Path("__pycache__").exists()
 
 
+def test_a_misspelt_argument_is_refused(capsys):
+    assert cli.main(["verify", "mine.py:Descent", "--set", "weight_deacy=0.1"]) == 2
+    assert "Did you mean weight_decay?" in capsys.readouterr().err
+
+
 def test_changes_since_a_stored_record(capsys):
     """The file was recorded from MINE by version 0.1. Never rewrite it."""
     shutil.copy(Path(__file__).with_name("data") / "record-1.json", "record.json")

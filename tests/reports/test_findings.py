@@ -62,3 +62,8 @@ def test_text_stays_text_in_markdown(document, subject):
 def test_a_pass_by_self_consistency_says_what_it_cannot_show(document, subject):
     assert "Add --spec or --against" in markdown.render(document(subject()))
     assert "--against" not in markdown.render(document(subject(evidence="the adamw oracle")))
+
+
+def test_the_headline_does_not_hide_accepted_faults(document, subject):
+    accepted = subject(Finding("fault", "half", "Old", accepted="known"))
+    assert "No new fault was found; the baseline accepts 1" in markdown.render(document(accepted))

@@ -19,7 +19,7 @@ def differing(
     right, seen = distinguished(difference.right, difference.seen)
     if experiment.must_differ or experiment.must_be_finite:
         right = "any other value" if experiment.must_differ else "a finite value"
-    place = difference.key + f" at {list(difference.index)}" * bool(difference.index)
+    place = f"{difference.key}{difference.where}"
     given = _input(lab, experiment.case)
     return Finding(
         "fault", name, summary, tuple(sorted(trigger)), given, right, f"{place} is {seen}", script, summary
@@ -39,4 +39,5 @@ def raising(
 def _input(lab: Lab, case: Case) -> str:
     steps = case.steps + lab.driver.delay
     arguments = keywords(lab.options(case)) or "default options"
+    arguments += f"; under test: {keywords(dict([case.under_test]))}" if case.under_test else ""
     return f"{arguments}; {case.describe()}; {steps} step{'s' * (steps > 1)}"

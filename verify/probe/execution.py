@@ -8,6 +8,7 @@ import os
 import random
 import re
 import sys
+import textwrap
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -121,7 +122,7 @@ class _Interpreter:
 
     @classmethod
     def launches(cls) -> int:
-        if cls._count is None and uses_interpreter():
+        if cls._count is None and _INTERPRETER in sys.modules:
             grid = sys.modules[_INTERPRETER].GridExecutor
             launch, cls._count = grid.__call__, 0
 
@@ -134,7 +135,8 @@ class _Interpreter:
 
 
 def uses_interpreter() -> bool:
-    return _INTERPRETER in sys.modules
+    """Whether any run so far has launched a kernel in Triton's interpreter."""
+    return _Interpreter.launches() > 0
 
 
 @functools.lru_cache(maxsize=512)
@@ -169,7 +171,7 @@ def _raised(error: Exception, source: str) -> Raised:
     message = " ".join(re.sub(r"\b0x[0-9a-f]+|\x1b\[[\d;]*m", "", str(error)).split())
     message = "".join(x if x.isprintable() else repr(x)[1:-1] for x in message)
     return Raised(
-        f"{type(error).__name__}: {message if len(message) <= 200 else message[:199] + '…'}".rstrip(": "),
+        f"{type(error).__name__}: {textwrap.shorten(message, 200, placeholder=' …')}".rstrip(": "),
         site,
         deliberate
         or isinstance(error, NotImplementedError | ImportError)

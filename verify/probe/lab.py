@@ -30,7 +30,8 @@ class Agreed:
 @dataclass(frozen=True)
 class Differed:
     key: str
-    index: tuple[int, ...]
+    where: str
+    """The element, to follow the key."""
     right: float
     seen: float
     tolerance: float
@@ -160,7 +161,7 @@ class Lab:
             wrong = ~np.isfinite(seen) if experiment.must_be_finite else seen != 0
             if wrong.any():
                 at = int(wrong.argmax())
-                return Differed(key, _index(at, tensor), 0.0, float(seen[at]), 0.0, 0.0)
+                return Differed(key, _where(at, tensor), 0.0, float(seen[at]), 0.0, 0.0)
         return Agreed(self.moved(experiment.case, actual))
 
     def _compare(self, experiment: Experiment, expected: Ran, actual: Ran, seeded: bool) -> Outcome:
@@ -183,7 +184,7 @@ class Lab:
                 allowed += tolerance.NOISE_FACTOR * noise[key]
             if gap > allowed:
                 at = int(gaps.argmax())
-                return Differed(key, _index(at, tensor), float(right[at]), float(seen[at]), allowed, scale)
+                return Differed(key, _where(at, tensor), float(right[at]), float(seen[at]), allowed, scale)
             if scale > 2 * allowed and (key in starts or not has_parameters):
                 agreed = Agreed(True, max(agreed.gap, gap / scale))
         return agreed
@@ -193,7 +194,7 @@ class Lab:
             return Agreed(moved=True)
         value = float(_values(other.params[0])[0])
         return (
-            Differed("parameter 0", (), math.nan, value, 0.0, 0.0) if self.moved(case, one) else Agreed(False)
+            Differed("parameter 0", "", math.nan, value, 0.0, 0.0) if self.moved(case, one) else Agreed(False)
         )
 
     def moved(self, case: Case, ran: Ran) -> bool:
@@ -289,8 +290,10 @@ def _values(tensor: Tensor) -> np.ndarray:
     return _real(tensor.detach()).to("cpu", torch.float64).numpy().reshape(-1)
 
 
-def _index(at: int, tensor: Tensor) -> tuple[int, ...]:
-    return tuple(int(i) for i in np.unravel_index(at, _real(tensor).shape))
+def _where(at: int, tensor: Tensor) -> str:
+    index = [int(i) for i in np.unravel_index(at, _real(tensor).shape)]
+    part = f" ({('real', 'imaginary')[index.pop()]} part)" if tensor.is_complex() else ""
+    return f" at {index}" * bool(index) + part
 
 
 def _largest(values: np.ndarray) -> float:

@@ -233,7 +233,7 @@ def script(
     helpers = [code.strip() for name, code in HELPERS.items() if re.search(rf"\b{name}\(", main)]
     interpret = 'os.environ["TRITON_INTERPRET"] = "1"  # Runs Triton kernels on the CPU.\n\n'
     imports = _joined([driver.imports, experiment.imports])
-    code = "\n\n\n".join([f"{interpret * interpreted}import torch\n{imports}\n\n{setup}", *helpers, main])
+    code = "\n\n\n".join([f"{interpret * interpreted}import torch\n\n{imports}\n\n{setup}", *helpers, main])
     modules = "".join(f"import {name}\n" for name in MODULES if re.search(rf"(?<![.\w]){name}\.", code))
     # A comment, so that no text of the subject's can end it and become code.
     heading = [*textwrap.wrap(summary, 98), _PROMISE]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from truestep.verify.errors import CannotRun
-from truestep.verify.probe import program, target
+from truestep.verify.probe import program, signature, target
 from truestep.verify.probe.case import keywords
 from truestep.verify.probe.examine import examine
 from truestep.verify.probe.findings import PROPERTIES, Finding, Subject
@@ -21,7 +21,11 @@ from truestep.verify.progress import Progress, silent
 def resolve(pool: Pool, given: Sequence[Target], request: Request) -> list[Target]:
     """Each class that the targets name, once. Even the import happens in a worker."""
     jobs = {
-        each: Job(functools.partial(_expand, each))
+        each: Job(
+            functools.partial(
+                _expand, each, [] if request.factory or each not in given else list(request.fixed)
+            )
+        )
         for each in (*given, request.factory, request.against)
         if each
     }
@@ -38,8 +42,13 @@ def resolve(pool: Pool, given: Sequence[Target], request: Request) -> list[Targe
     return list(dict.fromkeys(found for each in given for found in jobs[each].told))
 
 
-def _expand(each: Target, tell: Callable[[Any], None], announce: object) -> None:
-    tell(target.expand(each))
+def _expand(each: Target, fixed: list[str], tell: Callable[[Any], None], announce: object) -> None:
+    found = target.expand(each)
+    for name in fixed if each.name else ():  # In a whole module, some classes may lack the argument.
+        if not signature.accepts(cls := getattr(target.load(each), each.name), name):
+            known = list(signature.read(cls, {}).defaults)
+            raise CannotRun(f"{each} has no argument {name!r} to set.{target.hint(name, known)}")
+    tell(found)
 
 
 class Sweep:

@@ -81,7 +81,7 @@ def expand(target: Target) -> list[Target]:
             names = [x.name for x in _optimizers(module, target.source)] or [
                 name for name, value in vars(module).items() if callable(value) and name[0] != "_"
             ]
-            raise CannotRun(f"{target.source} has no class {target.name!r}.{_hint(target.name, names)}")
+            raise CannotRun(f"{target.source} has no class {target.name!r}.{hint(target.name, names)}")
         return [target]
     found = _optimizers(module, target.source)
     if not found and hasattr(module, "__path__"):
@@ -117,7 +117,7 @@ def _optimizers(module: ModuleType, source: str, *, own_only: bool = False) -> l
 def load(target: Target) -> ModuleType:
     if target.is_file and not (path := Path(target.source).expanduser()).is_file():
         nearby = [str(file) for file in path.parent.glob("*.py")]
-        raise CannotRun(f"There is no file {target.source}.{_hint(target.source, nearby)}")
+        raise CannotRun(f"There is no file {target.source}.{hint(target.source, nearby)}")
     namespace: dict[str, Any] = {"sys": sys, "importlib": importlib}
     try:
         exec(Target(target.source).import_code("found"), namespace)
@@ -138,10 +138,10 @@ def _no_module(name: str) -> str:
         return f"There is no module {name}. Did you mean {parent}:{last}?"
     places = getattr(sys.modules[parent], "__path__", []) if parent else [*sys.path, "."]
     names = [f"{parent}.{info.name}".lstrip(".") for info in pkgutil.iter_modules(places)]
-    return f"There is no module {name}.{_hint(name, names) or ' Install it, or give the path of a file.'}"
+    return f"There is no module {name}.{hint(name, names) or ' Install it, or give the path of a file.'}"
 
 
-def _hint(wanted: str, names: list[str]) -> str:
+def hint(wanted: str, names: list[str]) -> str:
     by_lower = {name.lower(): name for name in names}
     nearest = difflib.get_close_matches(wanted.lower(), by_lower, 3)
     return f" Did you mean {' or '.join(by_lower[name] for name in nearest)}?" if nearest else ""

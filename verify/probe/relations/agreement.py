@@ -114,7 +114,7 @@ class Maximize(Relation):
 
 class Complex(Relation):
     name = "complex"
-    fault = "the step differs from that of the real and imaginary parts as two reals"
+    fault = "the step is not that of two reals. Use torch.view_as_real, or refuse complex parameters"
     needs_gradients = True
 
     def cases(self) -> Iterable[Case]:

@@ -158,6 +158,6 @@ return {"the mean loss of size": lost.mean()}
         size = abs(float(next(iter(ran.results.values())))) if isinstance(ran, Ran) else 0.0
         if not (0.25 < size / difference.scale < 1.5 and self.lab.agrees(by_gradient)):
             return Meaning(
-                "trait", "changes under half a spacing are lost, small weight decay among them", False
+                "trait", "in bfloat16, small weight decay and other tiny updates are rounded away", False
             )
         return None
