@@ -80,7 +80,7 @@ def examine(target: Target, request: Request, tell: Callable[[Subject], None], a
         return
     cases = Cases(lab, base, thorough=request.thorough)
     subject.paths = [path or next(iter(lab.signature.paths)) for path in cases.paths]
-    search = Search(cases, subject.findings.append)
+    search = Search(cases, subject.add)
     for name in PROPERTIES:
         tally, reasons = Tally(), []
         for relation in (kind(cases, request) for kind in RELATIONS if kind.name == name):

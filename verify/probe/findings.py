@@ -90,6 +90,16 @@ class Subject:
     finished: bool = False
     wants_reference: bool = False
 
+    def add(self, new: Finding) -> None:
+        """A fault replaces those of its property that were a special case of it."""
+
+        def is_special_case(old: Finding) -> bool:
+            alike = old.kind == new.kind == "fault" and old.property == new.property
+            return alike and set(old.trigger) > set(new.trigger)
+
+        self.findings[:] = [old for old in self.findings if not is_special_case(old)]
+        self.findings.append(new)
+
     @property
     def verdict(self) -> Verdict:
         """A pass needs every property to have been reached, and most that apply to have been tested."""

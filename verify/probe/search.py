@@ -188,6 +188,7 @@ class Search:
     def _remember(self, relation: Relation, case: Case, trigger: frozenset[str]) -> None:
         if relation.merges_options and case.under_test:
             self._known.append(_Known(trigger - {case.under_test[0]}, type(relation)))
+            self._known.append(_Known(trigger - case.options.keys() | {case.under_test[0]}, type(relation)))
         self._known.append(_Known(trigger, None if trigger else relation.name))
         if "eps" in trigger:  # A large eps and tiny gradients are one condition.
             self._known.append(_Known(trigger - {"eps"} | {"tiny-grad"}, relation.name))

@@ -7,7 +7,7 @@ import pytest
 
 from truestep.verify.catalogue import SPECIMENS
 from truestep.verify.probe.examine import RELATIONS
-from truestep.verify.probe.findings import PROPERTIES
+from truestep.verify.probe.findings import PROPERTIES, Finding
 
 BY_NAME = {specimen.cls.__name__: specimen for specimen in SPECIMENS}
 
@@ -114,3 +114,13 @@ def test_the_same_seed_gives_the_same_result(examine):
 
 def test_every_property_has_a_relation():
     assert list(dict.fromkeys(kind.name for kind in RELATIONS)) == list(PROPERTIES)
+
+
+def test_a_general_fault_replaces_its_special_case(subject):
+    special, other = (
+        Finding("fault", "paths", "", ("fused", "lr")),
+        Finding("fault", "half", "", ("fused", "half")),
+    )
+    found = subject(special, other)
+    found.add(general := Finding("fault", "paths", "", ("fused",)))
+    assert found.findings == [other, general]

@@ -103,6 +103,17 @@ def test_a_crash_on_a_guessed_value_is_no_fault(examine, write):
     assert any("may not be valid: KeyError" in finding.summary for finding in subject.findings)
 
 
+def test_a_step_that_uses_the_loss_is_a_trait(examine, write):
+    code = descent('p.sub_(group["lr"] * p.grad * (2 if loss else 1))').replace(
+        "        for group in",
+        "        loss = closure and torch.enable_grad()(closure)()\n        for group in",
+    )
+    subject = examine(f"{write(code + '        return loss')}:Descent", "closure")
+    assert [(x.kind, x.summary) for x in subject.findings] == [
+        ("trait", "Its step depends on the loss that the closure returns")
+    ]
+
+
 def test_set_fixes_an_option(examine):
     subject = examine("torch.optim:Adagrad", "runs", fixed={"foreach": True})
     assert subject.paths == ["loop"]

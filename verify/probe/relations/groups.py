@@ -38,7 +38,7 @@ class _OfGroups(Relation):
 
     def independent(self, case: Case) -> bool:
         alone, tested = Alone(self.all, self.request), dict(filter(None, [case.under_test]))
-        return not (alone.pools(case.options) or (tested and alone.pools({**case.options, **tested})))
+        return not any(map(alone.pools, ({}, case.options, {**case.options, **tested})))
 
 
 class Split(_OfGroups):

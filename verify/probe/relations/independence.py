@@ -38,7 +38,7 @@ class Alone(Relation):
     fault = "a parameter's step depends on the other parameters"
 
     def cases(self) -> Iterable[Case]:
-        return [self.base.but(steady=True, steps=12), *_with_others(self)]
+        return [self.base.but(steady=True, steps=30), *_with_others(self)]
 
     def experiment(self, case: Case) -> Experiment | None:
         if len(case.shapes) < 2:
@@ -52,7 +52,7 @@ class Alone(Relation):
         """Whether parameters depend on each other in ordinary runs. A step size that is estimated from all
         of them moves only while the gradients agree from step to step."""
         usual = self.base.but(options=options)
-        return not all(self.lab.agrees(self.experiment(x)) for x in (usual, usual.but(steady=True, steps=12)))
+        return not all(self.lab.agrees(self.experiment(x)) for x in (usual, usual.but(steady=True, steps=30)))
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         if meaning := self.unless_random(case):

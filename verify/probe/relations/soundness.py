@@ -13,8 +13,8 @@ from truestep.verify.probe.lab import PARAMETERS, Differed
 from truestep.verify.probe.program import Experiment
 from truestep.verify.probe.relations.base import Meaning, Relation
 
-_RUNAWAY = 1e14
-"""From here on, a few more steps of growth take a square out of float32's range."""
+_RUNAWAY = 7
+"""Parameters that pass through this many decades, one after another, are diverging."""
 
 
 class Runs(Relation):
@@ -105,10 +105,10 @@ class Finite(Relation):
             return Meaning(
                 "trait", "small values such as eps underflow, and parameters become NaN or infinite"
             )
-        watch = "largest = max(largest, *(p.detach().abs().nan_to_num(0, 0).sum() for p in params))"
-        finish = 'return {"largest": torch.as_tensor(largest)}'
-        ran = self.lab.run(case, self.lab.plain(case, first="largest = 0", after=watch, finish=finish))
-        if isinstance(ran, Ran) and ran.results["largest"] > _RUNAWAY:
+        watch = "sizes.append(sum(p.detach().abs().double().sum() for p in params))"
+        finish = 'return {"decades": torch.stack(sizes).log10().floor().nan_to_num(0, 0, 0).unique()}'
+        ran = self.lab.run(case, self.lab.plain(case, first="sizes = []", after=watch, finish=finish))
+        if isinstance(ran, Ran) and len(ran.results["decades"]) >= _RUNAWAY:
             return Meaning("untested", "parameters grow without limit, as they may where there is no minimum")
         if "lr" in self.lab.signature.given and "lr" in self.lab.signature.defaults:
             gentle = case.but(options={**case.options, "lr": self.lab.signature.defaults["lr"]})

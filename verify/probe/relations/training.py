@@ -174,7 +174,7 @@ return {**results(optimizer, params), "whether the loss is missing": lost}
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         if experiment := self.experiment(case):
-            other_loss = experiment.actual.but(step="loss = optimizer.step(lambda: 3 * closure() + 1)")
-            if self.lab.differs(experiment.but(expected=other_loss)):
+            no_loss = experiment.actual.but(step="loss = optimizer.step(lambda: 0 * closure())")
+            if self.lab.differs(experiment.but(expected=no_loss)):
                 return Meaning("trait", "its step depends on the loss that the closure returns")
         return None
