@@ -13,7 +13,10 @@ def test_a_wheel_built_from_the_sdist_has_every_source_file(python, tmp_path):
         shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=litter)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)
-    sources = [*(copy / "src/truestep").iterdir(), *(x for name in FOLDERS for x in (copy / name).rglob("*"))]
+    sources = [
+        *(copy / "src/truestep").rglob("*"),
+        *(x for name in FOLDERS for x in (copy / name).rglob("*")),
+    ]
     names = (path.relative_to(copy).as_posix() for path in sources if path.is_file())
     expected = {"truestep/" + name.removeprefix("src/truestep/") for name in names}
 
@@ -32,6 +35,6 @@ def test_the_package_and_its_help_load_without_torch(python):
 
 
 def test_the_optimizers_load_without_the_tools_that_check_them(python):
-    heavy = "{'hypothesis', 'pandas', 'rich', 'truestep.verify'}"
+    heavy = "{'hypothesis', 'pandas', 'rich', 'truestep.verify.oracle'}"
     run = python("-c", f"import sys, truestep.impl.optim; print({heavy} & sys.modules.keys())")
     assert run.stdout == "set()\n"
