@@ -46,7 +46,7 @@ class Check:
     """How many scenarios to draw."""
 
 
-DEPTHS = {"quick": 0.4, "usual": 1, "thorough": 20}
+DEPTHS = {"fixed": 0, "quick": 0.4, "usual": 1, "thorough": 20}
 """How many examples are drawn, as a multiple of the usual number."""
 
 

@@ -29,7 +29,7 @@ def run(check: Check, seed: int = 0) -> Outcome:
     for scenario in check.fixed:
         if not search.failures:
             search.try_and_reduce(dataclasses.replace(scenario, seed=seed))
-    if check.drawn is not None and not search.failures:
+    if check.drawn is not None and check.examples and not search.failures:
         settings = hypothesis.settings(
             hypothesis.settings.get_profile("default"),
             max_examples=check.examples,

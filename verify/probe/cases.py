@@ -24,7 +24,8 @@ HEAVY = 120
 
 
 class Cases:
-    def __init__(self, lab: Lab, base: Case, *, thorough: bool) -> None:
+    def __init__(self, lab: Lab, base: Case, *, thorough: bool, sample: int = 1) -> None:
+        self._sample = sample
         self.lab, self.base, self.thorough = lab, base, thorough
         self.known = lab.signature.options
         self.paths: list[str | None] = [None]
@@ -56,7 +57,10 @@ class Cases:
         lot = random.Random(0)
         for i, case in enumerate(cases):
             slow = len(case.options) > 1 and not self.thorough and self.lab.interprets(case)
-            if i < len(self.paths) or lot.random() * self.weight * (INTERPRETED if slow else 1) < 1:
+            if (
+                i < len(self.paths)
+                or lot.random() * self._sample * self.weight * (INTERPRETED if slow else 1) < 1
+            ):
                 yield case
 
     def accepts(self, options: Options) -> bool:

@@ -78,7 +78,7 @@ def examine(target: Target, request: Request, tell: Callable[[Subject], None], a
         subject.findings.append(Finding("untested", "runs", f"It cannot be tested: {reason}"))
         tell(subject)
         return
-    cases = Cases(lab, base, thorough=request.thorough)
+    cases = Cases(lab, base, thorough=request.thorough, sample=request.sample)
     subject.paths = [path or next(iter(lab.signature.paths)) for path in cases.paths]
     search = Search(cases, subject.add)
     for name in PROPERTIES:

@@ -24,6 +24,8 @@ class Request:
     seed: int = 0
     thorough: bool = False
     device: str = "cpu"
+    sample: int = 1
+    """One case in this many is tried."""
     first_fault: bool = False
     """Whether to stop after the first property that shows a fault."""
 

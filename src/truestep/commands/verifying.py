@@ -1,6 +1,7 @@
 """The verifying part of `run` and `verify`."""
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +51,14 @@ class Verification:
             targets = workers.shard(options, everything)
             entries = [entry for entry in registry.ENTRIES if entry.target in map(str, targets)]
             peers = [Target("torch.optim", entry.name) for entry in entries if options.command == "run"]
-            probing = sweep.Sweep(pool, [(each, asked) for each in (*targets, *peers)])
+            # To stay within minutes, `run` takes a sample where the oracle has already spoken.
+            ours = replace(asked, sample=5) if options.command == "run" else asked
+            probing = sweep.Sweep(pool, [*((x, ours) for x in targets), *((x, asked) for x in peers)])
             try:
                 if entries and not (asked.fixed or asked.factory):
                     with terminal.progress("oracle") as progress:
                         depth = (
-                            "thorough" if asked.thorough else "quick" if options.command == "run" else "usual"
+                            "thorough" if asked.thorough else "fixed" if options.command == "run" else "usual"
                         )
                         built_in.sweep(
                             entries,

@@ -31,6 +31,10 @@ class Runs(Relation):
     def observations(self) -> Iterator[Finding]:
         for path, error in self.all.refused_paths.items():
             yield Finding("untested", self.name, f"The {path} path is refused here: {error.message}")
+        if (sample := self.request.sample) > 1:
+            yield Finding(
+                "untested", self.name, f"One case in {sample} was tried. `truestep verify` tries all"
+            )
         if (weight := self.all.weight) > 1:
             summary = f"Its steps are slow, so only one case in {weight} is tried. --thorough tries all"
             yield Finding("untested", self.name, summary, cause="thinned")
