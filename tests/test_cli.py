@@ -1,4 +1,5 @@
 import functools
+import io
 import json
 import os
 import signal
@@ -122,6 +123,13 @@ def test_a_missing_compiler_is_named_before_any_work(monkeypatch, capsys):
 def test_malformed_arguments(arguments):
     with pytest.raises(SystemExit, match="2"):
         cli.main(arguments)
+
+
+def test_an_ascii_terminal_does_not_change_the_status(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True))
+    monkeypatch.setattr(commands, "execute", lambda options: print("2×") or "pass")
+    assert cli.main(["verify"]) == 0
+    assert sys.stdout.buffer.getvalue() == b"2\\xd7\n"
 
 
 def test_a_crash_of_our_own_is_no_verdict(monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """The command line. It imports torch only once the arguments are known to be well formed."""
 
 import argparse
+import io
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ _STATUS = {"pass": 0, "fault": 1, "untested": 3}
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A verdict must not be lost to an ASCII locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from truestep import commands
         from truestep.impl.errors import KernelUnavailable
