@@ -1,7 +1,6 @@
 """Runs the comparison for every optimizer, workload, dtype and thread count that was asked for."""
 
 import dataclasses
-import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from truestep.bench import cold_start
 from truestep.bench.comparison import Effort, compare, contenders
 from truestep.bench.suites.workloads import WORKLOADS, parameters
-from truestep.verify.errors import CannotRun
+from truestep.verify.errors import CannotRun, did_you_mean
 from truestep.verify.progress import Progress, silent
 from truestep.verify.registry import Entry
 from truestep.verify.subject import using_threads
@@ -28,8 +27,7 @@ class Case:
 
     def __post_init__(self) -> None:
         if self.workload not in WORKLOADS:
-            nearest = difflib.get_close_matches(self.workload, WORKLOADS, 1)
-            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            hint = did_you_mean(self.workload, WORKLOADS)
             raise CannotRun(f"Unknown workload {self.workload!r}.{hint} Choose from {', '.join(WORKLOADS)}.")
 
 

@@ -68,7 +68,7 @@ class Evidence:
 
 def flat(tensor: Tensor) -> Array:
     """A copy of the exact values in logical order, with a complex number as two reals."""
-    tensor = tensor.detach()
+    tensor = tensor.detach().resolve_conj()
     reals = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return reals.to("cpu", torch.float64, copy=True).numpy().reshape(-1)
 

@@ -1,7 +1,6 @@
 """A file of accepted faults, so that only new ones fail. Each line is `TARGET ID  # reason`."""
 
 import dataclasses
-import difflib
 import io
 import itertools
 import shlex
@@ -9,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from truestep.verify.errors import CannotRun
+from truestep.verify.errors import CannotRun, did_you_mean
 from truestep.verify.probe.findings import PROPERTIES, Subject
 
 HEADER = "format 1"
@@ -107,4 +106,4 @@ def _parse(number: int, line: str) -> list[Accepted]:
 
 
 def _hint(wanted: str, names: Sequence[str]) -> str:
-    return "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(wanted, names, 1, 0.8))
+    return did_you_mean(wanted, names, cutoff=0.8)

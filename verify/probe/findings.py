@@ -1,33 +1,32 @@
 """What was found about a subject. This imports no torch, so that the pytest plugin can."""
 
 import builtins
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 Kind: TypeAlias = Literal["fault", "trait", "untested"]
 Verdict: TypeAlias = Literal["pass", "fault", "untested"]
 
-PROPERTIES: Mapping[str, str] = {
-    "runs": "Valid input is stepped or clearly refused.",
-    "repeatable": "The same input gives the same result.",
-    "finite": "Finite input gives finite parameters.",
-    "reference": "Every path takes the reference's step.",
-    "paths": "The paths agree, in parameters and in state.",
-    "maximize": "Maximizing mirrors minimizing.",
-    "options": "Every option has an effect.",
-    "gradients": "Gradients and a tensor learning rate are left alone, and a reused buffer is safe.",
-    "layout": "Strides, offset and position do not matter, and memory outside a view is untouched.",
-    "independence": "A parameter does not depend on the others.",
-    "groups": "A group's own options are honoured, also when scheduled or added later.",
-    "checkpoint": "Resuming equals not stopping, and the checkpoint loads with weights_only=True.",
-    "complex": "A complex parameter steps as two reals.",
-    "scaler": "A step that GradScaler skips changes nothing.",
-    "closure": "A closure is called with gradients enabled, and its loss is returned.",
-    "derivatives": "Derivatives through several steps are right and finite.",
-    "half": "Half precision follows float32, and is rounded without bias.",
-    "long-run": "Nothing drifts or saturates over hundreds of steps.",
-}
+PROPERTIES = (
+    "runs",
+    "repeatable",
+    "finite",
+    "reference",
+    "paths",
+    "maximize",
+    "options",
+    "gradients",
+    "layout",
+    "independence",
+    "groups",
+    "checkpoint",
+    "complex",
+    "scaler",
+    "closure",
+    "derivatives",
+    "half",
+    "long-run",
+)
 """In the order in which they are checked. A cause is reported under the first that shows it."""
 
 

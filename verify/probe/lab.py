@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from truestep.verify.evidence import flat
 from truestep.verify.probe import program, tolerance
 from truestep.verify.probe.case import Case
 from truestep.verify.probe.execution import Executor, Inputs, Raised, Ran, uses_interpreter
@@ -157,7 +158,7 @@ class Lab:
 
     def _judge_alone(self, experiment: Experiment, actual: Ran) -> Outcome:
         for key, tensor in _chosen(actual.results, experiment.only).items():
-            seen = _values(tensor)
+            seen = flat(tensor)
             wrong = ~np.isfinite(seen) if experiment.must_be_finite else seen != 0
             if wrong.any():
                 at = int(wrong.argmax())
@@ -172,7 +173,7 @@ class Lab:
         for key, tensor in _chosen(actual.results, experiment.only).items():
             if key not in expected.results or not _comparable(expected.results[key], tensor):
                 continue
-            seen, right = _values(tensor), _values(expected.results[key])
+            seen, right = flat(tensor), flat(expected.results[key])
             if agreed.moved and np.array_equal(seen, right):
                 continue
             scale = _largest(right - starts[key] if key in starts else right)
@@ -192,7 +193,7 @@ class Lab:
     def _unless_equal(self, case: Case, one: Ran, other: Ran) -> Outcome:
         if not all(map(torch.equal, one.params, other.params)):
             return Agreed(moved=True)
-        value = float(_values(other.params[0])[0])
+        value = float(flat(other.params[0])[0])
         return (
             Differed("parameter 0", "", math.nan, value, 0.0, 0.0) if self.moved(case, one) else Agreed(False)
         )
@@ -230,7 +231,7 @@ class Lab:
 
         def updates(ran: Ran, given: Inputs) -> dict[str, np.ndarray]:
             starts = _starts(given)
-            values = {key: _values(x) for key, x in ran.results.items() if x.layout == torch.strided}
+            values = {key: flat(x) for key, x in ran.results.items() if x.layout == torch.strided}
             return {key: x - starts[key] if key in starts else x for key, x in values.items()}
 
         centre = updates(expected, inputs)
@@ -266,7 +267,7 @@ class Lab:
 
 
 def _starts(inputs: Inputs) -> dict[str, np.ndarray]:
-    return {f"parameter {i}": _values(x) for i, x in enumerate(inputs[0])}
+    return {f"parameter {i}": flat(x) for i, x in enumerate(inputs[0])}
 
 
 def _make_room(cache: dict[Any, Any]) -> None:
@@ -284,10 +285,6 @@ def _comparable(one: Tensor, other: Tensor) -> bool:
 
 def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
-def _values(tensor: Tensor) -> np.ndarray:
-    return _real(tensor.detach()).to("cpu", torch.float64).numpy().reshape(-1)
 
 
 def _where(at: int, tensor: Tensor) -> str:

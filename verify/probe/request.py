@@ -1,7 +1,6 @@
 """What the user asked for, apart from the targets."""
 
 import ast
-import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from truestep.verify import oracle
-from truestep.verify.errors import CannotRun
+from truestep.verify.errors import CannotRun, did_you_mean
 from truestep.verify.probe.case import Code, literal
 from truestep.verify.probe.target import Target
 from truestep.verify.subject import usable_device
@@ -41,7 +40,7 @@ def make(
 ) -> Request:
     """A request that has been checked."""
     if spec is not None and (spec := spec.lower()) not in oracle.NAMES:
-        hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(spec, oracle.NAMES, 1))
+        hint = did_you_mean(spec, oracle.NAMES)
         raise CannotRun(
             f"There is no oracle {spec!r}.{hint} Choose from {', '.join(oracle.NAMES)}, or use --against."
         )
