@@ -10,6 +10,7 @@ from torch import Tensor
 from truestep.verify import bounds
 from truestep.verify.bounds import Array, Bounded
 from truestep.verify.errors import Violation
+from truestep.verify.probe.findings import Tally
 
 
 @dataclass
@@ -28,10 +29,8 @@ class Evidence:
 
     def gap(self) -> str | None:
         """Why this is too little for a pass, if it is."""
-        if self.discarded >= 0.9 * self.examples:
-            return f"{self.discarded} of {self.examples} examples were discarded"
-        if not self.moved:
-            return "no parameter moved"
+        if gap := Tally(self.examples, self.discarded, self.moved).gap():
+            return gap
         if self.judged <= self.unjudged:
             return f"only {self.judged} of {self.judged + self.unjudged} values could be judged"
         return None

@@ -4,7 +4,7 @@ import functools
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import hypothesis
 from hypothesis import strategies as st
@@ -21,6 +21,31 @@ DRAWN = 8
 INTERPRETED = 8
 HEAVY = 120
 """Operations in a step of two small tensors. Adam takes about 30."""
+
+
+class Absences(NamedTuple):
+    """Gradients that come late, skip a step or never come."""
+
+    late: Case
+    first_late: Case
+    skipping: Case
+    frozen: Case
+    all_late: Case
+
+
+class OddShapes(NamedTuple):
+    empty: Case
+    scalar: Case
+    one_element: Case
+    many_dimensions: Case
+
+
+class OddValues(NamedTuple):
+    zero_gradients: Case
+    zero_parameters: Case
+    some_zeros: Case
+    tiny: Case
+    huge: Case
 
 
 class Cases:
@@ -49,7 +74,7 @@ class Cases:
     def heavy(self) -> bool:
         """Whether the largest and longest cases are left out. So they are if gradients follow the
         parameters, since a long run may then diverge through no fault of the optimizer's."""
-        return self.weight > 2 or self.lab.driver.needs in ("closure", "graph")
+        return self.weight > 2 or self.lab.driver.needs not in ("gradients", "sparse")
 
     def thinned(self, cases: Iterable[Case]) -> Iterator[Case]:
         """The first on each path, and one in `weight` of the rest. Triton's interpreter is slow too, so
@@ -140,41 +165,45 @@ class Cases:
         return (elements,) if any(len(shape) == 1 for shape in self.base.shapes) else (elements // 4 + 1, 4)
 
     @property
-    def absences(self) -> list[Case]:
-        """Gradients that come late, skip a step or never come."""
-        steps = self.base.steps
-        patterns = [((0, 1),), ((0, 0), (1, 0)), ((1, 0), (3, 1)), tuple((step, 0) for step in range(steps))]
-        return [self.base.but(missing=missing) for missing in (*patterns, ((0, 0), (0, 1)))]
-
-    @property
-    def odd_shapes(self) -> list[Case]:
-        first, short = self.base.shapes[0], self.base.but(steps=3)
-        empty = (0, *self.sized(4)[1:])
-        return [
-            short.but(shapes=(first, empty, first)),
-            short.but(shapes=((), first)),
-            short.but(shapes=((1,) * len(self.sized(4)), first)),
-            short.but(shapes=(CONVOLUTION, (2, 3, 2))),
-        ]
-
-    @property
-    def odd_values(self) -> list[Case]:
+    def absences(self) -> Absences:
         base = self.base
-        tiny = base.but(grad_size=1e-8)
-        return [
-            base.but(grad_size=0),
-            base.but(size=0),
-            base.but(some_zeros=True),
-            tiny,
-            base.but(grad_size=1e4),
-        ]
+        return Absences(
+            late=base.but(missing=((0, 1),)),
+            first_late=base.but(missing=((0, 0), (1, 0))),
+            skipping=base.but(missing=((1, 0), (3, 1))),
+            frozen=base.but(missing=tuple((step, 0) for step in range(base.steps))),
+            all_late=base.but(missing=((0, 0), (0, 1))),
+        )
 
     @property
-    def odd_dtypes(self) -> list[Case]:
-        mixed = self.half("bfloat16").but(
-            dtypes=("bfloat16", "float32", "float64"), shapes=(self.sized(17),) * 4
+    def odd_shapes(self) -> OddShapes:
+        first, short = self.base.shapes[0], self.base.but(steps=3)
+        return OddShapes(
+            empty=short.but(shapes=(first, (0, *self.sized(4)[1:]), first)),
+            scalar=short.but(shapes=((), first)),
+            one_element=short.but(shapes=((1,) * len(self.sized(4)), first)),
+            many_dimensions=short.but(shapes=(CONVOLUTION, (2, 3, 2))),
         )
-        return [self.base.but(dtypes=("float64",)), mixed]
+
+    @property
+    def odd_values(self) -> OddValues:
+        base = self.base
+        return OddValues(
+            zero_gradients=base.but(grad_size=0),
+            zero_parameters=base.but(size=0),
+            some_zeros=base.but(some_zeros=True),
+            tiny=base.but(grad_size=1e-8),
+            huge=base.but(grad_size=1e4),
+        )
+
+    @property
+    def float64(self) -> Case:
+        return self.base.but(dtypes=("float64",))
+
+    @property
+    def mixed_dtypes(self) -> Case:
+        dtypes = ("bfloat16", "float32", "float64")
+        return self.half("bfloat16").but(dtypes=dtypes, shapes=(self.sized(17),) * 4)
 
     def half(self, dtype: str) -> Case:
         """Small parameters and few steps, so that the update stands clear of the rounding."""
@@ -183,15 +212,17 @@ class Cases:
         )
 
     @property
+    def long_list(self) -> Case:
+        """Past the tensors that fit one launch."""
+        count = 330 if self.thorough else 10 if self.heavy else 130
+        return self.base.but(steps=2, shapes=(self.sized(4),) * count)
+
+    @property
     def large(self) -> list[Case]:
-        """Past the widths of vectors and blocks, and past the tensors that fit one launch."""
-        short, count = self.base.but(steps=2), 330 if self.thorough else 10 if self.heavy else 130
-        shapes = [
-            (self.sized(4099), (33, 35)),
-            (self.sized(4),) * count,
-            *[(self.sized(65_539),)] * self.thorough,
-        ]
-        return [short.but(shapes=x) for x in shapes]
+        """Past the widths of vectors and blocks, and the long list."""
+        short = self.base.but(steps=2)
+        widest = [short.but(shapes=(self.sized(65_539),))] * self.thorough
+        return [short.but(shapes=(self.sized(4099), (33, 35))), self.long_list, *widest]
 
     @functools.cached_property
     def drawn(self) -> list[Case]:

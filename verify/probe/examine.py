@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from truestep.verify.probe.cases import Cases
 from truestep.verify.probe.findings import PROPERTIES, Finding, Subject, Tally
-from truestep.verify.probe.lab import Announce
 from truestep.verify.probe.relations import (
     agreement,
     derivatives,
@@ -21,6 +20,7 @@ from truestep.verify.probe.relations import (
 )
 from truestep.verify.probe.relations.base import Relation
 from truestep.verify.probe.request import Request
+from truestep.verify.probe.runner import Announce
 from truestep.verify.probe.search import Search
 from truestep.verify.probe.setup import Untestable, open_lab
 from truestep.verify.probe.target import Target
@@ -106,7 +106,7 @@ def examine(target: Target, request: Request, tell: Callable[[Subject], None], a
 def _inapplicable(relation: Relation) -> str | None:
     lab = relation.lab
     if relation.needs_gradients and lab.driver.needs != "gradients":
-        return "it needs a closure, a graph or sparse gradients"
+        return "it needs its own backward, a closure, a graph or sparse gradients"
     if relation.needs_groups and lab.signature.takes != "params":
         return "it does not take parameter groups"
     return relation.inapplicable()

@@ -8,8 +8,9 @@ from typing import Any, Literal, TypeAlias
 
 from truestep.verify.probe.case import Case, keywords, literal
 
-Needs: TypeAlias = Literal["gradients", "closure", "graph", "sparse"]
-"""What a subject's step needs: dense `.grad`s, a closure, gradients that have a graph, or sparse ones."""
+Needs: TypeAlias = Literal["backward", "gradients", "closure", "graph", "sparse"]
+"""What a subject's step needs: gradients from its own `backward(loss)`, dense `.grad`s, a closure,
+gradients that have a graph, or sparse ones."""
 
 HELPERS: Mapping[str, str] = {
     "draw": '''
@@ -69,7 +70,7 @@ def closure():
     terms = [(p, g, x) for p, g, x in zip(params, gradients[step], starts) if g is not None]
     loss = {sign}sum((p * g + (p - x) ** 2 / 2).sum() for p, g, x in terms)
     if terms:
-        loss.backward({graph})
+        {backward}
     return loss
 
 closure()
@@ -211,7 +212,8 @@ def _training(run: Run, case: Case, driver: Driver, seeded: bool) -> str:
     if driver.needs == "sparse":
         assign = _ASSIGN.format(gradient=f"{unless_none.format('g')}({sign}g).to_sparse(min(g.dim(), 1))")
     elif driver.needs != "gradients":
-        assign = _CLOSURE.format(sign=sign, graph="create_graph=True" * (driver.needs == "graph"))
+        calls = {"graph": "loss.backward(create_graph=True)", "backward": "optimizer.backward(loss)"}
+        assign = _CLOSURE.format(sign=sign, backward=calls.get(driver.needs, "loss.backward()"))
     step = "optimizer.step(closure)" if driver.needs == "closure" else "optimizer.step()"
     loop = [run.before, run.assign or assign, "reseed(step)" * seeded, run.step or step, run.after]
     return "\n".join([_joined(head), textwrap.indent(_joined(loop), "    "), run.finish.strip()])

@@ -15,9 +15,10 @@ from truestep.verify.probe import program
 from truestep.verify.probe.case import Case, Code, keywords
 from truestep.verify.probe.cases import Cases
 from truestep.verify.probe.execution import Ran
-from truestep.verify.probe.lab import PARAMETERS, Announce, Crashed, Differed, Lab
+from truestep.verify.probe.lab import PARAMETERS, Crashed, Differed, Lab
 from truestep.verify.probe.program import Experiment
 from truestep.verify.probe.request import Request
+from truestep.verify.probe.runner import Announce
 from truestep.verify.probe.setup import Untestable, open_lab
 from truestep.verify.probe.target import Target
 

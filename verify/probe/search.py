@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from truestep.verify.probe import entries, program
 from truestep.verify.probe.case import Case, keywords
 from truestep.verify.probe.cases import Cases
+from truestep.verify.probe.execution import Ran
 from truestep.verify.probe.findings import Finding, Tally
 from truestep.verify.probe.lab import Agreed, Crashed, Differed, Outcome
 from truestep.verify.probe.relations.base import Meaning, Relation
@@ -172,6 +173,10 @@ class Search:
         trigger = case.features if in_any_run else _features(relation, case)
         doing = "the step" if in_any_run else relation.doing
         beyond = (relation.may_crash and not in_any_run) or "complex" in trigger
+        if in_any_run and self._runs_under_a_scheduler(case):
+            summary = sentence(f"{condition(case)}the step needs a scheduler: {error.message}")
+            self.say(Finding("untested", relation.name, summary, cause=place))
+            return False
         if error.refusal or error.in_constructor or beyond or not self._all.certain(case):
             if not (error.refusal and trigger <= case.options.keys()):  # Options that do not go together.
                 what = "is refused" if error.refusal else "raises, and may not be valid"
@@ -184,6 +189,11 @@ class Search:
         name = "runs" if in_any_run else relation.name
         self.say(entries.raising(self._lab, name, doing, experiment, error, trigger))
         return True
+
+    def _runs_under_a_scheduler(self, case: Case) -> bool:
+        """A scheduler leaves `initial_lr` in the groups, which an option may ask for."""
+        attach = "if step == 0:\n    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 1.0)"
+        return isinstance(self._lab.run(case, self._lab.plain(case, before=attach)), Ran)
 
     def _remember(self, relation: Relation, case: Case, trigger: frozenset[str]) -> None:
         if relation.merges_options and case.under_test:

@@ -11,9 +11,10 @@ from truestep.verify.probe import signature as signatures
 from truestep.verify.probe import tolerance
 from truestep.verify.probe.case import Case, Shape
 from truestep.verify.probe.execution import Executor, Raised, Ran
-from truestep.verify.probe.lab import Announce, Lab
+from truestep.verify.probe.lab import Lab
 from truestep.verify.probe.program import Driver, Needs
 from truestep.verify.probe.request import Request
+from truestep.verify.probe.runner import Announce
 from truestep.verify.probe.target import Target, load
 
 STEPS = 7
@@ -70,7 +71,8 @@ def open_lab(target: Target, request: Request, announce: Announce) -> tuple[Lab,
     )
 
     first_error, ran_at_all = None, False
-    for attempt, lab in _attempts(Lab(executor, signature, driver, announce), announce):
+    needs = [x for x in typing.get_args(Needs) if x != "backward" or hasattr(cls, "backward")]
+    for attempt, lab in _attempts(Lab(executor, signature, driver, announce), needs, announce):
         case = attempt.but(seed=request.seed)
         ran = lab.first_run(case)
         if isinstance(ran, Raised):
@@ -88,7 +90,7 @@ def open_lab(target: Target, request: Request, announce: Announce) -> tuple[Lab,
     raise Untestable(f"no parameter moved by a finite amount in {_DELAYS[-1]} steps")
 
 
-def _attempts(lab: Lab, announce: Announce) -> Iterator[tuple[Case, Lab]]:
+def _attempts(lab: Lab, kinds: list[Needs], announce: Announce) -> Iterator[tuple[Case, Lab]]:
     """Ways to drive it, the plainest first."""
     signature = lab.signature
     variants = [signature]
@@ -101,7 +103,7 @@ def _attempts(lab: Lab, announce: Announce) -> Iterator[tuple[Case, Lab]]:
         replace(signature, paths={name: flags, **signature.paths})
         for name, flags in list(signature.paths.items())[1:]
     ]
-    for variant, shapes, needs in itertools.product(variants, _SHAPES, typing.get_args(Needs)):
+    for variant, shapes, needs in itertools.product(variants, _SHAPES, kinds):
         yield Case(shapes, STEPS), Lab(lab.executor, variant, replace(lab.driver, needs=needs), announce)
 
 

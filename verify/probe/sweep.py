@@ -10,9 +10,9 @@ from truestep.verify.probe import program, signature, target
 from truestep.verify.probe.case import keywords
 from truestep.verify.probe.examine import examine
 from truestep.verify.probe.findings import PROPERTIES, Finding, Subject
-from truestep.verify.probe.lab import Attempt
 from truestep.verify.probe.pool import Job, Pool
 from truestep.verify.probe.request import Request
+from truestep.verify.probe.runner import Attempt
 from truestep.verify.probe.target import Target
 from truestep.verify.probe.worker import Limits
 from truestep.verify.progress import Progress, silent

@@ -159,3 +159,42 @@ def test_a_factory_builds_it_and_goes_into_the_reproducer(examine, write, status
 def test_the_result_says_what_it_rests_on(asked, verdict, evidence, examine, write):
     subject = examine(f"{write(descent())}:Descent", "reference", "finite", "layout", **asked)
     assert (subject.verdict, subject.evidence) == (verdict, evidence)
+
+
+def test_a_class_with_its_own_backward_is_driven_through_it(examine, write):
+    code = descent('p.sub_(group["lr"] * p.grad / self.__dict__.pop(id(p), torch.inf))')
+    code += """
+    def backward(self, loss):
+        (1024 * loss).backward()
+        self.__dict__.update({id(p): 1024 for group in self.param_groups for p in group["params"]})
+"""
+    assert examine(f"{write(code)}:Descent", "checkpoint").verdict_on("checkpoint") == ("pass", None)
+
+
+def test_momentum_that_is_kept_in_the_gradient_is_a_trait(examine, write):
+    code = descent('p.sub_(group["lr"] * p.grad); p.grad.mul_(group["momentum"])', ", momentum=0.9")
+    subject = examine(f"{write(code)}:Descent", "options")
+    assert [x.kind for x in subject.findings if "momentum" in x.summary] == ["trait"]
+
+
+def test_an_option_that_needs_a_scheduler_is_untested(examine, write):
+    update = 'p.sub_(p.grad * (group["initial_lr"] if group["steady"] else group["lr"]))'
+    subject = examine(f"{write(descent(update, ', steady=False'))}:Descent", "runs")
+    assert faults(subject) == []
+    assert any("the step needs a scheduler" in x.summary for x in subject.findings)
+    broken = descent(update.replace("initial_lr", "first_lr"), ", steady=False")
+    assert faults(examine(f"{write(broken, 'other.py')}:Descent", "runs")) == ["runs/steady"]
+
+
+def test_an_option_that_overrides_another_in_the_constructor_is_no_fault(examine, write):
+    code = descent('p.sub_(group["lr"] * group["scale"] * p.grad)', ", scale=1.0, old_scale=False")
+    code = code.replace("        options =", "        scale = 3.0 if old_scale else scale\n        options =")
+    assert faults(examine(f"{write(code)}:Descent", "groups")) == []
+
+
+def test_a_faint_statistic_over_all_parameters_is_a_trait(examine, write):
+    others = 'sum(q.grad.norm() for q in group["params"] if q.grad is not None)'
+    update = f'p.sub_(group["lr"] * p.grad * (1 + 1e-6 * {others}))'
+    subject = examine(f"{write(descent(update))}:Descent", "independence")
+    assert [x.kind for x in subject.findings] == ["trait"]
+    assert "uses a statistic over all parameters" in subject.findings[0].summary

@@ -34,7 +34,7 @@ class Paths(Relation):
     def cases(self) -> Iterable[Case]:
         every = self.all
         yield from every.cross([*every.every, *every.pairs])
-        awkward = [*every.odd_values, *every.odd_shapes, *every.absences, *every.odd_dtypes]
+        awkward = [*every.odd_values, *every.odd_shapes, *every.absences, every.float64, every.mixed_dtypes]
         yield from every.cross(every.few, awkward)
         yield from every.cross(every.few[-1:], every.large)
         yield from every.drawn

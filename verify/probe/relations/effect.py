@@ -45,12 +45,16 @@ class Effect(Relation):
     def _contexts(self, name: str) -> Iterator[Case]:
         every, base = self.all, self.base
         others = [x for x in every.singles if name not in x]
+        odd, half = every.odd_values, every.half("bfloat16").but(steps=4)
         tensors = [
-            *every.odd_values[3:],
+            odd.tiny,
+            odd.huge,
             base.but(shapes=(CONVOLUTION, (40, 36))),
-            every.half("bfloat16").but(steps=4),
+            half,
             base.but(steps=60),
-            *every.odd_values[:3],
+            odd.zero_gradients,
+            odd.zero_parameters,
+            odd.some_zeros,
         ]
         # A switch may wait for two others, such as a decay and its decoupling.
         crowds = [
@@ -61,7 +65,7 @@ class Effect(Relation):
             tried = [(base, x) for x in ({}, *crowds, *others)] + [(x, y) for x in tensors for y in every.few]
             for case, options in tried:
                 yield case.but(options={**options, **setting}, under_test=(name, setting[name])).without(name)
-        for case in every.cross(every.few, [base, tensors[3]]):
+        for case in every.cross(every.few, [base, half]):
             setting = every.settings[name][0]
             yield case.but(options={**case.options, **setting}, under_test=(name, setting[name])).without(
                 name
@@ -120,6 +124,9 @@ class Effect(Relation):
         assert case.under_test
         name, ran = case.under_test[0], self.lab.run(self.base)
         cls = ran.optimizer.__class__ if isinstance(ran, Ran) else object
+        if self._acts_on_gradients(case):
+            summary = f"the option {name} acts only on what a step leaves in .grad, for the next to add to"
+            return Meaning("trait", summary, general=False)
         if name in CONVENTIONAL:
             if not self._waits(case):
                 return None
@@ -128,6 +135,19 @@ class Effect(Relation):
         return Meaning(
             "untested", f"the option {name} had no effect in anything that was tried", general=False
         )
+
+    def _acts_on_gradients(self, case: Case) -> bool:
+        """Some optimizers keep their momentum in `.grad`, and ask that it is never zeroed."""
+        if self.lab.driver.needs != "gradients":
+            return False
+        adding = (
+            "for p, g in zip(params, gradients[step]):\n    p.grad = g + (0 if p.grad is None else p.grad)"
+        )
+        usual = self._experiment(case)
+        assert usual.expected
+        kept = usual.but(actual=usual.actual.but(assign=adding), expected=usual.expected.but(assign=adding))
+        outcome = self.lab.judge(kept)
+        return isinstance(outcome, Agreed) and outcome.moved
 
     def _only_stored(self, case: Case) -> bool:
         """Whether the constructor keeps the option under its own name, and derives nothing from it."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from truestep.verify.probe.case import Case, literal
+from truestep.verify.probe.cases import Options
 from truestep.verify.probe.execution import Ran
 from truestep.verify.probe.lab import PARAMETERS, Differed
 from truestep.verify.probe.program import Experiment, Run
@@ -22,14 +23,19 @@ class _OfGroups(Relation):
 
     def group_options(self) -> Iterator[tuple[str, Any]]:
         """The options that the constructor hands to the groups as they are, each with a value."""
-        plain = self.lab.run(self.base)
+        usual = self.defaults({}) or {}
         for name, settings in self.all.settings.items():
-            ran = self.lab.run(self.base.but(options=settings[0])) if settings else None
-            if isinstance(ran, Ran) and isinstance(plain, Ran):
-                usual, given = (getattr(x.optimizer, "defaults", {}) for x in (plain, ran))
-                changed = {key for key in given if repr(given[key]) != repr(usual.get(key))}
-                if name in changed <= settings[0].keys() and repr(given[name]) == repr(settings[0][name]):
+            if settings and (given := self.defaults(settings[0])):
+                changed = {key for key in given if given[key] != usual.get(key)}
+                if name in changed <= settings[0].keys() and given[name] == repr(settings[0][name]):
                     yield name, settings[0][name]
+
+    def defaults(self, options: Options) -> dict[str, str] | None:
+        """What the constructor makes of the options, as text. None if they do not run."""
+        ran = self.lab.run(self.base.but(options=options))
+        if not isinstance(ran, Ran):
+            return None
+        return {key: repr(value) for key, value in getattr(ran.optimizer, "defaults", {}).items()}
 
     def beside(self, name: str) -> Iterator[dict[str, Any]]:
         """Other options, few and then many, since one may need another to have an effect."""
@@ -47,7 +53,8 @@ class Split(_OfGroups):
     doing = "a step with two groups"
 
     def cases(self) -> Iterable[Case]:
-        return self.all.cross(self.all.few[:2], [self.base, *self.all.absences[1:3]])
+        absent = self.all.absences
+        return self.all.cross(self.all.few[:2], [self.base, absent.first_late, absent.skipping])
 
     def experiment(self, case: Case) -> Experiment | None:
         if len(case.shapes) < 2 or not self.independent(case):
@@ -102,14 +109,14 @@ class OwnOption(_OfGroups):
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         """A switch of the class's own may make the constructor's lr a yardstick, as in corrected decay."""
-        conventional = case.but(options={name: x for name, x in case.options.items() if name in CONVENTIONAL})
+        assert case.under_test
+        name, value = case.under_test
+        if (handed := self.defaults({**case.options, name: value})) and handed.get(name) != repr(value):
+            summary = f"another option overrides {name} in the constructor, so a group's own is not compared"
+            return Meaning("untested", summary, general=False)
+        conventional = case.but(options={key: x for key, x in case.options.items() if key in CONVENTIONAL})
         given = self.experiment(case)
-        if (
-            given
-            and case.under_test
-            and case.under_test[0] == "lr"
-            and self.lab.agrees(self.experiment(conventional))
-        ):
+        if given and name == "lr" and self.lab.agrees(self.experiment(conventional)):
             unset = given.but(expected=self.lab.plain(case))
             if self.lab.differs(unset):
                 return Meaning("trait", "the constructor's lr counts beside a group's own")

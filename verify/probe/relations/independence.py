@@ -14,8 +14,9 @@ _SHARED_COUNT = Meaning("trait", "it keeps one step count for a whole group")
 
 def _with_others(relation: Relation) -> Iterable[Case]:
     every, base = relation.all, relation.base
-    yield from every.cross(every.few, [base, base.but(shapes=base.shapes[:1] * 3), *every.absences[:4]])
-    yield from every.cross(every.few[-1:], [every.odd_shapes[0], every.odd_dtypes[1], every.large[1]])
+    absences = [case for case in every.absences if case != every.absences.all_late]
+    yield from every.cross(every.few, [base, base.but(shapes=base.shapes[:1] * 3), *absences])
+    yield from every.cross(every.few[-1:], [every.odd_shapes.empty, every.mixed_dtypes, every.long_list])
 
 
 class Order(Relation):
@@ -54,10 +55,15 @@ class Alone(Relation):
         usual = self.base.but(options=options)
         return not all(self.lab.agrees(self.experiment(x)) for x in (usual, usual.but(steady=True, steps=30)))
 
+    def _pools_faintly(self, options: Options) -> bool:
+        """A dependence that is always there may be near float32's rounding, and show on some inputs only."""
+        wide = self.experiment(self.all.float64.but(options=options))
+        return wide is not None and self.lab.differs(wide.but(tolerance=1e-6))
+
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         if meaning := self.unless_random(case):
             return meaning
-        if self.pools(case.options):
+        if self.pools(case.options) or self._pools_faintly(case.options):
             return Meaning("trait", "it uses a statistic over all parameters")
         ran = self.lab.run(case.but(path=None))
         counts_each = isinstance(ran, Ran) and any(key.startswith("'step' of") for key in ran.results)
@@ -90,7 +96,7 @@ class Frozen(Relation):
     fault = "a parameter that never had a gradient is changed"
 
     def cases(self) -> Iterable[Case]:
-        return self.all.cross(self.all.few, [self.all.absences[3]])
+        return self.all.cross(self.all.few, [self.all.absences.frozen])
 
     def experiment(self, case: Case) -> Experiment | None:
         if (

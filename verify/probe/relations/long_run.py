@@ -86,7 +86,7 @@ class KeepsCounting(_Long):
 
     def experiment(self, case: Case) -> Experiment | None:
         usable = case.steps > 1 and self.counters(case)
-        return Experiment(case, self.run(case), only="^whether", tolerance=0) if usable else None
+        return Experiment(case, self.run(case), only="^whether") if usable else None
 
     def explain(self, case: Case, difference: Differed) -> Meaning | None:
         plainest = self.experiment(case.but(path=None, dtypes=("float32",)))

@@ -58,7 +58,7 @@ buffers = [view.new_empty(0).set_(view.untyped_storage()) for view in views]
 return {"the number of changed elements outside": sum((buffer != 7).sum() for buffer in buffers)}
 """
         run = self.lab.plain(case, first="views = [p.detach() for p in params]", finish=finish)
-        return Experiment(case, run, tolerance=0) if case.layout else None
+        return Experiment(case, run) if case.layout else None
 
 
 class Position(Relation):

@@ -43,7 +43,9 @@ class _Reference(Relation):
 
         few = [common(options) for options in every.few]
         yield from every.cross(map(common, [*every.every, *every.pairs]))
-        yield from every.cross(few, [*every.odd_values, *every.absences[:3], every.odd_dtypes[0]])
+        absent = every.absences
+        awkward = [*every.odd_values, absent.late, absent.first_late, absent.skipping, every.float64]
+        yield from every.cross(few, awkward)
         yield self.base.but(shapes=self.base.shapes[:1], steps=LONG)
         yield from (case.but(options=common(case.options)) for case in every.drawn)
 

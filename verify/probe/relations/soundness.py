@@ -23,7 +23,9 @@ class Runs(Relation):
     def cases(self) -> Iterable[Case]:
         every = self.all
         yield from every.cross(every.singles)
-        yield from every.cross(every.few, [*every.odd_shapes, *every.absences, *every.odd_dtypes])
+        yield from every.cross(
+            every.few, [*every.odd_shapes, *every.absences, every.float64, every.mixed_dtypes]
+        )
 
     def experiment(self, case: Case) -> Experiment:
         return Experiment(case, self.lab.plain(case), only="^$")
@@ -94,7 +96,8 @@ class Finite(Relation):
         yield from every.cross(every.singles)
         yield from every.cross(every.singles, [self.base.but(grad_size=0, steps=2)])
         both_zero = self.base.but(size=0, grad_size=0)
-        yield from every.cross(every.few, [*every.odd_values, both_zero, *every.odd_shapes[1:3]])
+        smallest = [every.odd_shapes.scalar, every.odd_shapes.one_element]
+        yield from every.cross(every.few, [*every.odd_values, both_zero, *smallest])
         halves = [every.half(dtype).but(some_zeros=zeros) for dtype in HALF for zeros in (False, True)]
         yield from every.cross([{}], halves)
         if not every.heavy:
