@@ -1,28 +1,19 @@
 """The HTML report: one file, with no script and nothing to fetch."""
 
 import statistics
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import pandas as pd
 
-from truestep.reports import findings, tables
+from truestep.reports import findings, tables, text
 from truestep.verify.bounds import LIMIT
 
 _PROPERTY_HEADINGS = {"loop": "against the loop", "torch.optim": "against torch.optim"}
 
 
 def render(results: tables.Results) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     verdict = tables.verdict(results)
-    return environment.get_template("page.html.jinja").render(
+    return text.template("page.html.jinja").render(
         verdict=verdict,
         headline=tables.headline(results),
         machine=tables.machine(results),

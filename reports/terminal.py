@@ -1,53 +1,23 @@
-"""Tables and progress for the terminal."""
+"""The results of `run`, `verify`, `bench` and `changes` in the terminal."""
 
-import contextlib
-import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
-from rich import box
-from rich import progress as bars
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from truestep.reports import findings, tables
+from truestep.reports.console import COLOURS, output, print_table
 from truestep.verify.bounds import LIMIT
-from truestep.verify.progress import Progress, silent
 
-_COLOURS = {"pass": "green", "fault": "red", "untested": "yellow"}
-_CELL_COLOURS = {**_COLOURS, "FAULT": "bold red", "wrong result": "red", "unchecked": "yellow"}
 _LEFT = ("optimizer", "path", "workload", "over torch's", "target", "verdict", "paths", "evidence")
-
-
-@contextlib.contextmanager
-def progress(stage: str) -> Iterator[Progress]:
-    """A bar on standard error if that is a terminal, and otherwise silence."""
-    if not sys.stderr.isatty():
-        yield silent
-        return
-    what = bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
-    columns = (
-        bars.TextColumn(stage),
-        bars.BarColumn(20),
-        bars.MofNCompleteColumn(),
-        bars.TimeElapsedColumn(),
-    )
-    # Redrawn only when told, since a thread that redraws it would disturb the timings.
-    with bars.Progress(
-        *columns, what, console=Console(stderr=True), transient=True, auto_refresh=False
-    ) as bar:
-        task = bar.add_task("")
-        yield lambda what, done, total: bar.update(
-            task, description=what, completed=done, total=total, refresh=True
-        )
 
 
 def show(results: tables.Results, *, brief: bool) -> None:
     """Print the results. `brief` leaves out traits, and all timings but those of the fused kernels."""
-    console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+    console = output()
     notes = []
     if "checks" in results:
         merged = tables.cells(tables.checks(results), ["path", "optimizer"]).reset_index()
@@ -81,7 +51,7 @@ def show(results: tables.Results, *, brief: bool) -> None:
     for line in [*notes, tables.machine(results)]:
         console.print(line, soft_wrap=True)
     verdict = tables.verdict(results)
-    console.print(f"{tables.headline(results)}.", style=f"bold {_COLOURS[verdict]}")
+    console.print(f"{tables.headline(results)}.", style=f"bold {COLOURS[verdict]}")
 
 
 def show_changes(rows: Sequence[Mapping[str, Any]]) -> None:
@@ -97,7 +67,7 @@ def show_changes(rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _print_cause(console: Console, cause: findings.Cause) -> None:
-    label = Text(cause.label.upper(), style=f"bold {_COLOURS.get(cause.label, '')}")
+    label = Text(cause.label.upper(), style=f"bold {COLOURS.get(cause.label, '')}")
     console.print(label + f" {cause.name}  {cause.who}", soft_wrap=True)
     for line in [cause.finding["summary"], *(f"{key + ':':<12}{value}" for key, value in cause.details)]:
         console.print(f"  {line}", soft_wrap=True)
@@ -105,11 +75,4 @@ def _print_cause(console: Console, cause: findings.Cause) -> None:
 
 
 def _print(console: Console, title: str, frame: pd.DataFrame) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for name in frame.columns:
-        table.add_column(name, justify="left" if name in _LEFT else "right", overflow="fold")
-    for row in frame.fillna("").itertuples(index=False):
-        table.add_row(*(Text(cell, style=_CELL_COLOURS.get(cell, "")) for cell in row))
-    console.print(title, style="bold")
-    console.print(table)
-    console.print()
+    print_table(console, title, list(frame.columns), frame.fillna("").itertuples(index=False), _LEFT)

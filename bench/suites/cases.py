@@ -29,12 +29,13 @@ BACKENDS: Mapping[str, Mapping[str, bool]] = {
 
 
 @functools.lru_cache(maxsize=1)
-def steady_optimizer(name: str, backend: str, workload: str) -> Optimizer:
+def steady_optimizer(name: str, backend: str, workload: str, device: str = "cpu") -> Optimizer:
     """An optimizer past its first steps, which allocate state, build kernels and make its plan.
 
     It is cached because asv calls `setup` before every sample.
     """
-    optimizer: Optimizer = getattr(optim, name)(parameters(workload), **OPTIMIZERS[name], **BACKENDS[backend])
+    params = parameters(workload, device=device)
+    optimizer: Optimizer = getattr(optim, name)(params, **OPTIMIZERS[name], **BACKENDS[backend])
     for _ in range(2):
         optimizer.step()
     return optimizer

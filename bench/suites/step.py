@@ -1,8 +1,8 @@
-"""asv benchmarks of one optimizer step, in steady state, on the CPU."""
+"""asv benchmarks of one optimizer step, in steady state."""
 
 # Every Optimizer imports this when it is built, which takes seconds. Here, asv's fork server pays once.
 # No tensor operation may run at import: torch's threads would hang the forked children.
-import torch._dynamo  # noqa: F401
+import torch._dynamo
 
 from . import cases
 from .workloads import WORKLOADS
@@ -26,3 +26,18 @@ class Step:
     def peakmem_step(self, *case: str) -> None:
         """The whole process at its largest: torch, parameters, gradients, state and temporaries."""
         self.optimizer.step()
+
+
+class CudaStep:
+    version = "1"
+    params, param_names, repeat, timeout = Step.params, Step.param_names, Step.repeat, Step.timeout
+
+    def setup(self, optimizer: str, backend: str, workload: str) -> None:
+        if not torch.cuda.is_available():
+            raise NotImplementedError("There is no GPU.")  # asv's way to skip.
+        self.optimizer = cases.steady_optimizer(optimizer, backend, workload, "cuda")
+        torch.cuda.synchronize()
+
+    def time_step(self, *case: str) -> None:
+        self.optimizer.step()
+        torch.cuda.synchronize()

@@ -1,14 +1,18 @@
-"""`truestep.check`: the verifier as a function. It imports torch only when it is called."""
+"""The public functions. Each imports what it needs only when it is called."""
 
 import inspect
 import os
 import sysconfig
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from truestep.verify.errors import CannotRun
 from truestep.verify.probe.findings import Subject
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 TargetLike: TypeAlias = str | Callable[..., Any]
 
@@ -42,6 +46,19 @@ def check(
         targets = sweep.resolve(pool, [Target.parse(str(_text(target)))], asked)
         subjects = sweep.Sweep(pool, [(each, asked) for each in targets]).run()
     return list(map(accepted.applied_to, subjects)) if accepted else subjects
+
+
+def read_results(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
+    """Result files of asv, pytest-benchmark and truestep, or folders of them, with a row for each result.
+
+    A file that cannot be read gives a warning and is left out. Raises CannotRun if a path does not exist.
+    """
+    from truestep.reports.history import table
+
+    reading = table.read(list(map(Path, paths)))
+    for file, why in reading.skipped:
+        warnings.warn(f"Skipped {file}: {why}", stacklevel=2)
+    return reading.table
 
 
 def _text(target: TargetLike | None) -> str | None:

@@ -1,15 +1,23 @@
 """The command line. It imports torch only once the arguments are known to be well formed."""
 
 import argparse
+import contextlib
 import io
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from truestep import __version__
 
 COULD_NOT_RUN = 2
+_OUT: dict[str, Any] = {
+    "type": Path,
+    "default": Path("truestep-out"),
+    "metavar": "DIR",
+    "help": "default: truestep-out",
+}
 _STATUS = {"pass": 0, "fault": 1, "untested": 3}
 
 
@@ -54,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     changes = command("changes", "Say which optimizers step otherwise than in a record, and by how much.")
     selftest = command("selftest", "Run the verifier on optimizers with planted faults, and on sound ones.")
     run.set_defaults(targets=[], thorough=False, shard=(1, 1), set=[], factory=None, against=None, spec=None)
-    run.set_defaults(baseline=None, accept=None, junit=None, markdown=None)
+    run.set_defaults(quick=True, baseline=None, accept=None, junit=None, markdown=None)
     for each in (record, changes, selftest):
         each.set_defaults(device="cpu")
 
@@ -74,9 +82,7 @@ def _parser() -> argparse.ArgumentParser:
             "--seed", type=_whole(0, 2**62), default=0, metavar="N", help="for all inputs (default: 0)"
         )
     for each in (run, verify, bench, record):
-        each.add_argument(
-            "--out", type=Path, default=Path("truestep-out"), metavar="DIR", help="default: truestep-out"
-        )
+        each.add_argument("--out", **_OUT)
     for each in (run, verify, bench, record, changes, selftest):
         each.add_argument("--json", type=Path, metavar="FILE", help="where to write the result file")
     for each in (run, verify, record, changes, selftest):
@@ -117,9 +123,9 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument(
             "--workload", action="append", metavar="W", help="resnet50, gpt2 or many-small (default: all)"
         )
-    verify.add_argument(
-        "--thorough", action="store_true", help="try all pairs, and draw twenty times as many cases"
-    )
+    add = verify.add_mutually_exclusive_group().add_argument
+    add("--thorough", action="store_true", help="try all pairs, and draw twenty times as many cases")
+    add("--quick", action="store_true", help="try one case in five, as `truestep run` does")
     bench.add_argument(
         "--dtype",
         action="append",
@@ -130,7 +136,40 @@ def _parser() -> argparse.ArgumentParser:
         "--threads", action="append", type=_whole(1, 4096), metavar="N", help="default: 1, and torch's number"
     )
     bench.epilog = "--workload, --dtype and --threads may each be given more than once."
+    _gate(command("gate", "Say whether HEAD's asv benchmarks are slower than BASE's. This runs their code."))
+    add = command("report", "Report on asv, pytest-benchmark and truestep result files.").add_argument
+    add("paths", nargs="+", type=Path, metavar="PATH", help="a result file, or a folder to search")
+    add("--out", **_OUT)
     return parser
+
+
+def _gate(gate: argparse.ArgumentParser) -> None:
+    add = gate.add_argument
+    add("base", nargs="?", metavar="BASE", help="the revision to compare with")
+    add("head", nargs="?", metavar="HEAD", help="the revision to judge (default: the working tree)")
+    add(
+        "--threshold",
+        action="append",
+        default=[],
+        metavar="[PATTERN=]PCT",
+        help="the slowdown that fails, for all cases or for those that match; repeatable (default: 5)",
+    )
+    add("--budget", type=_seconds, metavar="SECONDS", help="for measuring (default: 15 a case, at least 180)")
+    add("--bench", action="append", default=[], metavar="PATTERN", help="only cases that match; repeatable")
+    add("--environment", metavar="SPEC", help="as in asv, such as existing (default: the first configured)")
+    add("--config", type=Path, metavar="FILE", help="default: the repository's asv.conf.json")
+    add("--skip-check", action="store_true", help="do not run the configured correctness check")
+    add("--calibrate", action="store_true", help="measure false alarms and resolution, on one revision")
+    add("--out", **_OUT)
+    add("--json", type=Path, metavar="FILE", help="default: DIR/gate.json")
+    add("--markdown", type=Path, metavar="FILE", help="default: DIR/gate.md")
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 10**6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0, up to a million")
 
 
 def _whole(least: int, most: int) -> Callable[[str], int]:

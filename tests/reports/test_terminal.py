@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from truestep.reports import tables, terminal
+from truestep.reports import console, tables, terminal
 
 LOOP = "SGD (loop): oracle, float16"
 
@@ -55,7 +55,7 @@ def test_progress_shows_on_a_terminal_only(is_terminal, monkeypatch):
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
     monkeypatch.setenv("TERM", "xterm")
-    with terminal.progress("verify") as progress:
+    with console.progress("verify") as progress:
         progress("Adam [loop]", 3, 7)
     assert ("3/7" in stream.getvalue() and "Adam [loop]" in stream.getvalue()) == is_terminal
     assert bool(stream.getvalue()) == is_terminal

@@ -1,12 +1,21 @@
 """What each command does, once its arguments are parsed."""
 
+import importlib
 from argparse import Namespace
 
-from truestep.commands import run, selftest, upgrades
 from truestep.verify.probe.findings import Verdict
 
-_COMMANDS = {"selftest": selftest.execute, "record": upgrades.record, "changes": upgrades.changes}
+# Loaded on demand: `gate` and `report` need no torch, and the others no asv.
+_COMMANDS = {
+    "gate": "gate.execute",
+    "report": "report.execute",
+    "selftest": "selftest.execute",
+    "record": "upgrades.record",
+    "changes": "upgrades.changes",
+}
 
 
 def execute(options: Namespace) -> Verdict:
-    return _COMMANDS.get(options.command, run.execute)(options)
+    module, function = _COMMANDS.get(options.command, "run.execute").split(".")
+    verdict: Verdict = getattr(importlib.import_module(f"{__name__}.{module}"), function)(options)
+    return verdict

@@ -12,7 +12,7 @@ from truestep.bench import sweep as bench
 from truestep.bench.suites.workloads import WORKLOADS
 from truestep.commands.verifying import Verification
 from truestep.impl import native
-from truestep.reports import files, junit, markdown, page, tables, terminal
+from truestep.reports import console, files, junit, markdown, page, tables, terminal
 from truestep.verify import registry
 from truestep.verify.probe.findings import Verdict
 from truestep.verify.subject import usable_device
@@ -47,7 +47,7 @@ def execute(options: Namespace) -> Verdict:
     if command != "verify" and not interrupted:
         effort = bench.QUICK if command == "run" else bench.CAREFUL
         try:
-            with terminal.progress("bench") as progress:
+            with console.progress("bench") as progress:
                 found |= bench.sweep(
                     entries, cases, device=device, effort=effort, seed=seed, progress=progress
                 )

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections import Counter
 
 from truestep.commands import workers
-from truestep.reports import files, terminal
+from truestep.reports import console, files
 from truestep.verify import selftest
 from truestep.verify.catalogue import SPECIMENS
 from truestep.verify.probe.findings import Verdict
@@ -17,7 +17,7 @@ from truestep.verify.probe.sweep import Sweep
 def execute(options: Namespace) -> Verdict:
     specimens = workers.shard(options, SPECIMENS)
     files.check_writable(*filter(None, [options.json]))
-    with workers.pool(options) as pool, terminal.progress("selftest") as progress:
+    with workers.pool(options) as pool, console.progress("selftest") as progress:
         subjects = Sweep(pool, selftest.work(specimens, Request(seed=options.seed))).run(progress)
     scores = list(map(selftest.score, specimens, subjects))
     if options.json:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from truestep.commands import workers
-from truestep.reports import files, terminal
+from truestep.reports import console, files, terminal
 from truestep.verify.errors import CannotRun
 from truestep.verify.probe import recording, request, sweep
 from truestep.verify.probe.findings import Verdict
@@ -78,7 +78,7 @@ def _request(assignments: list[str], factory: str | None) -> request.Request:
 
 
 def _run(pool: Pool, jobs: Mapping[str, Job], stage: str) -> None:
-    with terminal.progress(stage) as progress:
+    with console.progress(stage) as progress:
         pool.run(
             list(jobs.values()), lambda _: progress("", sum(bool(x.ended) for x in jobs.values()), len(jobs))
         )

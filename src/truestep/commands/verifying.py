@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.commands import workers
-from truestep.reports import files, terminal
+from truestep.reports import console, files
 from truestep.verify import registry, results
 from truestep.verify import sweep as built_in
 from truestep.verify.errors import CannotRun
@@ -51,15 +51,12 @@ class Verification:
             targets = workers.shard(options, everything)
             entries = [entry for entry in registry.ENTRIES if entry.target in map(str, targets)]
             peers = [Target("torch.optim", entry.name) for entry in entries if options.command == "run"]
-            # To stay within minutes, `run` takes a sample where the oracle has already spoken.
-            ours = replace(asked, sample=5) if options.command == "run" else asked
+            ours = replace(asked, sample=5) if options.quick else asked
             probing = sweep.Sweep(pool, [*((x, ours) for x in targets), *((x, asked) for x in peers)])
             try:
                 if entries and not (asked.fixed or asked.factory):
-                    with terminal.progress("oracle") as progress:
-                        depth = (
-                            "thorough" if asked.thorough else "fixed" if options.command == "run" else "usual"
-                        )
+                    with console.progress("oracle") as progress:
+                        depth = "thorough" if asked.thorough else "fixed" if options.quick else "usual"
                         built_in.sweep(
                             entries,
                             outcomes,
@@ -69,7 +66,7 @@ class Verification:
                             jobs=pool.jobs,
                             progress=progress,
                         )
-                with terminal.progress("verify") as progress:
+                with console.progress("verify") as progress:
                     probing.run(progress)
             except KeyboardInterrupt:
                 self.interrupted = True

@@ -35,7 +35,9 @@ class Runs(Relation):
             yield Finding("untested", self.name, f"The {path} path is refused here: {error.message}")
         if (sample := self.request.sample) > 1:
             yield Finding(
-                "untested", self.name, f"One case in {sample} was tried. `truestep verify` tries all"
+                "untested",
+                self.name,
+                f"One case in {sample} was tried. `truestep verify` without --quick tries all",
             )
         if (weight := self.all.weight) > 1:
             summary = f"Its steps are slow, so only one case in {weight} is tried. --thorough tries all"

@@ -1,0 +1,78 @@
+"""From the ratios of process pairs to an interval and a verdict.
+
+The estimate is a trimmed mean of log ratios, with Tukey and McLaughlin's interval, so that one disturbed pair
+neither turns a verdict nor prevents one. A case is judged only at set numbers of pairs and once at the end.
+The run's error rate is shared equally among those looks and among the cases.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+from scipy.special import stdtrit
+
+Verdict: TypeAlias = Literal["pass", "slower", "faster", "undecided", "failed"]
+
+RUN_ERROR = 0.01
+"""The most chance that any interval of a run lies wholly above its true ratio; and likewise below."""
+LOOKS = (4, 6, 9, 13, 18, 25, 35, 50, 75, 120, 200)
+LEAST_PAIRS = 3
+TRIM = 0.15
+
+# As shares of the threshold:
+SHOWN = 1 / 3
+"""A slowdown is shown to be more than this. Two builds of one source can differ a little in every pair."""
+ABOUT = 0.8
+"""Its estimate is at least this, so that one well under the threshold is measured on until it passes."""
+CLEAR = 0.9
+"""A pass's estimate is under this, so that a slowdown of just the threshold never passes by a hair."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+def interval(logs: Sequence[float], error: float) -> tuple[float, float]:
+    """The trimmed mean, and how far it may lie from the truth but for a chance of `error` on either side."""
+    values, count = np.sort(logs), len(logs)
+    cut = int(TRIM * count)
+    kept = values[cut : count - cut]
+    spread = np.clip(values, kept[0], kept[-1]).std(ddof=1) * math.sqrt(count * (count - 1))
+    standard_error = spread / math.sqrt(count * len(kept) * (len(kept) - 1))
+    return float(kept.mean()), float(-stdtrit(len(kept) - 1, error) * standard_error)
+
+
+def look(logs: Sequence[float], threshold: float, cases: int) -> Decision:
+    if len(logs) < LEAST_PAIRS:
+        return Decision("undecided", math.exp(np.mean(logs)) if len(logs) else None)
+    centre, reach = interval(logs, RUN_ERROR / cases / (len(LOOKS) + 1))
+    ratio, low, high = (math.exp(min(max(x, -50), 50)) for x in (centre, centre - reach, centre + reach))
+    verdict: Verdict = "undecided"
+    if 1 / high > 1 + SHOWN * threshold and 1 / ratio >= 1 + ABOUT * threshold:
+        verdict = "faster"
+    elif high < 1 + threshold and ratio < 1 + CLEAR * threshold:
+        verdict = "pass"
+    elif low > 1 + SHOWN * threshold and ratio >= 1 + ABOUT * threshold:
+        verdict = "slower"
+    return Decision(verdict, ratio, low, high)
+
+
+def settled(logs: Sequence[float], threshold: float, cases: int) -> Decision | None:
+    """The verdict at the first look that gives one. A pass that looks like a gain waits for a few more."""
+    for count in (x for x in LOOKS if x <= len(logs)):
+        found = look(logs[:count], threshold, cases)
+        promising = found.verdict == "pass" and (found.ratio or 1) < 1 / (1 + threshold) and count < LOOKS[3]
+        if found.verdict != "undecided" and not promising:
+            return found
+    return None
+
+
+def decide(logs: Sequence[float], threshold: float, cases: int) -> Decision:
+    """The verdict when no more pairs will come."""
+    return settled(logs, threshold, cases) or look(logs, threshold, cases)

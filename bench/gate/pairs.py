@@ -1,0 +1,82 @@
+"""One unit of evidence: a fresh process of each side, taking turns of a few milliseconds."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from truestep.bench.gate.builds import SIDES, Side
+from truestep.bench.gate.link import Child, Failed, Skipped
+
+TURN = 0.004
+"""Seconds. A machine's speed drifts less within so short a time."""
+WARM_UP = 0.02
+_ALONE = 0.01
+"""The share of the time that other threads may take, in a benchmark that counts as having one."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """For one call."""
+
+    value: float
+    cpu_seconds: float
+    page_faults: float
+
+
+Pair: TypeAlias = Mapping[Side, Reading]
+
+
+def turn(child: Child, calls: int, core: int | None) -> Mapping[str, float]:
+    reply = child.ask(calls=calls, core=core)
+    if math.isnan(reply["value"]):  # asv's other way to skip.
+        raise Skipped(child.side, "is skipped")
+    return reply
+
+
+def measure(children: Mapping[Side, Child], seconds: float, lot: random.Random) -> Pair:
+    """Both sides make the same number of calls, and all of them count, so a heavy one that comes round now
+    and then does too. `seconds` is for both together."""
+    habits = {}
+    for child in children.values():
+        habits = child.reply()
+        child.pause()
+    order = lot.sample(SIDES, 2)
+    core = children[order[0]].core()
+    timed = "warm_up" in habits
+    most = habits["most_calls"] or math.inf if timed else 1
+    totals: dict[Side, defaultdict[str, float]] = {side: defaultdict(float) for side in SIDES}
+
+    def take_turns(seconds: float, calls: int) -> tuple[int, int]:
+        """Gives the calls that each side made, and how many fill a turn."""
+        spent, made, turns = 0.0, 0, 0
+        # Each goes first equally often, unless a call is so slow that it hardly matters.
+        while made < most and spent < seconds * (2 if turns % 2 else 1):
+            calls = int(min(calls, most - made))
+            for side in order:
+                reply = turn(children[side], calls, core)
+                if timed and reply["elapsed"] <= 0:
+                    raise Failed(side, "stops the clock")
+                spent += max(reply["elapsed"], 1e-9)
+                for key, amount in reply.items():
+                    totals[side][key] += amount
+            order.reverse()
+            made, turns = made + calls, turns + 1
+            calls = max(1, min(10 * calls, round(2 * TURN * made / spent)))
+        return made, calls
+
+    calls = 1
+    if timed and habits["warm_up"]:
+        _, calls = take_turns(2 * (habits["warm_up"] if habits["warm_up"] > 0 else WARM_UP), calls)
+        totals = {side: defaultdict(float) for side in SIDES}
+    # The length varies, so that no period is always cut at one place.
+    made, _ = take_turns(seconds * lot.uniform(0.75, 1.25), calls)
+    # A thread that is kept from a core by other programs is not slow. Beside threads or processes of its own
+    # it may be, so then all the time counts, on both sides.
+    alone = all(x["cpu"] - x["own_cpu"] < _ALONE * x["value"] for x in totals.values())
+    return {
+        side: Reading((x["value"] - alone * x["queued"]) / made, x["cpu"] / made, x["faults"] / made)
+        for side, x in totals.items()
+    }

@@ -1,0 +1,168 @@
+"""Spends the budget. A round starts a fresh interpreter for each side, and gives each open case one pair."""
+
+import contextlib
+import filecmp
+import math
+import random
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from truestep.bench.gate import decision, pairs
+from truestep.bench.gate.builds import SIDES, Build, Side
+from truestep.bench.gate.cases import Case
+from truestep.bench.gate.config import Project
+from truestep.bench.gate.link import Child, Failed, Worker
+from truestep.verify.errors import CannotRun
+from truestep.verify.progress import Progress
+
+_ROUNDS = 30
+"""What the budget is cut into, while there is that much left to decide."""
+_PAIR_SECONDS = (0.1, 1.0)
+_CHEAP_CACHE = 2.0
+"""Seconds. A quicker `setup_cache` runs again in every round: if it draws random data, one side might
+otherwise keep the easier lot."""
+
+
+def logs(case: Case) -> list[float] | None:
+    """The log of head over base for each pair. None if a pair has no ratio."""
+    values = [(pair["base"].value, pair["head"].value) for pair in case.pairs]
+    if not all(math.isfinite(a + b) and (a == b or (a > 0 and b > 0)) for a, b in values):
+        return None
+    return [0.0 if base == head else math.log(head / base) for base, head in values]
+
+
+class Rounds:
+    def __init__(self, project: Project, builds: Mapping[Side, Build], tree: Path | None) -> None:
+        self._project, self._builds, self._tree = project, builds, tree
+        self._imports_first = project.conf.launch_method != "spawn"
+        self._lot = random.Random()
+        self._caches: dict[tuple[Side, str], Path] = {}
+        self._costly: set[str] = set()
+        self._seen_files: set[str] = set()
+
+    def run(self, cases: Sequence[Case], budget: float, progress: Progress) -> bool:
+        """Fills in the cases, and says whether all were settled. A pair that has begun is finished."""
+        end = time.monotonic() + budget
+
+        def is_open(case: Case) -> bool:
+            found = logs(case) if case.measurable else None
+            return found is not None and not decision.settled(found, case.threshold, len(cases))
+
+        names = sorted({case.entries["head"].benchmark["name"] for case in cases if case.measurable})
+        self._caches.clear()
+        with tempfile.TemporaryDirectory(prefix="gate") as scratch:
+            self._scratch = Path(scratch)
+            if only_head := [case for case in cases if list(case.entries) == ["head"]]:
+                with self._workers([]) as workers:
+                    for case in only_head:
+                        self._try_alone(case, workers["head"])
+            while (left := list(filter(is_open, cases))) and time.monotonic() < end:
+                seconds = min(max(budget / _ROUNDS / len(left), _PAIR_SECONDS[0]), _PAIR_SECONDS[1])
+                for key in [key for key in self._caches if key[1] not in self._costly]:
+                    shutil.rmtree(self._caches.pop(key), ignore_errors=True)
+                with self._workers(names) as workers:
+                    for case in self._lot.sample(left, len(left)):
+                        if time.monotonic() > end:
+                            break
+                        progress(case.name, len(cases) - len(left), len(cases))
+                        self._pair(case, workers, seconds)
+        return not left
+
+    @contextlib.contextmanager
+    def _workers(self, names: Sequence[str]) -> Iterator[dict[Side, Worker]]:
+        names = names if self._imports_first else []
+        with contextlib.ExitStack() as stack:
+            workers = {
+                side: stack.enter_context(Worker(self._builds[side], self._project.suite))
+                for side in self._lot.sample(SIDES, 2)
+            }
+            for worker in workers.values():
+                worker.load(names)
+            safe = [x.forks_safely(float(self._project.conf.install_timeout)) for x in workers.values()]
+            if all(safe) or not names:
+                yield workers
+                return
+        self._imports_first = False
+        with self._workers([]) as workers:
+            yield workers
+
+    def _pair(self, case: Case, workers: Mapping[Side, Worker], seconds: float) -> None:
+        try:
+            with contextlib.ExitStack() as stack:
+                folders = {side: stack.enter_context(self._folder(case, x)) for side, x in workers.items()}
+                children = {
+                    side: stack.enter_context(self._child(case, workers[side], folders[side]))
+                    for side in self._lot.sample(SIDES, 2)
+                }
+                pair = pairs.measure(children, seconds, self._lot)
+                for child in children.values():
+                    self._refuse_shared_code(child.ask()["files"])
+            case.pairs.append(pair)
+        except Failed as failure:
+            case.failures[failure.side] = failure
+            self._try_alone(case, workers["head" if failure.side == "base" else "base"])
+            if list(case.failures) == [failure.side] and not case.pairs:
+                self._blame_the_company(case, workers[failure.side])
+
+    def _blame_the_company(self, case: Case, worker: Worker) -> None:
+        """Two processes may want one port, lock or file. The one that loses is not at fault."""
+        failure = case.failures.pop(worker.side)
+        if str(failure).startswith("hangs"):
+            case.failures[worker.side] = failure  # A second wait would take the other cases' budget.
+            return
+        self._try_alone(case, worker)
+        if not case.failures:
+            what = f"{failure} beside the other side's process, but not alone"
+            case.failures = {side: Failed(side, what) for side in SIDES}
+
+    def _try_alone(self, case: Case, worker: Worker) -> None:
+        try:
+            with self._folder(case, worker) as folder, self._child(case, worker, folder) as child:
+                child.reply()
+                pairs.turn(child, 1, None)
+                child.ask()
+        except Failed as failure:
+            case.failures[worker.side] = failure
+
+    def _child(self, case: Case, worker: Worker, folder: Path) -> contextlib.AbstractContextManager[Child]:
+        entry = case.entries[worker.side]
+        seconds = float(entry.benchmark.get("timeout") or self._project.conf.default_benchmark_timeout)
+        return worker.child(seconds, folder, task="measure", name=entry.benchmark["name"], index=entry.index)
+
+    @contextlib.contextmanager
+    def _folder(self, case: Case, worker: Worker) -> Iterator[Path]:
+        """Where a benchmark works: beside what its `setup_cache` has left, if it has one."""
+        benchmark = case.entries[worker.side].benchmark
+        if (key := benchmark.get("setup_cache_key")) is None:
+            with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
+                yield Path(folder)
+            return
+        if (worker.side, key) not in self._caches:
+            made, began = Path(tempfile.mkdtemp(dir=self._scratch)), time.monotonic()
+            limits = (benchmark.get("setup_cache_timeout"), benchmark.get("timeout"))
+            seconds = float(next(filter(None, limits), self._project.conf.default_benchmark_timeout))
+            with worker.child(seconds, made, task="cache", name=benchmark["name"]) as child:
+                child.reply()
+            self._caches[worker.side, key] = made
+            if time.monotonic() - began > _CHEAP_CACHE:
+                self._costly.add(key)
+        yield self._caches[worker.side, key]
+
+    def _refuse_shared_code(self, files: Sequence[str]) -> None:
+        """Benchmarks that reach into the working tree would time the same code twice, and pass."""
+        new, self._seen_files = set(files) - self._seen_files, self._seen_files | set(files)
+        for path in (Path(name).resolve() for name in sorted(new)):
+            if (
+                self._tree
+                and path.is_relative_to(self._tree)
+                and not path.is_relative_to(self._project.suite)
+            ):
+                one, other = (self._builds[side].checkout / path.relative_to(self._tree) for side in SIDES)
+                if one.is_file() and other.is_file() and not filecmp.cmp(one, other, shallow=False):
+                    raise CannotRun(
+                        f"The benchmarks import {path} from the working tree, and not from a build, so both "
+                        "sides would run the same code. Leave sys.path alone, and have asv install it."
+                    )

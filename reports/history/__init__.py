@@ -1,0 +1,1 @@
+"""Result files of many runs: their readers, the shifts in them, and the report."""

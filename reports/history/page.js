@@ -1,0 +1,181 @@
+"use strict";
+// Text from result files enters the page through text nodes only.
+const { runs, series } = JSON.parse(document.getElementById("data").textContent);
+const [filter, setting, kind, sort, list, count, more] =
+  ["filter", "setting", "kind", "sort", "list", "count", "more"].map((id) => document.getElementById(id));
+const PAGE = 40;
+const SCALES = new Map([
+  ["seconds", [[1, "s"], [1e-3, "ms"], [1e-6, "µs"], [1e-9, "ns"]]],
+  ["bytes", [[1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]],
+]);
+const ORDERS = {
+  worst: (a, b) => !!b.problem - !!a.problem || b.ratio - a.ratio,
+  best: (a, b) => !!a.problem - !!b.problem || a.ratio - b.ratio,
+  name: () => 0,
+  value: (a, b) => a.unit.localeCompare(b.unit) || (b.value ?? -Infinity) - (a.value ?? -Infinity) || 0,
+};
+let chosen = [];
+
+function element(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children);
+  return made;
+}
+
+function shape(tag, attributes, text = "") {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.textContent = text;
+  return made;
+}
+
+function quantity(value, unit) {
+  const scales = SCALES.get(unit) ?? [[1, unit === "unit" ? "" : unit]];
+  const [size, name] = scales.find(([size]) => Math.abs(value) >= size) ?? scales.at(-1);
+  return value === 0 ? "0" : `${Number((value / size).toPrecision(3))} ${name}`.trim();
+}
+
+function runName(points, at) {
+  const [commit, date] = runs[points.run[at]];
+  return commit.slice(0, 8) || date;
+}
+
+// From zero, so that noise looks as small as it is. A few wild results are drawn at the edge.
+function range(points) {
+  const values = points.value.filter((x) => x !== null).sort((a, b) => a - b);
+  const usual = values[Math.ceil(0.98 * (values.length - 1))] ?? 1;
+  const highs = values.length < 50 ? points.high : [];
+  const top = Math.max(usual, 0, ...highs, ...points.levels.map((level) => level[2]));
+  const bottom = Math.min(0, values[0] ?? 0);
+  return [bottom, top > bottom ? top + 0.1 * (top - bottom) : 1];
+}
+
+function plot(points, width, height, [left, right, top, bottom]) {
+  const svg = shape("svg", { viewBox: `0 0 ${width} ${height}` });
+  const size = points.value.length, [least, most] = range(points);
+  const x = (at) => (left + ((at + 0.5) / size) * (width - left - right)).toFixed(1);
+  const y = (value) =>
+    (top + (1 - (Math.min(value, most) - least) / (most - least)) * (height - top - bottom)).toFixed(1);
+  const draw = (name, parts) => svg.appendChild(shape("path", { class: name, d: [...new Set(parts)].join("") }));
+  const upright = (at) => `M${x(at)} ${top}V${height - bottom}`;
+  const marks = () => {
+    draw(size < 60 ? "dots few" : "dots", points.value.map((v, at) => (v === null ? "" : `M${x(at)} ${y(v)}h0`)));
+    if (size > 2) draw("level", points.levels.map(([from, to, v]) => `M${x(from)} ${y(v)}H${x(to)}`));
+    draw("failures", points.failed.map((at) => `M${x(at)} ${height - bottom - 1}v-4`));
+  };
+  return { svg, x, y, draw, upright, marks, least, most };
+}
+
+function sparkline(points) {
+  const { svg, marks } = plot(points, 176, 32, [2, 2, 2, 2]);
+  svg.setAttribute("preserveAspectRatio", "none");
+  svg.setAttribute("aria-hidden", "true");
+  marks();
+  return svg;
+}
+
+function chart(one, points, width) {
+  const height = 230, left = 56, right = 8, size = points.value.length;
+  const { svg, x, y, draw, upright, marks, least, most } = plot(points, width, height, [left, right, 8, 22]);
+  svg.setAttribute("role", "img");
+  svg.setAttribute("aria-label", `${one.name} over ${size} runs. The arrow keys move through them.`);
+  svg.setAttribute("tabindex", 0);
+  const decade = 10 ** Math.floor(Math.log10((most - least) / 5));
+  const step = decade * [1, 2, 5, 10].find((factor) => factor * decade * 5 >= most - least);
+  for (let i = Math.ceil(least / step); i * step <= most; i++) {
+    draw("grid", [`M${left} ${y(i * step)}H${width - right}`]);
+    svg.append(shape("text", { x: left - 6, y: y(i * step), dy: 4, "text-anchor": "end" }, quantity(i * step, one.unit)));
+  }
+  const labels = Math.min(size, Math.floor(width / 130));
+  for (let i = 0; i < labels; i++) {
+    const at = Math.floor(((i + 0.5) * size) / labels);
+    const label = size <= labels ? runName(points, at) : runs[points.run[at]][1].slice(0, 10);
+    svg.append(shape("text", { x: x(at), y: height - 6, "text-anchor": "middle" }, label));
+  }
+  const spread = (low, at) => (low === null || points.high[at] === null ? "" : `M${x(at)} ${y(low)}V${y(points.high[at])}`);
+  draw("quartiles", points.low.map(spread));
+  draw("edit", points.edits.map((at) => upright(at - 0.5)));
+  for (const [from, to, worse] of points.shifts) draw(`shift ${worse ? "fault" : "pass"}`, [upright((from + to) / 2)]);
+  marks();
+
+  const cursor = draw("cursor", []), readout = element("p", "readout soft");
+  let at;
+  const point = (wanted) => {
+    at = Math.max(0, Math.min(size - 1, wanted));
+    const [commit, date, message] = runs[points.run[at]];
+    const [value, low, high] = ["value", "low", "high"].map((name) => points[name][at]);
+    const figure = value !== null ? quantity(value, one.unit) : points.failed.includes(at) ? "failed" : "no value";
+    const quartiles = low !== null && high !== null && `quartiles ${quantity(low, one.unit)} to ${quantity(high, one.unit)}`;
+    readout.textContent = [figure, quartiles, commit, date, message].filter(Boolean).join(" · ");
+    cursor.setAttribute("d", upright(at));
+  };
+  svg.onpointermove = svg.onpointerdown = (event) => {
+    const box = svg.getBoundingClientRect();
+    point(Math.floor((((event.clientX - box.left) * width) / box.width - left) / (width - left - right) * size));
+  };
+  svg.onkeydown = (event) => point(at + (event.key === "ArrowRight") - (event.key === "ArrowLeft"));
+  point(size - 1);
+
+  const shifts = points.shifts.map(([from, to, worse, change]) => {
+    const [, date, message] = runs[points.run[to]];
+    const commits = element("code", "", `${runName(points, from)}..${runName(points, to)}`);
+    const amount = element("b", worse ? "fault" : "pass", change || (worse ? "A rise" : "A fall"));
+    return element("li", "", amount, " in ", commits, ` ${date.slice(0, 10)} ${message}`);
+  });
+  const edits = points.edits.map((at) => element("li", "soft", `The benchmark itself changes at ${runName(points, at)}`));
+  return element("div", "detail", svg, readout, element("ul", "", ...shifts, ...edits));
+}
+
+function row(one) {
+  const points = JSON.parse(one.points);
+  const name = element("span", "name", one.name, element("small", "", one.setting + (one.current ? "" : " · no longer run")));
+  if (one.problem) name.append(element("small", "fault", one.problem));
+  const tone = one.ratio > 1.025 ? "fault" : one.ratio < 0.975 ? "pass" : "";
+  const cells = [name, sparkline(points), element("span", "latest", one.latest), element("span", `change ${tone}`, one.change)];
+  const made = element("details", "series", element("summary", "", ...cells));
+  made.ontoggle = () => {
+    made.querySelector(".detail")?.remove();
+    if (made.open) made.append(chart(one, points, Math.max(made.clientWidth - 10, 260)));
+  };
+  return made;
+}
+
+function extend() {
+  list.append(...chosen.slice(list.children.length, list.children.length + PAGE).map(row));
+  more.hidden = list.children.length === chosen.length;
+}
+
+function show(found) {
+  chosen = found;
+  count.textContent = `${chosen.length} of ${series.length} series`;
+  list.replaceChildren();
+  extend();
+  if (chosen.length === 1) list.firstChild.open = true;
+}
+
+function update() {
+  const words = filter.value.toLowerCase().split(/\s+/);
+  const wanted = (one) =>
+    words.every((word) => one.name.toLowerCase().includes(word)) &&
+    (!setting.value || one.setting === setting.value) &&
+    (!kind.value || one[kind.value]);
+  show(series.filter(wanted).sort(ORDERS[sort.value]));
+}
+
+// A link to a series fills in the filters, so that clearing them is the way back.
+function follow() {
+  const one = series[/^#s(\d+)$/.exec(location.hash)?.[1]];
+  if (!one) return;
+  [filter.value, setting.value, kind.value] = [one.name, one.setting, ""];
+  show([one]);
+  document.getElementById("all").scrollIntoView();
+}
+
+const controls = document.getElementById("controls");
+controls.onsubmit = (event) => event.preventDefault();
+controls.oninput = update;
+more.onclick = extend;
+document.addEventListener("click", (event) => event.target.hash === location.hash && follow());
+addEventListener("hashchange", follow);
+update();
+follow();

@@ -1,0 +1,68 @@
+"""Figures in words, and users' text made safe for where it goes."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import jinja2
+
+_SCALES = {
+    "seconds": ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")),
+    "bytes": ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")),
+}
+
+
+def quantity(value: float | None, unit: str | None) -> str:
+    if value is None or not math.isfinite(value):
+        return ""
+    value = float(f"{value:.3g}")
+    if unit not in _SCALES:
+        return f"{value:g} {unit if unit not in (None, 'unit') else ''}".rstrip()
+    size, name = next((x for x in _SCALES[unit] if abs(value) >= x[0]), _SCALES[unit][-1])
+    return f"{value / size:.4g} {name}"
+
+
+def change(ratio: float | None) -> str:
+    if ratio is None:
+        return ""
+    return f"{ratio:.3g}×" if ratio >= 2 else f"{100 * (ratio - 1):+.1f}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1 and not noun.endswith('s'))}"
+
+
+def printable(text: str) -> str:
+    """With nothing that a terminal would obey, and no half of a character."""
+    return text if text.isprintable() else "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
+
+
+def markdown(text: str) -> str:
+    """On one line, with nothing that Markdown or a forge would turn into markup, a link or a mention."""
+    escaped = re.sub(
+        r"[\\`*_\[\]<>|&~$#!]|:(?=//|\w+:)|(?<=www)\.", lambda found: "\\" + found[0], " ".join(text.split())
+    )
+    return escaped.replace("@", "@\N{WORD JOINER}")
+
+
+def markdown_table(columns: Sequence[str], rows: Iterable[Iterable[str]]) -> list[str]:
+    cells = [columns, ["---"] * len(columns), *(map(markdown, row) for row in rows)]
+    return [f"| {' | '.join(row)} |" for row in cells]
+
+
+def spreadsheet(text: str) -> str:
+    """A cell that no spreadsheet takes for a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r") else text
+
+
+def template(name: str) -> jinja2.Template:
+    """One of this package's HTML templates, which escape all that they are given."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(name)

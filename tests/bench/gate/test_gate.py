@@ -1,0 +1,259 @@
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import truestep
+
+ONE = "def time_it(): toy.spend(toy.COST)"
+
+
+def files_of(root):
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def test_each_kind_of_benchmark_gets_its_ratio_and_verdict(toy):
+    suite = """
+import itertools
+
+class Costs:
+    params = ["same", "plus2", "plus5", "half", "=lenient|"]
+    def time_it(self, name): toy.spend(toy.COSTS.get(name, 1) / 100)
+
+CALLS = itertools.count(1)
+def time_periodic(): toy.spend(0.0001 * (1 + toy.HEAVY * (next(CALLS) % 40 == 0)))
+
+class Prepared:
+    def setup_cache(self): return 0.01
+    def setup(self, cost):
+        toy.spend(toy.HEAVY / 1000)
+        self.stack = [cost]
+    def time_it(self, cost): toy.spend(self.stack.pop())
+
+def peakmem_it(): b"x" * toy.BYTES
+def track_zero(): return 0
+"""
+    toy.commit(package="COSTS = {}; HEAVY = 0; BYTES = 1", suite=suite)
+    costs = {"plus2": 1.02, "plus5": 1.05, "half": 0.5, "=lenient|": 1.1}
+    toy.commit("<b>@someone | `x`", package=f"COSTS = {costs}; HEAVY = 20; BYTES = 40_000_000")
+    assert toy.gate("HEAD~1", "HEAD", "--threshold", "lenient=20", "--threshold", "5") == 1
+    assert toy.verdicts == {
+        "Costs.time_it('same')": "pass",
+        "Costs.time_it('plus2')": "pass",
+        "Costs.time_it('plus5')": "slower",
+        "Costs.time_it('half')": "faster",
+        "Costs.time_it('=lenient|')": "pass",
+        "time_periodic": "slower",
+        "Prepared.time_it": "pass",
+        "peakmem_it": "slower",
+        "track_zero": "pass",
+    }
+    slowed = toy.cases["Costs.time_it('plus5')"]
+    assert [slowed[key] for key in ("low", "ratio", "high")] == pytest.approx([1.05] * 3)
+    assert (slowed["base"]["value"], slowed["head"]["value"]) == pytest.approx((0.01, 0.0105))
+    assert toy.cases["time_periodic"]["ratio"] == pytest.approx(1.5, abs=0.03)
+    assert toy.cases["peakmem_it"]["head"]["page_faults"] > toy.cases["peakmem_it"]["base"]["page_faults"]
+    markdown = (toy.out / "gate.md").read_text()
+    assert r"lenient\|" in markdown
+    assert "<b>" not in markdown
+    assert "@someone" not in markdown
+
+    compared = toy.asv("compare", "HEAD~1", "HEAD", "--factor", "1.04")
+    assert any("1.05" in line and "plus5" in line for line in compared.splitlines())
+    toy.asv("publish")
+    assert list((toy.root / "html/graphs").rglob("b.Costs.time_it.json"))
+    table = truestep.read_results(toy.out / "gate.json").query("benchmark == @slowed['name']")
+    assert sorted(table["value"]) == pytest.approx([0.01, 0.0105])
+
+
+def test_what_fails_on_one_side_is_named_and_never_a_pass(toy):
+    suite = """
+import os, time
+
+def on(side): return toy.SIDE == side
+def time_raises(): toy.spend(0.01 / on("base"))
+def time_raised(): toy.spend(0.01 / on("head"))
+def time_segfaults(): os.kill(os.getpid(), 11) if on("head") else toy.spend(0.01)
+def time_exits(): os._exit(0) if on("head") else toy.spend(0.01)
+def time_hangs(): time.sleep(999) if on("head") else toy.spend(0.01)
+time_hangs.timeout = 3
+def track_nan(): return float("nan") if on("head") else 1
+def track_from_zero(): return int(on("head"))
+
+class Skipped:
+    params = ["head", "both"]
+    def setup(self, where):
+        if where == "both" or on(where): raise NotImplementedError
+    def time_it(self, where): toy.spend(0.01)
+"""
+    module = {"benchmarks/other.py": "from toy import OLD\ndef track_it(): return OLD"}
+    toy.commit(package="SIDE = 'base'; OLD = 1", suite=suite + "def track_old(): return 1", files=module)
+    toy.commit(package="SIDE = 'head'", suite=suite + "def track_renamed(): return 1")
+    assert toy.gate("HEAD~1") == 1
+    assert {name: (x["verdict"], x["presence"], x["reason"]) for name, x in toy.cases.items()} == {
+        "time_raises": ("failed", "both", "on the head it raises ZeroDivisionError: float division by zero"),
+        "time_raised": ("failed", "both", "on the base it raises ZeroDivisionError: float division by zero"),
+        "time_segfaults": ("failed", "both", "on the head it crashes: Segmentation fault"),
+        "time_exits": ("failed", "both", "on the head it exits with status 0"),
+        "time_hangs": ("failed", "both", "on the head it hangs for more than 3 s"),
+        "track_nan": ("undecided", "both", "on the head it is skipped"),
+        "track_from_zero": ("undecided", "both", toy.cases["track_from_zero"]["reason"]),
+        "Skipped.time_it('head')": ("undecided", "both", "on the head it is skipped"),
+        "Skipped.time_it('both')": ("undecided", "neither", "on both sides it is skipped"),
+        "track_old": ("undecided", "gone", "it is gone from the head, or renamed"),
+        "track_renamed": ("pass", "new", None),
+        "other.track_it": ("failed", "both", toy.cases["other.track_it"]["reason"]),
+    }
+    assert "cannot import name 'OLD'" in toy.cases["other.track_it"]["reason"]
+    for name in ("track_old", "time_raised", "track_nan"):
+        assert toy.gate("HEAD~1", "--bench", f"{name}|track_renamed") == 3
+
+
+def test_the_working_tree_is_judged_and_nothing_of_the_users_changes(toy):
+    toy.commit(package="COST = 0.01", suite=ONE)
+    assert toy.gate("HEAD", "HEAD") == 0
+    toy.write(package="COST = 0.02")
+    toy.write({"staged.txt": "staged"})
+    toy.git("add", "staged.txt")
+    toy.write({"benchmarks/added.py": "import toy\ndef track_it(): return toy.NOW[0] or toy.NEW"})
+    toy.write(package="COST = 0.02; NEW = 1")
+    before = files_of(toy.root)
+    assert toy.gate("HEAD") == 1
+    assert files_of(toy.root) == before
+    assert toy.verdicts["time_it"] == "slower"
+    assert toy.cases["added.track_it"]["presence"] == "new"
+    assert "keeps its own" in toy.printed
+    toy.write(package="COST = 0.01; NEW = 1")
+    assert toy.gate("HEAD") == 0
+
+
+def test_a_head_that_is_faster_but_wrong_is_red(toy):
+    check = '"truestep": {"check": ["-c", "import toy; print(toy.SAYS); exit(toy.STATUS)"]}, "repo"'
+    toy.commit(package="COST = 0.02", suite=ONE, files={"asv.conf.json": toy.config.replace('"repo"', check)})
+    for checked, status in ((1, 1), (3, 3), (7, 2), (0, 0)):
+        toy.write(package=f"COST = 0.01; SAYS = 'off by one'; STATUS = {checked}")
+        assert toy.gate("HEAD") == status
+        assert ("off by one" in toy.printed + toy.error) == bool(checked)
+
+
+def test_a_budget_that_settles_nothing_is_undecided(toy):
+    toy.commit(package="COST = 0.01", suite=ONE)
+    assert toy.gate("HEAD", "--budget", "0.001") == 3
+    assert "the budget ended" in toy.printed
+
+
+def test_cuda_is_timed_by_the_devices_events(toy):
+    suite = """
+import sys, types
+
+class Event:
+    def __init__(self, enable_timing): pass
+    def record(self): self.at = DEVICE[0]
+    def synchronize(self): pass
+    def elapsed_time(self, end): return 1000 * (end.at - self.at)
+
+DEVICE = [0.0]
+cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=lambda: None, Event=Event)
+sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
+
+def time_launch():
+    toy.spend(0.01)
+    DEVICE[0] += toy.COST
+"""
+    toy.commit(package="COST = 1", suite=suite)
+    toy.write(package="COST = 3")
+    assert toy.gate("HEAD") == 1
+    assert toy.cases["time_launch"]["head"]["value"] == pytest.approx(3)
+
+
+def test_a_thread_that_starts_at_import_is_there_when_the_benchmark_runs(toy):
+    suite = """
+from concurrent.futures import ThreadPoolExecutor
+POOL = ThreadPoolExecutor(1)
+POOL.submit(int).result()
+def track_it(): return POOL.submit(int, "1").result(5)
+"""
+    toy.commit(package="", suite=suite)
+    assert toy.gate("HEAD") == 0
+
+
+def test_calibration_counts_runs_of_identical_code(toy):
+    toy.commit(package="COST = 0.01", suite=ONE)
+    assert toy.gate("--calibrate", "--budget", "8") == 0
+    found = toy.result["calibration"]
+    assert found["runs"] == found["passed"] >= 1
+    assert found["smallest_slowdown"] == {"b.time_it": 0.005}
+    assert not (toy.root / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "files", "cause"),
+    [
+        (["nowhere"], {}, "There is no revision 'nowhere'"),
+        (["--", "--all"], {}, "There is no revision '--all'"),
+        ([], {}, "Give the BASE"),
+        (["HEAD", "--bench", "time_other"], {}, "No benchmark matches 'time_other'"),
+        (["HEAD", "--threshold", "typo=9"], {}, "No benchmark matches 'typo'"),
+        (["HEAD", "--threshold", "nan"], {}, "no percentage above 0"),
+        (["HEAD", "--bench", "("], {}, "no regular expression"),
+        (["HEAD", "--config", "gone.json"], {}, "Cannot read gone.json"),
+        (["HEAD", "--environment", "nonsense"], {}, "cannot make the environment nonsense"),
+        (["HEAD"], {"asv.conf.json": '{"version": 1,\n"repo": }'}, "Cannot read asv.conf.json: <string>:2"),
+        (["HEAD"], {"install.py": "exit('no compiler')"}, "no compiler"),
+        (["HEAD"], {"benchmarks/b.py": "import absent"}, "No module named 'absent'"),
+        (["HEAD"], {"benchmarks/b.py": ""}, None),
+    ],
+)
+def test_a_request_that_cannot_run_exits_2_with_the_cause(toy, arguments, files, cause):
+    toy.commit(package="COST = 0.01", suite=ONE)
+    if cause is None:
+        toy.commit(files=files)
+    toy.write(files)
+    assert toy.gate(*arguments) == 2
+    assert (cause or "There is no benchmark in") in toy.error
+    assert "Traceback" not in toy.error
+
+
+def test_a_missing_configuration_is_named(toy):
+    (toy.root / "asv.conf.json").unlink()
+    assert toy.gate("HEAD") == 2
+    assert "There is no asv.conf.json" in toy.error
+
+
+def test_benchmarks_that_import_the_working_tree_are_refused(toy):
+    toy.commit(package="COST = 0.01")
+    reach = f"import sys; sys.path.insert(0, {str(toy.root)!r}); import toy\n{ONE}"
+    toy.write({"benchmarks/b.py": reach}, package="COST = 0.02")
+    assert toy.gate("HEAD") == 2
+    assert "both sides would run the same code" in toy.error
+
+
+def test_a_shallow_clone_works_if_it_has_the_base(toy, monkeypatch):
+    for cost in (0.01, 0.01, 0.02):
+        toy.commit(package=f"COST = {cost}", suite=ONE)
+    toy.git("clone", "--depth=2", toy.root.as_uri(), "../shallow")
+    monkeypatch.chdir(toy.root.parent / "shallow/benchmarks")
+    assert toy.gate("HEAD~2") == 2
+    assert "shallow clone" in toy.error
+    assert toy.gate("HEAD~1") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_worker_outlives_the_gate(toy, tmp_path, number):
+    begun = tmp_path / "begun"
+    toy.commit(package="", suite=f"import time\ndef time_it(): open({str(begun)!r}, 'w'); time.sleep(999)")
+    before = files_of(toy.root)
+    command = [sys.executable, "-m", "truestep", "gate", "HEAD", "--out", tmp_path / "out"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as gate:
+        while not begun.exists() and gate.poll() is None:
+            time.sleep(0.05)
+        workers = psutil.Process(gate.pid).children(recursive=True)
+        gate.send_signal(number)
+    assert gate.returncode == (-number if number == signal.SIGKILL else 2)
+    assert len(workers) == 4
+    _, left = psutil.wait_procs(workers, timeout=3)
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in left)
+    assert files_of(toy.root) == before

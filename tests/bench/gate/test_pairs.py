@@ -1,0 +1,53 @@
+import random
+
+import pytest
+
+from truestep.bench.gate import pairs
+
+
+class Child:
+    def __init__(self, side, log, habits=None, **each_call):
+        self.side, self.log, self.habits = side, log, habits or {"warm_up": -1, "most_calls": 0}
+        self.each_call = {"value": 1e-3, "cpu": 1e-3, "own_cpu": 1e-3, "faults": 0, "queued": 0} | each_call
+
+    def reply(self):
+        return self.habits
+
+    def ask(self, calls, core):
+        self.log.append((self.side, calls))
+        return {key: calls * x for key, x in {**self.each_call, "elapsed": self.each_call["value"]}.items()}
+
+    def core(self):
+        return 0
+
+    def pause(self):
+        pass
+
+
+def measure(base, head, **shared):
+    log = []
+    children = {side: Child(side, log, **shared, **own) for side, own in (("base", base), ("head", head))}
+    pair = pairs.measure(children, 0.5, random.Random(0))
+    return pair["head"].value / pair["base"].value, log
+
+
+def test_the_sides_make_equal_calls_and_go_first_equally_often():
+    ratio, log = measure({}, {"value": 3e-3})
+    assert ratio == pytest.approx(3)
+    assert [x for side, x in log if side == "base"] == [x for side, x in log if side == "head"]
+    firsts = [side for side, _ in log[::2]]
+    assert firsts.count("base") == firsts.count("head") > 10
+
+
+def test_a_sleep_counts_and_waiting_for_a_core_does_not():
+    assert measure({}, {"value": 2e-3})[0] == pytest.approx(2)
+    assert measure({}, {"value": 2e-3, "queued": 1e-3})[0] == pytest.approx(1)
+
+
+def test_waiting_behind_its_own_threads_counts():
+    assert measure({}, {"value": 2e-3, "queued": 1e-3, "cpu": 2e-3})[0] == pytest.approx(2)
+
+
+def test_a_benchmark_of_one_call_is_called_once():
+    _, log = measure({}, {}, habits={"warm_up": 0, "most_calls": 1})
+    assert sorted(log) == [("base", 1), ("head", 1)]

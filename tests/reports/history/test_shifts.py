@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+from truestep.reports.history import shifts
+
+
+def noisy(values, size=0.01, seed=0):
+    return np.array(values) * np.exp(np.random.default_rng(seed).normal(0, size, len(values)))
+
+
+def starts(values):
+    return [level.first for level in shifts.levels(values, np.arange(len(values)))][1:]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([1] * 20 + [1.1] * 20, [20]),
+        ([1] * 5 + [2] * 3, [5]),
+        ([1] * 15 + [100] * 15 + [1] * 15 + [1.2] * 15, [15, 30, 45]),
+        ([1] * 20 + [3] + [1] * 20, []),
+        ([1] * 20 + [3] * 2, []),
+        ([1] * 50 + [1.02] * 50, []),
+        ([1] * 1500 + [1.2] * 700, [1500]),
+        ([0] * 10 + [5] * 10, [10]),
+        ([0] * 10, []),
+    ],
+    ids=lambda values: str(len(values)),
+)
+def test_lasting_shifts_are_found_where_they_begin(values, expected):
+    assert starts(noisy(values)) == expected
+
+
+def test_noise_alone_has_no_shift():
+    assert not any(starts(noisy([1] * count, 0.1, seed)) for count in (8, 20, 80) for seed in range(30))
+
+
+def test_the_summary_gives_the_range_of_a_rise_that_holds(history):
+    history.series(
+        {
+            "time_rises": noisy([1] * 10 + [1.5] * 10),
+            "time_mended": noisy([1] * 6 + [2] * 7 + [1] * 7),
+            "time_jumps": noisy([1] * 19 + [2]),
+            "time_breaks": [1] * 18 + [None] * 2,
+        }
+    )
+    sections = dict(part.split("\n", 1) for part in history.report().split("\n## "))
+    assert "# 1 problem in the latest results, and a lasting rise in 1 of 4 series" in sections
+    assert "00090009..00100010" in sections["Lasting rises"]
+    assert "mended" not in sections["Lasting rises"]
+    assert "fails since 00180018" in sections["Wrong in the latest results"]
+    assert "jumps" in sections["Too recent to call lasting"]
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        {"machine": "other"},
+        {"env": "py3.12"},
+        {"params": {"machine": "box", "cpu": "a new one"}},
+        {"requirements": {"torch": "2.13"}},
+        {"results": {"time_x": [[2], [], "edited"]}},
+    ],
+    ids=str,
+)
+def test_nothing_is_compared_across_machines_environments_or_versions(later, history):
+    for number in range(10):
+        history.add(number, {"time_x": [[1], [], "first"]})
+        history.add(10 + number, **{"results": {"time_x": [[2], [], "first"]}} | later)
+    assert history.report().startswith("# Nothing fails, and no lasting rise was found")
