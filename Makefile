@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: run test test-deep lint bench bench-pytest asv
+.PHONY: run test test-deep lint bench bench-pytest asv gate
 
 run: $(READY)
 	$(BIN)/truestep run $(ARGS)
@@ -31,6 +31,10 @@ BASE ?= HEAD~1
 asv: $(READY)
 	$(BIN)/asv machine --yes
 	$(BIN)/asv continuous $(ARGS) $(BASE) HEAD
+
+BENCH ?= ^step.Step.*many-small
+gate: $(READY)
+	$(BIN)/truestep gate --bench '$(BENCH)' $(ARGS) $(BASE)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
