@@ -1,7 +1,7 @@
 """Which cases there are, and on which side.
 
-As in asv, both sides run the working tree's benchmark files. The base's own files only tell what is new,
-and what is gone.
+As in asv, both sides run the working tree's benchmark files. The revisions' own files only tell what is
+new, and what is gone.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from truestep.bench.gate import config
-from truestep.bench.gate.builds import Build, Side
+from truestep.bench.gate.builds import SIDES, Build, Side
 from truestep.bench.gate.link import Child, Failed, Skipped, Worker
 from truestep.bench.gate.pairs import Pair
 from truestep.verify.errors import CannotRun
@@ -35,8 +35,8 @@ class Case:
     name: str
     threshold: float
     entries: Mapping[Side, Entry]
-    existed: bool = True
-    """Whether the base's own files have it."""
+    listed: Presence = "both"
+    """By each revision's own files."""
     failures: dict[Side, Failed] = field(default_factory=dict)
     pairs: list[Pair] = field(default_factory=list)
 
@@ -46,11 +46,8 @@ class Case:
 
     @property
     def presence(self) -> Presence:
-        if [isinstance(x, Skipped) for x in self.failures.values()] == [True, True]:
-            return "neither"
-        if "head" not in self.entries and "head" not in self.failures:
-            return "gone"
-        return "both" if self.existed else "new"
+        skipped = [isinstance(x, Skipped) for x in self.failures.values()] == [True, True]
+        return "neither" if skipped else self.listed
 
 
 @dataclass(frozen=True)
@@ -74,26 +71,21 @@ def discover(
     suite, seconds = project.suite, float(project.conf.install_timeout)
     if not (suite / "__init__.py").is_file():
         raise CannotRun(f"There is no benchmark suite in {suite}: it has no __init__.py.")
-    own = builds["base"].checkout / suite.relative_to(tree) if tree and suite.is_relative_to(tree) else suite
-    asked = [(builds["head"], suite), (builds["base"], suite), *[(builds["base"], own)] * _differ(own, suite)]
-    head, base, *rest = _list(asked, seconds)
-    before = rest[0] if rest else base
-    if not (head.entries or base.entries) and head.broken:
-        module, error = min(head.broken.items())
+    asked = {(side, suite): builds[side] for side in SIDES}
+    own = dict.fromkeys(SIDES, suite)
+    for side in SIDES if tree and suite.is_relative_to(tree) else ():
+        if _sources(folder := builds[side].checkout / suite.relative_to(tree or "")) != _sources(suite):
+            own[side], asked[side, folder] = folder, builds[side]
+    listed = dict(zip(asked, _list([(x, folder) for (_, folder), x in asked.items()], seconds), strict=True))
+    sides = {side: listed[side, suite] for side in SIDES}
+    if not any(x.entries for x in sides.values()) and (broken := sides["head"].broken):
+        module, error = min(broken.items())
         raise CannotRun(f"No benchmark can be imported: {module or suite.name} {error}")
 
-    sides: dict[Side, _Found] = {"base": base, "head": head}
-    names = {*head.entries, *base.entries, *before.entries}
-    unknown = [x for x in head.broken if x and not any(name.startswith(f"{x}.") for name in names)]
-    cases = []
-    for name in sorted([*names, *unknown]):
-        entries = {side: found.entries[name] for side, found in sides.items() if name in found.entries}
-        existed = name in before.entries or (name not in head.entries and before.why_not(name) is not None)
-        case = Case(name, project.threshold(name), entries, existed)
-        for side, found in sides.items():
-            if side not in entries and (what := found.why_not(name)):
-                case.failures[side] = Failed(side, f"cannot be imported: its module {what}")
-        cases.append(case)
+    names = {name for found in listed.values() for name in found.entries}
+    names |= {x for x in sides["head"].broken if x and not any(name.startswith(f"{x}.") for name in names)}
+    before, after = (listed[side, own[side]] for side in SIDES)
+    cases = [_case(name, project.threshold(name), sides, before, after) for name in sorted(names)]
     if not cases:
         raise CannotRun(f"There is no benchmark in {suite}.")
     for each in (*wanted, *(x for x, _ in project.thresholds)):
@@ -102,11 +94,22 @@ def discover(
     return [x for x in cases if not wanted or any(config.matches(each, x.name) for each in wanted)]
 
 
-def _differ(one: Path, other: Path) -> bool:
-    def sources(root: Path) -> dict[Path, bytes]:
-        return {path.relative_to(root): path.read_bytes() for path in root.rglob("*.py") if path.is_file()}
+def _case(name: str, threshold: float, sides: Mapping[Side, _Found], before: _Found, after: _Found) -> Case:
+    """`sides` is what the working tree's files give; `before` and `after`, each revision's own."""
+    entries = {side: found.entries[name] for side, found in sides.items() if name in found.entries}
+    case = Case(name, threshold, entries, "both" if name in before.entries else "new")
+    if name not in after.entries and not after.why_not(name) and name in before.entries:
+        entries.pop("head", None)
+        case.listed = "gone"
+        return case
+    for side, found in sides.items():
+        if side not in entries and (what := found.why_not(name)):
+            case.failures[side] = Failed(side, f"cannot be imported: its module {what}")
+    return case
 
-    return one != other and sources(one) != sources(other)
+
+def _sources(root: Path) -> dict[Path, bytes]:
+    return {path.relative_to(root): path.read_bytes() for path in root.rglob("*.py") if path.is_file()}
 
 
 def _list(asked: Sequence[tuple[Build, Path]], seconds: float) -> list[_Found]:

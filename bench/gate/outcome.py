@@ -33,7 +33,7 @@ def describe(case: Case, cases: int) -> dict[str, Any]:
         "threshold": case.threshold,
         "presence": case.presence,
         "reason": reason,
-        "broken_by_head": "head" in crashed and not ("base" in crashed and case.existed),
+        "broken_by_head": crashed == ["head"],
         "pairs": len(case.pairs),
         "unit": known.get("unit"),
         "version": known.get("version"),
@@ -61,14 +61,14 @@ def _obstacle(case: Case) -> str | None:
     said = {side: str(failure) for side, failure in sorted(case.failures.items())}
     if case.presence == "gone":
         return "it is gone from the head, or renamed"
-    if case.presence == "new" and "head" not in said and not case.measurable:
+    if case.presence == "new" and "head" in case.entries and "head" not in said and not case.measurable:
         return _NEW
     if len(said) == 2 and len(set(said.values())) == 1:
         return f"on both sides it {said['head']}"
     if said:
         return "; ".join(f"on the {side} it {what}" for side, what in said.items())
     if not case.measurable:
-        return "the base does not have it in today's benchmark files"
+        return "the working tree's benchmark files do not have it for both sides"
     return (
         "its values differ, and are not both positive, so there is no ratio" if logs(case) is None else None
     )

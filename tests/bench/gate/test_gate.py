@@ -130,6 +130,14 @@ def test_the_working_tree_is_judged_and_nothing_of_the_users_changes(toy):
     assert toy.gate("HEAD") == 0
 
 
+def test_what_the_head_drops_or_adds_is_named_whatever_is_checked_out(toy):
+    toy.commit(package="", suite="def track_old(): return 1")
+    toy.commit(suite="def track_new(): return 1")
+    toy.git("checkout", "HEAD~1")
+    assert toy.gate("HEAD", "main") == 3
+    assert {name: x["presence"] for name, x in toy.cases.items()} == {"track_old": "gone", "track_new": "new"}
+
+
 def test_a_head_that_is_faster_but_wrong_is_red(toy):
     check = '"truestep": {"check": ["-c", "import toy; print(toy.SAYS); exit(toy.STATUS)"]}, "repo"'
     toy.commit(package="COST = 0.02", suite=ONE, files={"asv.conf.json": toy.config.replace('"repo"', check)})
