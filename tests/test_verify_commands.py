@@ -92,6 +92,14 @@ def test_a_new_record_shows_no_change():
     assert cli.main(["changes", "record.json"]) == 0
 
 
+def test_a_class_with_no_finite_run_does_not_spoil_a_record():
+    found = json.loads((Path(__file__).with_name("data") / "record-1.json").read_text())
+    found["subjects"]["mine.py:Descent"]["runs"] = []
+    Path("record.json").write_text(json.dumps(found))
+    subjects = recording.read(Path("record.json"))["subjects"]
+    assert ["untested" in old for old in subjects.values()] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

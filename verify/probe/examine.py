@@ -7,6 +7,7 @@ from truestep.verify.probe.cases import Cases
 from truestep.verify.probe.findings import PROPERTIES, Finding, Subject, Tally
 from truestep.verify.probe.relations import (
     agreement,
+    complex_values,
     derivatives,
     effect,
     groups,
@@ -53,7 +54,7 @@ RELATIONS: tuple[type[Relation], ...] = (
     training.WeightsOnly,
     training.Resume,
     training.ResumeScheduled,
-    agreement.Complex,
+    complex_values.Complex,
     training.Scaler,
     training.Closure,
     derivatives.Derivatives,

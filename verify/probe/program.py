@@ -68,7 +68,7 @@ def closure():
     for p in params:
         p.grad = None
     terms = [(p, g, x) for p, g, x in zip(params, gradients[step], starts) if g is not None]
-    loss = {sign}sum((p * g + (p - x) ** 2 / 2).sum() for p, g, x in terms)
+    loss = {sign}sum(((p - x + g) ** 2 / 2).sum() for p, g, x in terms)
     if terms:
         {backward}
     return loss
@@ -258,10 +258,16 @@ seen = actual(starts, gradients)[{key!r}]
 print({key!r}, "is", seen)
 sys.exit(0 if seen.isfinite().all() else 1)
 """
+    results = f"""right = {f"{expected}[key]" if expected else "torch.zeros(())"}
+seen = actual(starts, gradients)[key]"""
+    if expected and key.startswith("'"):
+        results = f"""right, seen = {expected}.get(key), actual(starts, gradients).get(key)
+if right is None or seen is None:
+    print("It no longer keeps", key)
+    sys.exit(0)"""
     return f"""
 key = {key!r}
-right = {f"{expected}[key]" if expected else "torch.zeros(())"}
-seen = actual(starts, gradients)[key]
+{results}
 print(f"{{key}}\\nright: {{right}}\\nseen:  {{seen}}")
 wide = torch.complex128 if seen.is_complex() else torch.float64
 sys.exit(0 if torch.allclose(seen.to(wide), right.to(seen.device, wide), rtol=0, atol={tolerance:.2g}) else 1)

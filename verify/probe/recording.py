@@ -24,6 +24,7 @@ from truestep.verify.probe.target import Target
 
 FORMAT = 1
 STEPS = 13
+_NO_RUN = f"no run of {STEPS} steps ended with finite parameters"
 
 Tell = Callable[[dict[str, Any]], None]
 
@@ -46,6 +47,9 @@ def record(target: Target, request: Request, tell: Tell, announce: Announce) -> 
             runs.append(
                 {"options": options, "updates": [[float(f"{x:.6g}") for x in row] for row in updates]}
             )
+    if not runs:
+        tell({"untested": _NO_RUN})
+        return
     setting = {"shapes": base.shapes, "delay": lab.driver.delay, "size": lab.driver.size, "given": given}
     tell({**setting, "inputs": _checksum(lab, base), "defaults": _defaults(lab), "runs": runs})
 
@@ -113,7 +117,7 @@ def read(path: Path) -> dict[str, Any]:
         found = json.loads(path.read_bytes())
     except OSError as error:
         raise CannotRun(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CannotRun(f"{path} is not JSON: {error}.") from None
     if not isinstance(found, dict) or found.get("command") != "record":
         raise CannotRun(f"{path} was not written by `truestep record`.")
@@ -124,8 +128,10 @@ def read(path: Path) -> dict[str, Any]:
     place = "its targets"
     try:
         found["targets"] = [Target.parse(text) for text in found["targets"]]
-        for place, old in found["subjects"].items():  # noqa: B007
-            if "untested" not in old:
+        for place, old in found["subjects"].items():
+            if old.get("runs") == []:
+                found["subjects"][place] = {"untested": _NO_RUN}
+            elif "untested" not in old:
                 _check(old)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         cause = f"there is no {error}" if isinstance(error, KeyError) else error
@@ -142,5 +148,5 @@ def _check(old: Mapping[str, Any]) -> None:
             raise ValueError("the updates do not fit the shapes")
         numbers += [x for row in run["updates"] for x in row]
         names += run["options"].keys()
-    if not old["runs"] or not all(map(math.isfinite, numbers)) or not all(map(str.isidentifier, names)):
+    if not all(map(math.isfinite, numbers)) or not all(map(str.isidentifier, names)):
         raise ValueError("a run, a number or a name is not valid")

@@ -66,9 +66,12 @@ class Watch(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.dtypes: set[torch.dtype] = set()
         self.operations = 0
+        self.complex_sign = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1
         result = func(*args, **(kwargs or {}))
         self.dtypes.update(x.dtype for x in tree_leaves(result) if isinstance(x, Tensor))
+        if func.overloadpacket in (torch.ops.aten.sgn, torch.ops.aten.sgn_):
+            self.complex_sign |= result.is_complex()
         return result

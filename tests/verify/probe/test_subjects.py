@@ -198,3 +198,34 @@ def test_a_faint_statistic_over_all_parameters_is_a_trait(examine, write):
     subject = examine(f"{write(descent(update))}:Descent", "independence")
     assert [x.kind for x in subject.findings] == ["trait"]
     assert "uses a statistic over all parameters" in subject.findings[0].summary
+
+
+ORTHOGONAL = "(p.grad if p.is_complex() else p.grad - p * (p * p.grad).sum() / (p * p).sum())"
+
+
+@pytest.mark.parametrize(
+    ("direction", "kind"),
+    [
+        ("p.grad.sgn()", "trait"),
+        (ORTHOGONAL, "trait"),
+        ("p.grad / (1 + p.grad * p.grad.conj()).sqrt()", "fault"),
+        ("p.grad.sgn() / (1 + p.grad * p.grad).sqrt()", "fault"),
+        ("p.grad.real", "fault"),
+        ("(p.grad + (0 if p.is_complex() else 0.1 * p))", "fault"),
+    ],
+)
+def test_a_complex_convention_is_told_from_a_mistake(direction, kind, examine, write):
+    subject = examine(f"{write(descent(f'p.sub_(0.1 * {direction})'))}:Descent", "complex")
+    assert [x.kind for x in subject.findings] == [kind]
+
+
+def test_a_reproducer_passes_when_the_mend_removes_the_state(examine, write, status_of):
+    update = (
+        'p.sub_(0.1 * (p.grad + self.state[p].get("last", 0))); '
+        'self.state[p]["last"] = p.grad * (2 if group["foreach"] else 1)'
+    )
+    (found,) = examine(f"{write(descent(update, ', foreach=False'))}:Descent", "paths").findings
+    assert found.seen.startswith("'last' of parameter 0")
+    assert status_of(found.script) == 1
+    write(descent(more=", foreach=False"))
+    assert status_of(found.script) == 0

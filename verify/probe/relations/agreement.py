@@ -1,4 +1,4 @@
-"""Runs that should be the same step: another path, the mirrored problem, two reals for a complex number."""
+"""Runs that should be the same step: another path, and the mirrored problem."""
 
 import itertools
 import re
@@ -54,8 +54,11 @@ class Paths(Relation):
             if isinstance(default, Differed) and isinstance(widened, Agreed):
                 return _FLOAT32_SCALARS
         key = difference.key.partition(" of ")[0]
+        # Where the paths' parameters differ anyway, a handover shows nothing, and that case is reported.
+        rich = self.experiment(case.but(options=self.all.few[-1], steps=case.steps + 3))
+        alike = rich is not None and not self.lab.differs(rich.but(only=PARAMETERS))
         handovers = itertools.product(
-            [case, case.but(options=self.all.few[-1])], [(case.path, None), (None, case.path)]
+            [case, *[case.but(options=self.all.few[-1])] * alike], [(case.path, None), (None, case.path)]
         )
         if key[0] == "'" and all(self._goes_on(each, *paths) for each, paths in handovers):
             self._unused_state.add(key)
@@ -110,29 +113,3 @@ class Maximize(Relation):
         )
         actual = actual.but(about="Maximizes, with every gradient negated.", negate=True)
         return Experiment(case, actual, expected.but(about="Minimizes."), PARAMETERS)
-
-
-class Complex(Relation):
-    name = "complex"
-    fault = "the step is not that of two reals. Use torch.view_as_real, or refuse complex parameters"
-    needs_gradients = True
-
-    def cases(self) -> Iterable[Case]:
-        return self.all.cross(self.all.few, [self.base.but(dtypes=("complex64",))])
-
-    def experiment(self, case: Case) -> Experiment | None:
-        if case.used_dtypes != {"complex64"}:
-            return None
-        finish = "return results(optimizer, [torch.view_as_complex(p.detach().contiguous()) for p in params])"
-        expected = self.lab.plain(case, "As pairs of reals.", convert="torch.view_as_real(x)", finish=finish)
-        return Experiment(case, self.lab.plain(case, "As complex numbers."), expected, PARAMETERS)
-
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
-        real = case.but(
-            dtypes=("float32",), shapes=tuple((*shape, 2) for shape in self.base.shapes), missing=()
-        )
-        finish = f"return results(optimizer, [p.view(*shape) for p, shape in zip(params, {real.shapes})])"
-        flat = self.lab.plain(real, convert="x.flatten()", finish=finish)
-        if not self.lab.agrees(Experiment(real, flat, self.lab.plain(real), PARAMETERS)):
-            return Meaning("untested", "its step depends on the shape, so two reals are no witness")
-        return self.unless_random(case)

@@ -53,7 +53,7 @@ class LargeTensor(Relation):
     def _moves(self, case: Case) -> Experiment:
         finish = """
 moves = (params[0].detach().float() - starts[0].float()).abs()
-return {"the median move": moves.nan_to_num(torch.inf, torch.inf).median()}
+return {"the median move": moves.flatten().sort().values[moves.numel() // 2]}  # NaN sorts last.
 """
         actual = self.lab.plain(case, "In float16.", finish=finish)
         expected = actual.but(about="In float32.", convert="x.float()")
