@@ -12,7 +12,7 @@ Result: TypeAlias = Mapping[str, Any]
 
 _ORDER = ("slower", "failed", "gone", "undecided", "faster", "new", "pass", "skipped")
 _COLUMNS = ("verdict", "case", "base", "head", "change", "interval", "threshold", "CPU", "faults", "pairs")
-_MOST_ROWS = 150
+_MOST_ROWS, _MOST_REASONS = 150, 30
 """In Markdown. A comment on a pull request holds 65,536 characters."""
 
 
@@ -43,8 +43,9 @@ def markdown(result: Result) -> str:
     if quiet:
         summary = f"<details><summary>{text.counted(len(quiet), 'case')} passed or skipped</summary>"
         lines += [summary, "", *text.markdown_table(columns, quiet), "", "</details>", ""]
-    more = [f"{len(rows) - _MOST_ROWS} more cases are in the JSON file."] * (len(rows) > _MOST_ROWS)
-    lines += [f"- {text.markdown(x)}" for x in [*_reasons(result)[:_MOST_ROWS], *more, *result["notes"]]]
+    reasons = _reasons(result)
+    more = ["The JSON file has the rest."] * (len(rows) > _MOST_ROWS or len(reasons) > _MOST_REASONS)
+    lines += [f"- {text.markdown(x)}" for x in [*reasons[:_MOST_REASONS], *more, *result["notes"]]]
     return "\n".join(lines).rstrip() + "\n"
 
 
@@ -106,5 +107,5 @@ def _reasons(result: Result) -> list[str]:
             lines.append(f"{case['name']}: {case['reason']}.")
         elif case["verdict"] == "undecided" and case["resolution"] is not None:
             reached = f"±{100 * case['resolution']:.3g}%"
-            lines.append(f"{case['name']}: the budget ended at a resolution of {reached}.")
+            lines.append(f"{case['name']}: measuring ended at a resolution of {reached}.")
     return lines

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import hashlib
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -136,7 +137,8 @@ def check(head: Build, arguments: Sequence[str]) -> dict[str, str]:
         quiet = {"valid_return_codes": None, "return_stderr": True, "redirect_stderr": True}
         output, _, status = head.python(arguments, Path(scratch), timeout=_CHECK_SECONDS, **quiet)
     verdict = {0: "pass", 1: "fault", 3: "untested"}.get(status)
-    if verdict is None:
+    # Python's own status is 1 too, if `-m` names a module that is not installed.
+    if verdict is None or re.match(r".*python[\d.]*: (No module named|Error while finding module)", output):
         raise CannotRun(f"The correctness check could not run (status {status}): {ends_of(output)}")
     return {"verdict": verdict, "output": ends_of(output, 60)}
 

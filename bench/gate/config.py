@@ -19,6 +19,8 @@ from truestep.verify.errors import CannotRun, did_you_mean
 NAMES = ("asv.conf.json", "asv.conf.jsonc")
 DEFAULT_PERCENT = 5.0
 _MOST_BYTES = 1 << 20
+_NEEDED = {"project", "env_dir", "benchmark_dir", "results_dir", "html_dir", "pythons", "plugins", "matrix"}
+_NEEDED |= {"install_timeout", "default_benchmark_timeout"}
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ def load(given: Path | None, thresholds: Iterable[str]) -> Project:
         if not isinstance(data, dict) or data.pop("version", None) != Config.api_version:
             raise ValueError(f'it is no object with "version": {Config.api_version}')
         conf = Config.from_json(data)
+        for key, usual in vars(Config()).items():
+            kind = int | float if isinstance(usual, float) else type(usual)
+            if key in _NEEDED and not isinstance(getattr(conf, key), kind):
+                raise ValueError(f'"{key}" must be like {json5.dumps(usual)}')
         check, stated = _own_section(data.get("truestep", {}))
     except (OSError, ValueError, RecursionError, UserError) as error:
         raise CannotRun(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
@@ -71,10 +77,11 @@ def load(given: Path | None, thresholds: Iterable[str]) -> Project:
 
 
 def pattern(text: str) -> re.Pattern[str]:
+    """What is no regular expression is taken as it stands."""
     try:
         return re.compile(text)
-    except re.error as error:
-        raise CannotRun(f"{text!r} is no regular expression: {error}.") from None
+    except re.error:
+        return re.compile(re.escape(text))
 
 
 def matches(wanted: re.Pattern[str], case: str) -> bool:

@@ -33,6 +33,10 @@ class Skipped(Failed):
     pass
 
 
+class Clash(Failed):
+    """It failed beside the other side's process, and not alone. Both may want one port, lock or file."""
+
+
 class _Line:
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._replies = connection, connection.makefile("rb")

@@ -9,7 +9,7 @@ from typing import Any
 from truestep.bench.gate import decision
 from truestep.bench.gate.builds import SIDES, Side
 from truestep.bench.gate.cases import Case
-from truestep.bench.gate.link import Skipped
+from truestep.bench.gate.link import Clash, Skipped
 from truestep.bench.gate.pairs import Reading
 from truestep.bench.gate.rounds import logs
 from truestep.verify.probe.findings import Verdict
@@ -24,7 +24,7 @@ def describe(case: Case, cases: int) -> dict[str, Any]:
     elif reason is None:
         found = decision.decide(logs(case) or [], case.threshold, cases)
         if found.low is None:
-            reason = f"the budget ended after {len(case.pairs)} of at least {decision.LEAST_PAIRS} pairs"
+            reason = f"measuring ended after {len(case.pairs)} of at least {decision.LEAST_PAIRS} pairs"
     known = next(iter(case.entries.values())).benchmark if case.entries else {}
     return {
         "name": case.name,
@@ -33,7 +33,7 @@ def describe(case: Case, cases: int) -> dict[str, Any]:
         "threshold": case.threshold,
         "presence": case.presence,
         "reason": reason,
-        "broken_by_head": crashed == ["head"],
+        "broken_by_head": crashed == ["head"] and not isinstance(case.failures["head"], Clash),
         "pairs": len(case.pairs),
         "unit": known.get("unit"),
         "version": known.get("version"),

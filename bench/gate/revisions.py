@@ -1,9 +1,13 @@
 """Turns BASE and HEAD into commits that asv can build. Nothing is written into the user's repository."""
 
+import contextlib
+import copy
+import hashlib
 import os
+import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,19 +39,40 @@ class Source:
     base: Revision
     head: Revision
     work_tree: Path | None
+    changed: Sequence[Path] = ()
+    """The working tree's paths of the files that differ between the two."""
+
+
+@contextlib.contextmanager
+def outside_hooks() -> Iterator[None]:
+    """Git tells a hook which repository and index to use, and asv's checkouts would overwrite those."""
+    names = _git(Path(), "rev-parse", "--local-env-vars").split() if shutil.which("git") else []
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ and "_CONFIG" not in name}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def resolve(project: Project, base: str | None, head: str | None, outputs: Sequence[Path]) -> Source:
     """No `head` is the working tree, or the first branch if there is none. No `base` is the head again."""
-    tree = (project.folder / str(project.conf.repo)).resolve()
-    if (tree / ".git").exists():
+    url, around = str(project.conf.repo), [project.folder, *project.folder.parents]
+    if ((tree := (project.folder / url).resolve()) / ".git").exists():
         return _in_work_tree(project, tree, base, head, outputs)
+    # A project often names itself by its address. Suites that are kept apart from their project do too.
+    here = next((folder for folder in around if (folder / ".git").exists()), None)
+    if here and _address(url) in map(_address, _git(here, "remote", "--verbose").split()):
+        return _in_work_tree(project, here, base, head, outputs)
+    conf = copy.copy(project.conf)
+    conf.project = str(project.store / f"remote-{hashlib.sha256(url.encode()).hexdigest()[:8]}")
     try:
-        repo = get_repo(project.conf)
+        repo = get_repo(conf)
         repo.pull()
     except (UserError, ProcessError, OSError) as error:
         cause = getattr(error, "stderr", None) or error
-        raise CannotRun(f"Cannot open the repository {project.conf.repo}: {cause}") from None
+        raise CannotRun(f"Cannot open the repository {url}: {cause}") from None
+    if here and repo.dvcs == "git" and _share_history(here, Path(repo._path)):
+        return _in_work_tree(project, here, base, head, outputs)
 
     def revision(name: str) -> Revision:
         try:
@@ -58,6 +83,18 @@ def resolve(project: Project, base: str | None, head: str | None, outputs: Seque
 
     newer = revision(head or repo.get_branch_name(project.conf.branches[0]))
     return Source(repo, revision(base) if base is not None else newer, newer, None)
+
+
+def _address(url: str) -> str:
+    """The same for each way to write it."""
+    return re.sub(r"^\w+://|\w+@|(\.git)?/*$", "", url).replace(":", "/").lower()
+
+
+def _share_history(one: Path, other: Path) -> bool:
+    """As a fork and its origin do."""
+    return not set(_git(one, "rev-list", "--all").split()).isdisjoint(
+        _git(other, "rev-list", "--all").split()
+    )
 
 
 def _in_work_tree(
@@ -77,7 +114,8 @@ def _in_work_tree(
     older = older or newer
     for side, each in (("base", older), ("head", newer)):
         _git(mirror, "update-ref", f"refs/heads/truestep-gate-{side}", each.commit)
-    return Source(Git(str(mirror), str(mirror)), older, newer, tree)
+    changed = _git(mirror, "diff-tree", "-r", "-z", "--name-only", older.commit, newer.commit).split("\0")
+    return Source(Git(str(mirror), str(mirror)), older, newer, tree, [tree / x for x in changed if x])
 
 
 def _revision(tree: Path, name: str) -> Revision:
@@ -107,6 +145,9 @@ def _snapshot(tree: Path, mirror: Path, parent: Revision, left_out: Sequence[Pat
     _git(tree, "add", "--update", **variables)
     new = _git(tree, "ls-files", "-z", "--others", "--exclude-standard", "--", ".", *excluded, **variables)
     _git(tree, "update-index", "--add", "-z", "--stdin", given=new, **variables)
+    dirty = _git(tree, "diff-files", "--raw", "--ignore-submodules=untracked", **variables).splitlines()
+    if submodules := [line.partition("\t")[2] for line in dirty if line.startswith(":160000")]:
+        raise CannotRun(f"The submodule {submodules[0]} has uncommitted changes. Commit them there first.")
     files = _git(tree, "write-tree", **variables)
     if files == _git(tree, "rev-parse", f"{parent.commit}^{{tree}}"):
         return parent

@@ -1,7 +1,6 @@
 """Spends the budget. A round starts a fresh interpreter for each side, and gives each open case one pair."""
 
 import contextlib
-import filecmp
 import math
 import random
 import shutil
@@ -14,7 +13,8 @@ from truestep.bench.gate import decision, pairs
 from truestep.bench.gate.builds import SIDES, Build, Side
 from truestep.bench.gate.cases import Case
 from truestep.bench.gate.config import Project
-from truestep.bench.gate.link import Child, Failed, Worker
+from truestep.bench.gate.link import Child, Clash, Failed, Skipped, Worker
+from truestep.bench.gate.revisions import Source
 from truestep.verify.errors import CannotRun
 from truestep.verify.progress import Progress
 
@@ -35,8 +35,8 @@ def logs(case: Case) -> list[float] | None:
 
 
 class Rounds:
-    def __init__(self, project: Project, builds: Mapping[Side, Build], tree: Path | None) -> None:
-        self._project, self._builds, self._tree = project, builds, tree
+    def __init__(self, project: Project, builds: Mapping[Side, Build], source: Source) -> None:
+        self._project, self._builds, self._source = project, builds, source
         self._imports_first = project.conf.launch_method != "spawn"
         self._lot = random.Random()
         self._caches: dict[tuple[Side, str], Path] = {}
@@ -45,7 +45,7 @@ class Rounds:
 
     def run(self, cases: Sequence[Case], budget: float, progress: Progress) -> bool:
         """Fills in the cases, and says whether all were settled. A pair that has begun is finished."""
-        end = time.monotonic() + budget
+        self._end = time.monotonic() + budget
 
         def is_open(case: Case) -> bool:
             found = logs(case) if case.measurable else None
@@ -59,13 +59,13 @@ class Rounds:
                 with self._workers([]) as workers:
                     for case in only_head:
                         self._try_alone(case, workers["head"])
-            while (left := list(filter(is_open, cases))) and time.monotonic() < end:
+            while (left := list(filter(is_open, cases))) and time.monotonic() < self._end:
                 seconds = min(max(budget / _ROUNDS / len(left), _PAIR_SECONDS[0]), _PAIR_SECONDS[1])
                 for key in [key for key in self._caches if key[1] not in self._costly]:
                     shutil.rmtree(self._caches.pop(key), ignore_errors=True)
                 with self._workers(names) as workers:
                     for case in self._lot.sample(left, len(left)):
-                        if time.monotonic() > end:
+                        if time.monotonic() > self._end:
                             break
                         progress(case.name, len(cases) - len(left), len(cases))
                         self._pair(case, workers, seconds)
@@ -90,6 +90,7 @@ class Rounds:
             yield workers
 
     def _pair(self, case: Case, workers: Mapping[Side, Worker], seconds: float) -> None:
+        began = time.monotonic()
         try:
             with contextlib.ExitStack() as stack:
                 folders = {side: stack.enter_context(self._folder(case, x)) for side, x in workers.items()}
@@ -102,27 +103,26 @@ class Rounds:
                     self._refuse_shared_code(child.ask()["files"])
             case.pairs.append(pair)
         except Failed as failure:
-            case.failures[failure.side] = failure
-            self._try_alone(case, workers["head" if failure.side == "base" else "base"])
-            if list(case.failures) == [failure.side] and not case.pairs:
-                self._blame_the_company(case, workers[failure.side])
+            self._find_culprit(case, workers, failure)
+            self._end += time.monotonic() - began  # A hang does not take the other cases' budget.
 
-    def _blame_the_company(self, case: Case, worker: Worker) -> None:
-        """Two processes may want one port, lock or file. The one that loses is not at fault."""
-        failure = case.failures.pop(worker.side)
-        if str(failure).startswith("hangs"):
-            case.failures[worker.side] = failure  # A second wait would take the other cases' budget.
-            return
-        self._try_alone(case, worker)
-        if not case.failures:
-            what = f"{failure} beside the other side's process, but not alone"
-            case.failures = {side: Failed(side, what) for side in SIDES}
+    def _find_culprit(self, case: Case, workers: Mapping[Side, Worker], failure: Failed) -> None:
+        """Each side runs alone, for as long as it had to in the pair."""
+        for worker in workers.values():
+            self._try_alone(case, worker, _PAIR_SECONDS[1] if worker.side == failure.side else 0)
+        if isinstance(failure, Skipped):
+            case.failures.setdefault(failure.side, failure)
+        elif not case.failures:
+            what = f"{failure}, but only while the other side runs it too, or only now and then"
+            case.failures[failure.side] = Clash(failure.side, what)
 
-    def _try_alone(self, case: Case, worker: Worker) -> None:
+    def _try_alone(self, case: Case, worker: Worker, seconds: float = 0) -> None:
         try:
             with self._folder(case, worker) as folder, self._child(case, worker, folder) as child:
-                child.reply()
+                timed, end = "warm_up" in child.reply(), time.monotonic() + seconds
                 pairs.turn(child, 1, None)
+                while timed and time.monotonic() < end:
+                    pairs.turn(child, 1, None)
                 child.ask()
         except Failed as failure:
             case.failures[worker.side] = failure
@@ -130,7 +130,8 @@ class Rounds:
     def _child(self, case: Case, worker: Worker, folder: Path) -> contextlib.AbstractContextManager[Child]:
         entry = case.entries[worker.side]
         seconds = float(entry.benchmark.get("timeout") or self._project.conf.default_benchmark_timeout)
-        return worker.child(seconds, folder, task="measure", name=entry.benchmark["name"], index=entry.index)
+        order = {"name": entry.benchmark["name"], "index": entry.index, "tell_files": not case.pairs}
+        return worker.child(seconds, folder, task="measure", **order)
 
     @contextlib.contextmanager
     def _folder(self, case: Case, worker: Worker) -> Iterator[Path]:
@@ -154,14 +155,15 @@ class Rounds:
     def _refuse_shared_code(self, files: Sequence[str]) -> None:
         """Benchmarks that reach into the working tree would time the same code twice, and pass."""
         new, self._seen_files = set(files) - self._seen_files, self._seen_files | set(files)
+        tree, suite = self._source.work_tree, self._project.suite
         for path in (Path(name).resolve() for name in sorted(new)):
-            if (
-                self._tree
-                and path.is_relative_to(self._tree)
-                and not path.is_relative_to(self._project.suite)
-            ):
-                one, other = (self._builds[side].checkout / path.relative_to(self._tree) for side in SIDES)
-                if one.is_file() and other.is_file() and not filecmp.cmp(one, other, shallow=False):
+            if tree and path.is_relative_to(tree) and not path.is_relative_to(suite):
+                package = path
+                while package.parent != tree and (package.parent / "__init__.py").exists():
+                    package = package.parent
+                if any(
+                    x.is_relative_to(package) and not x.is_relative_to(suite) for x in self._source.changed
+                ):
                     raise CannotRun(
                         f"The benchmarks import {path} from the working tree, and not from a build, so both "
                         "sides would run the same code. Leave sys.path alone, and have asv install it."

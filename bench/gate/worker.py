@@ -187,8 +187,9 @@ def measure(line: Line, suite: str, order: Any) -> None:
         line.say(skipped=True)
         return
     benchmark.do_teardown()
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    line.say(files=[x for x in files if isinstance(x, str) and "-packages" not in x])
+    modules = list(sys.modules.values()) if order["tell_files"] else []
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+    line.say(files=[x for x in files if isinstance(x, str)])
 
 
 def _forks_safely(suite: str, names: list[str]) -> bool:

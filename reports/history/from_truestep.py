@@ -57,7 +57,7 @@ def _gate_side(data: Mapping[str, Any], side: str) -> tuple[Run, list[Result]]:
         hardware(machine.get("cpu"), machine.get("num_cpu"), machine.get("gpu")),
         str(data["environment"]),
         str(revision["commit"]),
-        number(revision["date"]) / 1000,
+        measured,  # And not the commit's date, which is often earlier for the head than for the base.
         str(revision["subject"]),
     )
     results = []

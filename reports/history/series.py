@@ -14,7 +14,7 @@ from truestep.reports.history import shifts
 from truestep.reports.history.table import SERIES
 
 RETIRED = pd.Timedelta(days=90)
-"""An environment that its machine has gone on without for so long is no longer in use."""
+"""A series that its machine has gone on without for so long is no longer run."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Series:
     jump: float | None
     """The last result over the last level, if it stands out."""
     current: bool
-    """Whether it is in the latest run of an environment that is still in use."""
+    """Whether it is still run."""
 
     @property
     def latest(self) -> Any:
@@ -79,10 +79,8 @@ def label(row: Any) -> str:
 
 
 def split(table: pd.DataFrame) -> list[Series]:
-    keys = SERIES[1:-1]
-    ends = table.groupby(keys, observed=True)["date"].max().to_dict()
-    latest_of = table.groupby("machine", observed=True)["date"].max().to_dict()
-    names = _names(list(ends))
+    ends = table.groupby("machine", observed=True)["date"].max().to_dict()
+    names = _names(list(table.groupby(SERIES[1:-1], observed=True).indices))
     found = []
     for number, (key, rows) in enumerate(table.groupby(SERIES, observed=True)):
         benchmark, *_, unit = map(str, key)
@@ -98,9 +96,7 @@ def split(table: pd.DataFrame) -> list[Series]:
                 if usable[-1] == len(rows) - 1 and shifts.stands_out(values[-1], own[-1]):
                     jump = values[-1] / own[-1].value
         edits = [int(positions[0]) for positions in versions[1:]]
-        # A run of another kind, such as `verify` after `bench`, does not outdate one of truestep's own.
-        current = place[0] == "truestep" or not rows["date"].iloc[-1] < ends[place]
-        current &= not ends[place] < latest_of[place[1]] - RETIRED
+        current = not rows["date"].iloc[-1] < ends[place[1]] - RETIRED
         found.append(Series(number, benchmark, names[place], unit, rows, levels, moved, edits, jump, current))
     return found
 

@@ -40,7 +40,9 @@ class Reading:
 
 def read(paths: Sequence[Path], progress: Progress = silent) -> Reading:
     skipped: list[tuple[str, str]] = []
-    found = list({path.resolve(): path for given in paths for path in _files(given, skipped)}.values())
+    found = list(
+        {os.path.realpath(path): path for given in paths for path in _files(given, skipped)}.values()
+    )
     columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
     units, files = functools.cache(_units), 0
     shared: dict[str, str] = {}  # One copy of each text, however many files repeat it.

@@ -20,6 +20,7 @@ FORMAT = 1
 _SECONDS_A_CASE, _LEAST_SECONDS = 15, 180
 
 
+@revisions.outside_hooks()
 def execute(options: Namespace) -> Verdict:
     if options.calibrate and options.head is not None:
         raise CannotRun("--calibrate compares a revision with itself. Give one, or none.")
@@ -49,7 +50,7 @@ def execute(options: Namespace) -> Verdict:
                     result["check"] = builds.check(made["head"], project.check)
                 if result["check"]["verdict"] == "fault":
                     found = []
-            result |= _measure(options, Rounds(project, made, source.work_tree), found)
+            result |= _measure(options, Rounds(project, made, source), found)
     finally:
         signal.signal(signal.SIGTERM, before)
 
@@ -58,7 +59,9 @@ def execute(options: Namespace) -> Verdict:
         result["verdict"] = "fault"
     try:
         if found and not options.calibrate and not result["interrupted"]:
-            result["notes"] += _store(made, found, out / "asv", project.folder / project.conf.results_dir)
+            history = project.folder / project.conf.results_dir
+            result["notes"] += _store(made, found, out / "asv", history, whole=not wanted)
+        result["notes"] += ["The run was interrupted."] * result["interrupted"]
         files.write(as_json, json.dumps(result, indent=1, allow_nan=False) + "\n")
         files.write(as_markdown, gate.markdown(result))
     finally:
@@ -70,7 +73,11 @@ def execute(options: Namespace) -> Verdict:
 
 
 def _heading(source: revisions.Source, environments: Sequence[Any]) -> dict[str, Any]:
-    notes = []
+    notes = ["The base and the head are the same commit."] * (source.base.commit == source.head.commit)
+    if source.work_tree is None:
+        notes.append(
+            'The revisions are those of the "repo" in the configuration, and not of a checkout here.'
+        )
     if others := ", ".join(env.name for env in environments[1:]):
         notes.append(f"Only {environments[0].name} was measured. --environment chooses another: {others}.")
     return {
@@ -103,12 +110,18 @@ def _measure(options: Namespace, rounds: Rounds, found: Sequence[cases.Case]) ->
 
 
 def _store(
-    made: Mapping[builds.Side, builds.Build], found: Sequence[cases.Case], out: Path, history: Path
+    made: Mapping[builds.Side, builds.Build],
+    found: Sequence[cases.Case],
+    out: Path,
+    history: Path,
+    *,
+    whole: bool,
 ) -> list[str]:
-    """All goes into `out`. The project's own results get the files that they lack, and none is replaced."""
+    """All goes into `out`. The project's own results get the files that they lack, and none is replaced.
+    A part of the suite stays out of them, or asv would take its commits for done."""
     kept = []
     for path, contents, lasting in asv_results.files(made, found):
-        targets = {(out / path).resolve(), *[(history / path).resolve()] * lasting}
+        targets = {(out / path).resolve(), *[(history / path).resolve()] * (lasting and whole)}
         for target in targets:
             if target.exists() and target == (history / path).resolve():
                 kept += [path.name] * (path.name not in ("benchmarks.json", "machine.json"))

@@ -85,6 +85,6 @@ def environments(tmp_path_factory):
 
 @pytest.fixture
 def toy(tmp_path, environments, monkeypatch, capsys):
-    made = Toy(tmp_path / "my project", environments, capsys)
+    made = Toy(tmp_path / "my-packages project", environments, capsys)
     monkeypatch.chdir(made.root)
     return made

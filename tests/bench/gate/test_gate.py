@@ -1,3 +1,4 @@
+import shutil
 import signal
 import subprocess
 import sys
@@ -145,12 +146,15 @@ def test_a_head_that_is_faster_but_wrong_is_red(toy):
         toy.write(package=f"COST = 0.01; SAYS = 'off by one'; STATUS = {checked}")
         assert toy.gate("HEAD") == status
         assert ("off by one" in toy.printed + toy.error) == bool(checked)
+    absent = toy.config.replace('"repo"', '"truestep": {"check": ["-m", "absent"]}, "repo"')
+    toy.write({"asv.conf.json": absent})
+    assert toy.gate("HEAD") == 2
 
 
 def test_a_budget_that_settles_nothing_is_undecided(toy):
     toy.commit(package="COST = 0.01", suite=ONE)
     assert toy.gate("HEAD", "--budget", "0.001") == 3
-    assert "the budget ended" in toy.printed
+    assert "measuring ended" in toy.printed
 
 
 def test_cuda_is_timed_by_the_devices_events(toy):
@@ -206,7 +210,8 @@ def test_calibration_counts_runs_of_identical_code(toy):
         (["HEAD", "--bench", "time_other"], {}, "No benchmark matches 'time_other'"),
         (["HEAD", "--threshold", "typo=9"], {}, "No benchmark matches 'typo'"),
         (["HEAD", "--threshold", "nan"], {}, "no percentage above 0"),
-        (["HEAD", "--bench", "("], {}, "no regular expression"),
+        (["HEAD", "--bench", "("], {}, "No benchmark matches"),
+        (["HEAD"], {"asv.conf.json": '{"version": 1, "repo": ".", "env_dir": null}'}, '"env_dir" must be'),
         (["HEAD", "--config", "gone.json"], {}, "Cannot read gone.json"),
         (["HEAD", "--environment", "nonsense"], {}, "cannot make the environment nonsense"),
         (["HEAD"], {"asv.conf.json": '{"version": 1,\n"repo": }'}, "Cannot read asv.conf.json: <string>:2"),
@@ -237,6 +242,44 @@ def test_benchmarks_that_import_the_working_tree_are_refused(toy):
     toy.write({"benchmarks/b.py": reach}, package="COST = 0.02")
     assert toy.gate("HEAD") == 2
     assert "both sides would run the same code" in toy.error
+
+
+def test_in_a_git_hook_the_repository_is_left_alone(toy, monkeypatch):
+    for cost in (0.01, 0.02):
+        toy.commit(package=f"COST = {cost}", suite=ONE)
+    monkeypatch.setenv("GIT_DIR", str(toy.root / ".git"))
+    monkeypatch.setenv("GIT_INDEX_FILE", str(toy.root / ".git/index"))
+    before = files_of(toy.root)
+    assert toy.gate("HEAD~1", "--bench", "time_it") == 1
+    assert files_of(toy.root) == before
+
+
+def test_a_project_that_names_itself_by_its_address_has_its_working_tree_judged(toy):
+    toy.commit(package="COST = 0.01", suite=ONE)
+    toy.git("clone", "--bare", ".", "../origin.git")
+    remote = f'"dvcs": "git", "repo": "{(toy.root.parent / "origin.git").as_uri()}"'
+    toy.write({"asv.conf.json": toy.config.replace('"repo": "."', remote)}, package="COST = 0.02")
+    assert toy.gate("main") == 1
+    shutil.rmtree(toy.root / ".git")  # Now it is a suite that is kept apart.
+    assert toy.gate("main") == 0
+    assert "are the same commit" in toy.printed
+
+
+def test_the_loser_of_a_race_between_the_sides_is_not_blamed(toy, tmp_path):
+    suite = f"""
+import fcntl
+def setup():
+    global HELD
+    HELD = open({str(tmp_path / "lock")!r}, "w")
+    fcntl.flock(HELD, fcntl.LOCK_EX | fcntl.LOCK_NB)
+def teardown(): HELD.close()
+def track_a(): return 1
+def track_b(): return 1
+def track_c(): return 1
+"""
+    toy.commit(package="", suite=suite)
+    assert toy.gate("HEAD") == 3
+    assert all("only while the other side runs" in case["reason"] for case in toy.cases.values())
 
 
 def test_a_shallow_clone_works_if_it_has_the_base(toy, monkeypatch):

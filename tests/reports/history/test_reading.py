@@ -125,6 +125,14 @@ def test_nothing_to_read_exits_2_and_keeps_the_last_report(history, capsys):
     assert (history.out / "summary.md").read_text() == before
 
 
+def test_a_red_gate_is_a_problem_even_if_its_head_is_the_older_commit(history):
+    found = json.loads((STORED / "gate-1.json").read_text())
+    found["head"]["date"] = found["base"]["date"] - 10**12
+    history.write("gate.json", json.dumps(found))
+    (history.folder / "loop.json").symlink_to("loop.json")
+    assert "slower: 2×" in history.report()
+
+
 def test_a_file_that_is_named_twice_counts_once(history):
     assert len(truestep.read_results(history.add(1, {"time_x": [[1]]}), history.folder)) == 1
 

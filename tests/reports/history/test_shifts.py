@@ -68,3 +68,9 @@ def test_nothing_is_compared_across_machines_environments_or_versions(later, his
         history.add(number, {"time_x": [[1], [], "first"]})
         history.add(10 + number, **{"results": {"time_x": [[2], [], "first"]}} | later)
     assert history.report().startswith("# Nothing fails, and no lasting rise was found")
+
+
+def test_a_run_of_part_of_the_suite_hides_no_failure(history):
+    history.series({"time_a": [1] * 4, "time_b": [1, 1, None, None]})
+    history.add(4, {"time_a": [[1]]})
+    assert "fails since 00020002" in history.report()
