@@ -22,7 +22,7 @@ LEAST_PAIRS = 3
 TRIM = 0.15
 
 # As shares of the threshold:
-SHOWN = 1 / 3
+SHOWN = 0.1
 """A slowdown is shown to be more than this. Two builds of one source can differ a little in every pair."""
 ABOUT = 0.8
 """Its estimate is at least this, so that one well under the threshold is measured on until it passes."""

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from truestep.bench.gate.builds import SIDES, Side
 from truestep.bench.gate.link import Child, Failed, Skipped
 
-TURN = 0.004
+TURN = 0.002
 """Seconds. A machine's speed drifts less within so short a time."""
 WARM_UP = 0.02
 _ALONE = 0.01

@@ -194,9 +194,12 @@ def measure(line: Line, suite: str, order: Any) -> None:
 
 def _forks_safely(suite: str, names: list[str]) -> bool:
     """Imports the benchmarks. A child would hang on threads that they start, such as OpenMP's or CUDA's."""
+    gc.disable()  # Collecting is a good part of a large import's time, and would touch every page in a child.
     for name in names:
         with contextlib.suppress(Exception):
             _asv("discovery").get_benchmark_from_name(suite, name)
+    gc.freeze()
+    gc.enable()
     if not (pid := os.fork()):  # A library that can be forked, such as OpenBLAS, stops its threads now.
         os._exit(0)
     os.waitpid(pid, 0)

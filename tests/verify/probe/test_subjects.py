@@ -229,3 +229,9 @@ def test_a_reproducer_passes_when_the_mend_removes_the_state(examine, write, sta
     assert status_of(found.script) == 1
     write(descent(more=", foreach=False"))
     assert status_of(found.script) == 0
+
+
+@pytest.mark.parametrize(("default", "kind"), [("None", "trait"), ("0.1", "fault")])
+def test_an_unused_lr_is_a_trait_only_if_it_defaults_to_none(default, kind, examine, write):
+    code = descent("p.sub_(0.1 * p.grad)").replace("lr=0.1", f"lr={default}")
+    assert [x.kind for x in examine(f"{write(code)}:Descent", "options").findings] == [kind]

@@ -124,6 +124,8 @@ class Effect(Relation):
         assert case.under_test
         name, ran = case.under_test[0], self.lab.run(self.base)
         cls = ran.optimizer.__class__ if isinstance(ran, Ran) else object
+        if name == "lr" and self.lab.signature.defaults.get(name, 0) is None:
+            return Meaning("trait", "it needs no lr, and ignores one that is given", general=False)
         if self._acts_on_gradients(case):
             summary = f"the option {name} acts only on what a step leaves in .grad, for the next to add to"
             return Meaning("trait", summary, general=False)
