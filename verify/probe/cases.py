@@ -77,15 +77,16 @@ class Cases:
         return self.weight > 2 or self.lab.driver.needs not in ("gradients", "sparse")
 
     def thinned(self, cases: Iterable[Case]) -> Iterator[Case]:
-        """The first on each path, and one in `weight` of the rest. Triton's interpreter is slow too, so
-        it gets every kind of tensor and each option, but few mixtures."""
+        """The first on each path, the brief and plain ones, and one in `weight` of the rest. Triton's
+        interpreter is slow too, so it gets every kind of tensor and each option, but few mixtures."""
         lot = random.Random(0)
         for i, case in enumerate(cases):
             slow = len(case.options) > 1 and not self.thorough and self.lab.interprets(case)
-            if (
-                i < len(self.paths)
-                or lot.random() * self._sample * self.weight * (INTERPRETED if slow else 1) < 1
-            ):
+            drawn = i < len(self.paths) or (
+                lot.random() * self._sample * self.weight * (INTERPRETED if slow else 1) < 1
+            )
+            brief = case.steps <= 3 and len(case.shapes) <= 4 and not (case.options or case.path)
+            if drawn or (brief and self._sample == 1):
                 yield case
 
     def accepts(self, options: Options) -> bool:

@@ -235,3 +235,9 @@ def test_a_reproducer_passes_when_the_mend_removes_the_state(examine, write, sta
 def test_an_unused_lr_is_a_trait_only_if_it_defaults_to_none(default, kind, examine, write):
     code = descent("p.sub_(0.1 * p.grad)").replace("lr=0.1", f"lr={default}")
     assert [x.kind for x in examine(f"{write(code)}:Descent", "options").findings] == [kind]
+
+
+def test_a_class_with_slow_steps_still_gets_each_plain_layout(examine, write):
+    code = descent("[p + 1 for _ in range(500)]; p.view(-1).sub_(0.1 * p.grad.flatten())")
+    subject = examine(f"{write(code)}:Descent", "layout")
+    assert [x.property for x in subject.findings if x.kind == "fault"] == ["runs"]

@@ -40,7 +40,7 @@ class Runs(Relation):
                 f"One case in {sample} was tried. `truestep verify` without --quick tries all",
             )
         if (weight := self.all.weight) > 1:
-            summary = f"Its steps are slow, so only one case in {weight} is tried. --thorough tries all"
+            summary = f"Its steps are slow, so about one case in {weight} is tried. --thorough tries all"
             yield Finding("untested", self.name, summary, cause="thinned")
         if delay := self.lab.driver.delay:
             yield self.trait(f"Little or nothing moves at first, so every run takes {delay} more steps")
