@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import asv
 import json5
 from asv.config import Config
+from asv.plugin_manager import plugin_manager
 from asv.util import UserError
 
 from truestep.verify.errors import CannotRun, did_you_mean
@@ -70,7 +70,7 @@ def load(given: Path | None, thresholds: Iterable[str]) -> Project:
     with contextlib.chdir(folder):
         for plugin in conf.plugins:
             try:
-                asv.plugin_manager.import_plugin(plugin)
+                plugin_manager.import_plugin(plugin)
             except ImportError as error:
                 raise CannotRun(f"Cannot load the plugin {plugin} that {path} names: {error}") from None
     return Project(folder, conf, parsed, check)

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -308,3 +309,13 @@ def test_no_worker_outlives_the_gate(toy, tmp_path, number):
     _, left = psutil.wait_procs(workers, timeout=3)
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in left)
     assert files_of(toy.root) == before
+
+
+def test_this_repositorys_configuration_loads_and_has_asv_record_the_gpu(python):
+    code = f"""
+import pathlib, asv.machine
+from truestep.bench.gate import config
+print(config.load(pathlib.Path({str(Path(__file__).parents[3] / "asv.conf.json")!r}), []).check[-2:])
+print(bool(asv.machine.Machine.load(_path="machine.json", machine="box").gpu))
+"""
+    assert python("-c", code).stdout.splitlines()[-2:] == ["['verify', '--quick']", "True"]
