@@ -34,6 +34,12 @@ def logs(case: Case) -> list[float] | None:
     return [0.0 if base == head else math.log(head / base) for base, head in values]
 
 
+def whose_turn(cases: Sequence[Case], spent: Mapping[str, float], budget: float) -> list[Case]:
+    """A slow case sits rounds out while it is far ahead in time, so that it cannot starve the quick ones."""
+    most = min(spent[case.name] for case in cases) + budget / len(cases) / 2
+    return [case for case in cases if spent[case.name] <= most]
+
+
 class Rounds:
     def __init__(self, project: Project, builds: Mapping[Side, Build], source: Source) -> None:
         self._project, self._builds, self._source = project, builds, source
@@ -52,6 +58,7 @@ class Rounds:
             return found is not None and not decision.settled(found, case.threshold, len(cases))
 
         names = sorted({case.entries["head"].benchmark["name"] for case in cases if case.measurable})
+        spent = {case.name: 0.0 for case in cases}
         self._caches.clear()
         with tempfile.TemporaryDirectory(prefix="gate") as scratch:
             self._scratch = Path(scratch)
@@ -64,11 +71,13 @@ class Rounds:
                 for key in [key for key in self._caches if key[1] not in self._costly]:
                     shutil.rmtree(self._caches.pop(key), ignore_errors=True)
                 with self._workers(names) as workers:
-                    for case in self._lot.sample(left, len(left)):
+                    for case in self._lot.sample(due := whose_turn(left, spent, budget), len(due)):
                         if time.monotonic() > self._end:
                             break
                         progress(case.name, len(cases) - len(left), len(cases))
+                        began = time.monotonic()
                         self._pair(case, workers, seconds)
+                        spent[case.name] += time.monotonic() - began
         return not left
 
     @contextlib.contextmanager

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from truestep.bench.gate import pairs
+from truestep.bench.gate import pairs, rounds
+from truestep.bench.gate.cases import Case
 
 
 class Child:
@@ -51,3 +52,10 @@ def test_waiting_behind_its_own_threads_counts():
 def test_a_benchmark_of_one_call_is_called_once():
     _, log = measure({}, {}, habits={"warm_up": 0, "most_calls": 1})
     assert sorted(log) == [("base", 1), ("head", 1)]
+
+
+def test_a_slow_case_waits_for_the_quick_ones():
+    quick, slow = (Case(name, 0.05, {}) for name in ("quick", "slow"))
+    assert rounds.whose_turn([quick, slow], {"quick": 1, "slow": 30}, 60) == [quick]
+    assert rounds.whose_turn([quick, slow], {"quick": 20, "slow": 30}, 60) == [quick, slow]
+    assert rounds.whose_turn([slow], {"quick": 1, "slow": 30}, 60) == [slow]
