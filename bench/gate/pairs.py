@@ -2,9 +2,10 @@
 
 import math
 import random
+import statistics
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
 from typing import TypeAlias
 
 from truestep.bench.gate.builds import SIDES, Side
@@ -27,6 +28,13 @@ class Reading:
 
 
 Pair: TypeAlias = Mapping[Side, Reading]
+
+
+def mean(pairs: Sequence[Pair]) -> Pair:
+    return {
+        side: Reading(*map(statistics.mean, zip(*(astuple(pair[side]) for pair in pairs), strict=True)))
+        for side in SIDES
+    }
 
 
 def turn(child: Child, calls: int, core: int | None) -> Mapping[str, float]:

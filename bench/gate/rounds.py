@@ -6,6 +6,7 @@ import random
 import shutil
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -18,9 +19,10 @@ from truestep.bench.gate.revisions import Source
 from truestep.verify.errors import CannotRun
 from truestep.verify.progress import Progress
 
-_ROUNDS = 30
-"""What the budget is cut into, while there is that much left to decide."""
+_ROUNDS = 50
+"""One turn of every case takes this share of the budget, apart from starting and warming up."""
 _PAIR_SECONDS = (0.1, 1.0)
+_MOST_FORKS = 8
 _CHEAP_CACHE = 2.0
 """Seconds. A quicker `setup_cache` runs again in every round: if it draws random data, one side might
 otherwise keep the easier lot."""
@@ -45,6 +47,7 @@ class Rounds:
         self._project, self._builds, self._source = project, builds, source
         self._imports_first = project.conf.launch_method != "spawn"
         self._lot = random.Random()
+        self._heap_offset = 0
         self._caches: dict[tuple[Side, str], Path] = {}
         self._costly: set[str] = set()
         self._seen_files: set[str] = set()
@@ -66,19 +69,34 @@ class Rounds:
                 with self._workers([]) as workers:
                     for case in only_head:
                         self._try_alone(case, workers["head"])
+            seconds = min(max(budget / _ROUNDS / max(len(cases), 1), _PAIR_SECONDS[0]), _PAIR_SECONDS[1])
             while (left := list(filter(is_open, cases))) and time.monotonic() < self._end:
-                seconds = min(max(budget / _ROUNDS / len(left), _PAIR_SECONDS[0]), _PAIR_SECONDS[1])
                 for key in [key for key in self._caches if key[1] not in self._costly]:
                     shutil.rmtree(self._caches.pop(key), ignore_errors=True)
+                due, began = whose_turn(left, spent, budget), time.monotonic()
+                forks: dict[str, list[pairs.Pair]] = defaultdict(list)
                 with self._workers(names) as workers:
-                    for case in self._lot.sample(due := whose_turn(left, spent, budget), len(due)):
-                        if time.monotonic() > self._end:
-                            break
+                    for case in self._turns(due, time.monotonic() - began):
                         progress(case.name, len(cases) - len(left), len(cases))
-                        began = time.monotonic()
-                        self._pair(case, workers, seconds)
+                        began, earlier = time.monotonic(), forks[case.name]
+                        if pair := self._pair(case, workers, seconds):
+                            # Forks of one interpreter are alike, so together they are one piece of evidence.
+                            case.pairs[len(case.pairs) - bool(earlier) :] = [pairs.mean([*earlier, pair])]
+                            earlier.append(pair)
                         spent[case.name] += time.monotonic() - began
         return not left
+
+    def _turns(self, cases: Sequence[Case], startup: float) -> Iterator[Case]:
+        """Each case once, and again until measuring has taken as long as the interpreters took to start."""
+        enough = time.monotonic() + startup
+        for _ in range(_MOST_FORKS):
+            for case in self._lot.sample(cases, len(cases)):
+                if time.monotonic() > self._end:
+                    return
+                if case.measurable:
+                    yield case
+            if time.monotonic() > enough:
+                return
 
     @contextlib.contextmanager
     def _workers(self, names: Sequence[str]) -> Iterator[dict[Side, Worker]]:
@@ -98,8 +116,8 @@ class Rounds:
         with self._workers([]) as workers:
             yield workers
 
-    def _pair(self, case: Case, workers: Mapping[Side, Worker], seconds: float) -> None:
-        began = time.monotonic()
+    def _pair(self, case: Case, workers: Mapping[Side, Worker], seconds: float) -> pairs.Pair | None:
+        began, self._heap_offset = time.monotonic(), self._lot.randrange(0, 4096, 16)
         try:
             with contextlib.ExitStack() as stack:
                 folders = {side: stack.enter_context(self._folder(case, x)) for side, x in workers.items()}
@@ -110,10 +128,11 @@ class Rounds:
                 pair = pairs.measure(children, seconds, self._lot)
                 for child in children.values():
                     self._refuse_shared_code(child.ask()["files"])
-            case.pairs.append(pair)
+            return pair
         except Failed as failure:
             self._find_culprit(case, workers, failure)
             self._end += time.monotonic() - began  # A hang does not take the other cases' budget.
+            return None
 
     def _find_culprit(self, case: Case, workers: Mapping[Side, Worker], failure: Failed) -> None:
         """Each side runs alone, for as long as it had to in the pair."""
@@ -140,7 +159,7 @@ class Rounds:
         entry = case.entries[worker.side]
         seconds = float(entry.benchmark.get("timeout") or self._project.conf.default_benchmark_timeout)
         order = {"name": entry.benchmark["name"], "index": entry.index, "tell_files": not case.pairs}
-        return worker.child(seconds, folder, task="measure", **order)
+        return worker.child(seconds, folder, task="measure", offset=self._heap_offset, **order)
 
     @contextlib.contextmanager
     def _folder(self, case: Case, worker: Worker) -> Iterator[Path]:

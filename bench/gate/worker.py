@@ -7,6 +7,7 @@ over a socket, and end when it closes.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import itertools
@@ -127,6 +128,30 @@ def _move_to(core: int | None) -> None:
         os.sched_setaffinity(0, allowed)
 
 
+def _level_heap(offset: int) -> None:
+    """Makes glibc's next block start `offset` bytes into a page, with no gap left before it.
+
+    How a buffer happens to be aligned can change a time by a quarter, and depends on the gaps that imports
+    left. So both sides get one random offset, which favours neither and cancels in their ratio.
+    """
+
+    class Info(ctypes.Structure):
+        _fields_ = (("unused", ctypes.c_size_t * 9), ("top_size", ctypes.c_size_t))
+
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallinfo2"):
+        return
+    libc.mallinfo2.restype = Info
+    libc.sbrk.restype = libc.malloc.restype = ctypes.c_size_t
+    libc.sbrk.argtypes = libc.malloc.argtypes = (ctypes.c_size_t,)
+    top = libc.sbrk(0) - libc.mallinfo2().top_size
+    for size in (*(1 << power for power in range(16, 10, -1)), *range(1032, 8, -16)):
+        for _ in range(10_000):  # Bounded, since another allocator may have replaced malloc.
+            if libc.malloc(size) >= top:
+                break
+    libc.malloc((offset - libc.malloc(4088)) % 4096 + 4088)
+
+
 def _asv(name: str) -> Any:
     return importlib.import_module(f"asv_runner.{name}")
 
@@ -171,6 +196,8 @@ def measure(line: Line, suite: str, order: Any) -> None:
         cached = pickle.loads(Path("cache.pickle").read_bytes())
         if cached is not None:
             getattr(benchmark, "set_cache", benchmark.insert_param)(cached)
+    if benchmark.type == "time":
+        _level_heap(order["offset"])
     try:
         if benchmark.do_setup():
             raise _asv("benchmarks.mark").SkipNotImplemented

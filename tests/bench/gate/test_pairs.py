@@ -1,8 +1,10 @@
+import ctypes
+import json
 import random
 
 import pytest
 
-from truestep.bench.gate import pairs, rounds
+from truestep.bench.gate import link, pairs, rounds
 from truestep.bench.gate.cases import Case
 
 
@@ -59,3 +61,23 @@ def test_a_slow_case_waits_for_the_quick_ones():
     assert rounds.whose_turn([quick, slow], {"quick": 1, "slow": 30}, 60) == [quick]
     assert rounds.whose_turn([quick, slow], {"quick": 20, "slow": 30}, 60) == [quick, slow]
     assert rounds.whose_turn([slow], {"quick": 1, "slow": 30}, 60) == [slow]
+
+
+HEAP = """
+import ctypes, random, runpy, sys
+libc = ctypes.CDLL(None)
+libc.malloc.restype, libc.free.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
+level, lot = runpy.run_path(sys.argv[1])["_level_heap"], random.Random(sys.argv[2])
+for block in [libc.malloc(lot.randrange(24, 50_000)) for _ in range(200)][::2]:
+    libc.free(block)
+level(int(sys.argv[3]))
+print([libc.malloc(size) % 4096 for size in (20_000, 700, 3000)])
+"""
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+def test_buffers_are_aligned_by_the_offset_and_not_by_the_gaps_in_the_heap(python):
+    def places(gaps, offset):
+        return json.loads(python("-c", HEAP, link._SCRIPT, gaps, offset).stdout)
+
+    assert places("these", 48) == places("those", 48) == [(x + 48) % 4096 for x in places("these", 0)]
