@@ -140,6 +140,9 @@ class Bounded:
     def __neg__(self) -> Bounded:
         return Bounded(-self.value, self.error, self.precision, unrounded=self._unrounded)
 
+    def __abs__(self) -> Bounded:
+        return Bounded(np.abs(self.value), self.error, self.precision, floor=0.0, unrounded=self._unrounded)
+
     @np.errstate(all="ignore")
     def __add__(self, other: Operand) -> Bounded:
         a, b = _together(self, other)
@@ -197,6 +200,10 @@ class Bounded:
         unrounded = np.maximum(a._unrounded - gap_a, b._unrounded - gap_b)
         return Bounded(value, error, a.precision, floor=max(a._floor, b._floor), unrounded=unrounded)
 
+    def minimum(self, other: Operand) -> Bounded:
+        """The smaller of each pair."""
+        return -(-self).maximum(-other)
+
     @np.errstate(all="ignore")
     def stored(self) -> Bounded:
         """The same value, with the bound that holds once it is rounded to nearest in the storage type."""
@@ -236,11 +243,29 @@ def filled(shape: tuple[int, ...], value: float, precision: Precision) -> Bounde
     return Bounded(np.full(shape, staged), np.full(shape, error), precision)
 
 
+def spread(number: Bounded, shape: tuple[int, ...], precision: Precision) -> Bounded:
+    """One number in every element, in the compute type. Unlike `filled`, it is not yet rounded to storage."""
+    sent = number if number.precision == precision else _sent(number, precision)
+    return Bounded(
+        np.full(shape, sent.value),
+        np.full(shape, sent.error),
+        precision,
+        unrounded=np.full(shape, number._unrounded if number.precision else number.error),
+    )
+
+
 @np.errstate(all="ignore")
-def power(base: float, exponent: int) -> Bounded:
+def power(base: Operand, exponent: Operand) -> Bounded:
     """`base ** exponent` on the host. The subject's `pow` and this one are each good to one ulp."""
-    value = np.float64(base) ** exponent
-    return Bounded(value, _or_infinite(4 * _OWN_UNIT * np.abs(value) + _OWN_UNDERFLOW))
+    base, exponent = _lift(base), _lift(exponent)
+    value = base.value**exponent.value
+    error = 4 * _OWN_UNIT * np.abs(value) + _OWN_UNDERFLOW
+    if base.error or exponent.error:
+        # The operands' errors move the result's logarithm, exponent * log(base), by `drift` at most.
+        log = Bounded(np.log(base.value), -np.log1p(-base.error / base.value))
+        _, drift = _times(exponent.value, exponent.error, log)
+        error = error + np.expm1(drift) * (np.abs(value) + error)
+    return Bounded(value, _or_infinite(error))
 
 
 @np.errstate(all="ignore")
@@ -318,6 +343,31 @@ def either(first: Bounded, *others: Bounded) -> Bounded:
         unrounded = np.maximum(unrounded, other._unrounded + gap)
         floor = min(floor, other._floor)
     return Bounded(first.value, _or_infinite(error), first.precision, floor=floor, unrounded=unrounded)
+
+
+@np.errstate(all="ignore")
+def by_sign(argument: Bounded, *, negative: Bounded, zero: Bounded, positive: Bounded) -> Bounded:
+    """The branch that the sign of `argument` selects, for each element.
+
+    Where the argument's error reaches another sign, the bound reaches that sign's branch too.
+    """
+    at, doubt = argument.value, argument.error
+    value = np.where(at < 0, negative.value, np.where(at > 0, positive.value, zero.value))
+    error = unrounded = np.where(np.isfinite(at) & np.isfinite(doubt), 0.0, math.inf)
+    for branch, reached in ((negative, at < doubt), (zero, np.abs(at) <= doubt), (positive, at > -doubt)):
+        gap = np.abs(branch.value - value)
+        error = np.maximum(error, np.where(reached, branch.error + gap, 0.0))
+        unrounded = np.maximum(unrounded, np.where(reached, branch._unrounded + gap, 0.0))
+    return Bounded(value, _or_infinite(error), zero.precision, unrounded=unrounded)
+
+
+@np.errstate(all="ignore")
+def sign_of_product(a: Bounded, b: Bounded) -> Bounded:
+    """The sign of `a * b` for stored values. Underflow may turn it to zero, but nothing reverses it."""
+    value = np.sign(a.value) * np.sign(b.value)
+    vanishes = np.abs(a.value * b.value) <= _model(a)._underflow
+    error = np.where(vanishes, np.abs(value), 0.0)
+    return Bounded(value, np.where((a.error == 0) & (b.error == 0), error, math.inf), a.precision)
 
 
 @np.errstate(all="ignore")

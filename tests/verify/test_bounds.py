@@ -11,6 +11,7 @@ from truestep.verify.bounds import (
     Bounded,
     Precision,
     average,
+    by_sign,
     either,
     exact,
     filled,
@@ -18,6 +19,7 @@ from truestep.verify.bounds import (
     product,
     scalar,
     share,
+    sign_of_product,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -106,6 +108,27 @@ def test_a_bias_correction_carries_its_cancellation(beta, count):
     bias = 1 - power(beta, count)
     assert abs(1 - Fraction(beta) ** count - Fraction(bias.value.item())) <= bias.error.item()
     assert share(1 - math.nextafter(beta**count, 0), bias) <= ONE
+
+
+def test_a_power_reaches_the_furthest_corner_of_its_operands():
+    result = power(Bounded(2.0, 0.01), Bounded(3.0, 0.01))
+    furthest = 2.01**3.01 - 8
+    assert furthest <= result.error <= furthest * 1.01
+
+
+def test_only_a_sign_in_doubt_widens_the_bound():
+    argument = Bounded([-2, -1, 0, 0, 0.5, 1, 2, math.nan], [1, 1, 0, 1, 1, 1, 1, 0], SINGLE)
+    negative, zero, positive = (exact([value], SINGLE) for value in (10.0, 20.0, 50.0))
+    result = by_sign(argument, negative=negative, zero=zero, positive=positive)
+    assert list(result.value[:-1]) == [10, 10, 20, 20, 50, 50, 50]
+    assert list(result.error) == [0, 10, 0, 30, 40, 30, 0, math.inf]
+
+
+def test_the_sign_of_a_product_is_in_doubt_only_where_it_underflows():
+    a, b = [2.0**-75, 2.0**-74, 1e30, 0.0], [-(2.0**-75), 2.0**-75, 1e30, 1.0]
+    result = sign_of_product(exact(a, SINGLE), exact(b, SINGLE))
+    assert list(result.value) == [-1, 1, 1, 0]
+    assert list(result.error) == [1, 0, 0, 0]
 
 
 def test_scalar_terms_are_rounded_after_the_host_has_combined_them():

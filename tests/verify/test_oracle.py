@@ -10,12 +10,34 @@ from truestep.verify.bounds import LIMIT, Precision, share
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
+
+class Lion(torch.optim.Optimizer):
+    def __init__(self, params, lr, betas, weight_decay, maximize=False, foreach=False):
+        super().__init__(params, {"lr": lr, "betas": betas, "decay": weight_decay, "maximize": maximize})
+
+    def step(self):
+        (group,) = self.param_groups
+        (param,), (beta1, beta2) = group["params"], group["betas"]
+        grad = -param.grad if group["maximize"] else param.grad
+        momentum = self.state[param].setdefault("exp_avg", torch.zeros_like(param))
+        direction = (momentum * beta1).add(grad, alpha=1 - beta1).sign()
+        param.mul_(1 - group["lr"] * group["decay"]).sub_(direction, alpha=group["lr"])
+        momentum.lerp_(grad, 1 - beta2)
+
+
 CLASSES = {
     "adadelta": torch.optim.Adadelta,
     "adagrad": torch.optim.Adagrad,
     "adam": torch.optim.Adam,
     "adamw": torch.optim.AdamW,
     "sgd": torch.optim.SGD,
+    "adamax": torch.optim.Adamax,
+    "nadam": torch.optim.NAdam,
+    "radam": torch.optim.RAdam,
+    "rmsprop": torch.optim.RMSprop,
+    "asgd": torch.optim.ASGD,
+    "rprop": torch.optim.Rprop,
+    "lion": Lion,
 }
 SHARED = {
     "lr": [0.0, 1e-6, 1e-3, 0.03, 1.0, 10.0],
@@ -28,12 +50,25 @@ ADAM = {
     "eps": EPS,
     "amsgrad": [False, True],
 }
+VARIANT = {"betas": ADAM["betas"], "eps": EPS, "decoupled_weight_decay": [False, True]}
 CHOICES = {
     "adadelta": {"rho": [0.0, 0.2, 0.5, 0.9, 0.999, 1.0], "eps": EPS},
     "adagrad": {"lr_decay": [0.0, 1e-3, 0.7], "initial_accumulator_value": [0.0, 1e-7, 0.1], "eps": EPS},
     "adam": {**ADAM, "decoupled_weight_decay": [False, True]},
     "adamw": ADAM,
     "sgd": {"momentum": [0.0, 0.3, 0.9, 1.0], "dampening": [0.0, 0.1, 1.0], "nesterov": [False, True]},
+    "adamax": {"betas": ADAM["betas"], "eps": EPS},
+    "nadam": {**VARIANT, "momentum_decay": [0.0, 0.004, 0.7]},
+    "radam": VARIANT,
+    "rmsprop": {
+        "alpha": [0.0, 0.3, 0.9, 0.99, 1.0],
+        "eps": EPS,
+        "momentum": [0.0, 0.0, 0.5, 0.9],
+        "centered": [False, True],
+    },
+    "asgd": {"lambd": [0.0, 1e-4, 0.3], "alpha": [0.0, 0.75, 2.0], "t0": [0.0, 2.5, 1e6]},
+    "rprop": {"etas": [(0.5, 1.2), (0.9, 3.3)], "step_sizes": [(1e-6, 50.0), (0.01, 0.3), (0.0, math.inf)]},
+    "lion": {"betas": ADAM["betas"]},
 }
 STATE = {
     "adadelta": ["square_avg", "acc_delta"],
@@ -41,6 +76,19 @@ STATE = {
     "adam": ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"],
     "adamw": ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"],
     "sgd": ["momentum_buffer"],
+    "adamax": ["exp_avg", "exp_inf"],
+    "nadam": ["exp_avg", "exp_avg_sq"],
+    "radam": ["exp_avg", "exp_avg_sq"],
+    "rmsprop": ["square_avg", "grad_avg", "momentum_buffer"],
+    "asgd": ["ax"],
+    "rprop": ["prev", "step_size"],
+    "lion": ["exp_avg"],
+}
+SIGNED = {"exp_avg", "momentum_buffer", "grad_avg", "ax", "prev"}
+NEEDS = {"max_exp_avg_sq": "amsgrad", "grad_avg": "centered", "momentum_buffer": "momentum"}
+SCALARS = {
+    "nadam": {"mu_product": [0.2, 0.0, 1e-44, 1e-3, 0.9]},
+    "asgd": {"eta": [0.07, 0.0, 1e-5, 3.0], "mu": [0.3, 1.0, 1.0, 0.7, 1e-6]},
 }
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 HALVES = ["float16", "bfloat16"]
@@ -54,6 +102,12 @@ ORDINARY = {
     "initial_accumulator_value": 0.1,
     "momentum": 0.9,
     "dampening": 0.1,
+    "momentum_decay": 0.004,
+    "alpha": 0.75,
+    "lambd": 0.05,
+    "t0": 1.0,
+    "etas": (0.5, 1.2),
+    "step_sizes": (1e-3, 0.5),
 }
 # The bound's own float64 rounding is not part of the bound.
 ONE = 1 + 1e-12
@@ -61,6 +115,10 @@ ONE = 1 + 1e-12
 
 def rounded(values, dtype):
     return torch.as_tensor(values).to(getattr(torch, dtype)).double().numpy()
+
+
+def state_keys(name, options, count):
+    return [key for key in STATE[name] if count > 1 and (key not in NEEDS or options.get(NEEDS[key]))]
 
 
 def draw(rng, name, dtype, size=257, decades=None):
@@ -79,12 +137,10 @@ def draw(rng, name, dtype, size=257, decades=None):
     cancelling = options["weight_decay"] * param * (1 if options["maximize"] else -1)
     grad = rounded(np.where(rng.random(size) < 0.03, cancelling, values()), dtype)
     count = int(rng.choice([1, 1, 2, 3, 17, 1000, 1_000_000]))
-    keys = STATE[name] if count > 1 and options.get("momentum") != 0 else []
-    state = {
-        key: rounded(values() if key in ("exp_avg", "momentum_buffer") else values() ** 2, dtype)
-        for key in keys
-        if key != "max_exp_avg_sq" or options["amsgrad"]
-    }
+    keys = state_keys(name, options, count)
+    state = {key: rounded(values() if key in SIGNED else values() ** 2, dtype) for key in keys}
+    if count > 1:
+        state |= {key: rounded(rng.choice(held), "float32") for key, held in SCALARS.get(name, {}).items()}
     return name, param, grad, state, options, count
 
 
@@ -93,15 +149,21 @@ def torch_step(case, dtype, **path):
     dtype = getattr(torch, dtype)
     tensor = torch.tensor(param, dtype=dtype)
     tensor.grad = torch.tensor(grad, dtype=dtype)
-    optimizer = CLASSES[name](
-        [tensor], **{k: options[k] for k in options if k in {**SHARED, **CHOICES[name]}}, **path
-    )
+    known = {*SHARED, *CHOICES[name]} - ({"weight_decay"} if name == "rprop" else set())
+    optimizer = CLASSES[name]([tensor], **{k: options[k] for k in options if k in known}, **path)
     if state:
-        optimizer.state[tensor] = {key: torch.tensor(value, dtype=dtype) for key, value in state.items()}
+        optimizer.state[tensor] = {
+            key: torch.tensor(value, dtype=dtype if value.ndim else torch.float32)
+            for key, value in state.items()
+        }
         optimizer.state[tensor]["step"] = torch.tensor(count - 1.0)
     optimizer.step()
     after = {"param": tensor, **optimizer.state[tensor]}
     return {key: value.double().numpy() for key, value in after.items() if key != "step"}
+
+
+def stored(after, dtype):
+    return {key: rounded(value, dtype if value.ndim else "float32") for key, value in after.items()}
 
 
 def once_step(case, dtype):
@@ -110,7 +172,7 @@ def once_step(case, dtype):
     if name == "adagrad" and not state:
         state = {"sum": rounded(np.full(param.shape, options["initial_accumulator_value"]), dtype)}
     after = torch_step((name, param, grad, state, options, count), "float32")
-    return {key: rounded(value, dtype) for key, value in after.items()}
+    return stored(after, dtype)
 
 
 def reordered_step(case, precision, rng):
@@ -146,7 +208,7 @@ def reordered_step(case, precision, rng):
 
     lr, wd, eps = options["lr"], options["weight_decay"], options.get("eps", 0.0)
     p, raw = cast(param), cast(-grad if options["maximize"] else grad)
-    decoupled = name == "adamw" or options.get("decoupled_weight_decay")
+    decoupled = name in ("adamw", "lion", "rprop") or options.get("decoupled_weight_decay")
     g = raw if decoupled else raw + cast(wd) * p
     if name == "adadelta":
         v = mean(held("square_avg"), g, options["rho"], True)
@@ -164,11 +226,50 @@ def reordered_step(case, precision, rng):
         buffer = mu * held("momentum_buffer") + cast(1 - options["dampening"]) * g if state else g
         direction = g + mu * buffer if options["nesterov"] else buffer
         after = {"param": p - cast(lr) * direction, "momentum_buffer": buffer}
+    elif name == "rmsprop":
+        v = mean(held("square_avg"), g, options["alpha"], True)
+        after = {"square_avg": v}
+        if options["centered"]:
+            m = after["grad_avg"] = mean(held("grad_avg"), g, options["alpha"])
+            v = (v - m * m).clamp(min=0)
+        after["param"] = p - scaled(cast(lr), g, v.sqrt() + cast(eps))
+        if options["momentum"]:
+            buffer = cast(options["momentum"]) * held("momentum_buffer") + g / (v.sqrt() + cast(eps))
+            after |= {"param": p - cast(lr) * buffer, "momentum_buffer": buffer}
+    elif name == "asgd":
+        eta, mu = float(state.get("eta", pick(lr, np.float32(lr)))), float(state.get("mu", 1))
+        lambd, ax = options["lambd"], held("ax")
+        new = pick(p * cast(1 - lambd * eta) - cast(eta) * g, p - cast(eta) * (raw + cast(wd + lambd) * p))
+        after = {
+            "param": new,
+            "ax": pick(ax + cast(mu) * (new - ax), new if mu == 1 else mean(ax, new, 1 - mu)),
+            "eta": np.array(lr * (1 + lr * count * lambd) ** -options["alpha"]),
+            "mu": np.array(1 / max(1, count - options["t0"])),
+        }
+    elif name == "rprop":
+        agreement = pick(held("prev") * g, held("prev").sign() * g.sign())
+        size = pick(held("step_size", lr), cast(state.get("step_size", np.full(param.shape, lr))))
+        shrunk, grown = (size * cast(eta) for eta in options["etas"])
+        size = shrunk.where(agreement < 0, grown.where(agreement > 0, size))
+        size = size.clamp(*map(cast, options["step_sizes"]))
+        g = g.where(agreement >= 0, 0)
+        used = pick(size, cast(rounded(size, precision.dtype)))
+        after = {"param": (p - g.sign() * used).where(g != 0, p), "prev": g, "step_size": size}
+    elif name == "lion":
+        blend, m = (mean(held("exp_avg"), g, beta) for beta in options["betas"])
+        new = pick(decayed(cast(lr) * blend.sign()), p - cast(lr) * (blend.sign() + cast(wd) * p))
+        after = {"param": new, "exp_avg": m}
+    elif name == "adamax":
+        beta1, beta2 = options["betas"]
+        m, u = mean(held("exp_avg"), g, beta1), (cast(beta2) * held("exp_inf")).maximum(g.abs() + cast(eps))
+        bias1 = 1 - beta1**count
+        update = pick(scaled(cast(lr / bias1), m, u), scaled(cast(lr), m / cast(bias1), u))
+        after = {"param": p - update, "exp_avg": m, "exp_inf": u}
     else:
         beta1, beta2 = options["betas"]
         m, v = mean(held("exp_avg"), g, beta1), mean(held("exp_avg_sq"), g, beta2, True)
         after = {"exp_avg": m, "exp_avg_sq": v}
-        if options["amsgrad"]:
+        if options.get("amsgrad"):
             v = after["max_exp_avg_sq"] = v.maximum(held("max_exp_avg_sq"))
         bias1, bias2 = 1 - beta1**count, 1 - beta2**count
         root = pick(v.sqrt() / cast(bias2**0.5), v.sqrt() * cast(1 / bias2**0.5), (v / cast(bias2)).sqrt())
@@ -177,14 +278,41 @@ def reordered_step(case, precision, rng):
             scaled(cast(lr), m / cast(bias1), root + cast(eps)),
             scaled(cast(lr * bias2**0.5 / bias1), m, v.sqrt() + cast(eps * bias2**0.5)),
         )
+        if name == "nadam":
+            mu, ahead = (
+                beta1 * (1 - 0.96 ** (t * options["momentum_decay"]) / 2) for t in (count, count + 1)
+            )
+            total = after["mu_product"] = np.array(state.get("mu_product", 1.0) * mu)
+            total = float(pick(total, np.float32(total)))
+            a, b = (1 - mu) / (1 - total), ahead / (1 - total * ahead)
+            update = pick(
+                scaled(cast(lr), cast(a) * g + cast(b) * m, root + cast(eps)),
+                (cast(lr * a) * g + cast(lr * b) * m) / (root + cast(eps)),
+                scaled(cast(lr * bias2**0.5), cast(a) * g + cast(b) * m, v.sqrt() + cast(eps * bias2**0.5)),
+            )
+        elif name == "radam":
+            limit = (1 + beta2) / (1 - beta2)
+            rho = limit - 2 * count * beta2**count / bias2
+            update = cast(lr / bias1) * m
+            if rho > 5:
+                r = math.sqrt(bias2 * (rho - 4) / (limit - 4) * (rho - 2) / (limit - 2) * limit / rho)
+                update = scaled(*pick((cast(lr * r / bias1), m), (cast(r), update)), v.sqrt() + cast(eps))
         after["param"] = decayed(update) if decoupled else p - update
-    return {key: rounded(value, precision.dtype) for key, value in after.items()}
+    return stored(after, precision.dtype)
 
 
 def shares(after, case, precision):
     expected = oracle.step(*case, precision)
     assert after.keys() == expected.keys()
-    return np.concatenate([share(after[key], expected[key]) for key in expected])
+    return np.concatenate([share(np.broadcast_to(after[k], case[1].shape), expected[k]) for k in expected])
+
+
+def torch_shares(after, case, precision):
+    """Leaves out the elements where torch's centered RMSprop takes the root of a negative variance."""
+    used = shares(after, case, precision)
+    if case[4].get("centered"):
+        used = used[np.tile(~np.isnan(after["param"]), len(after))]
+    return used
 
 
 def peak(used):
@@ -230,6 +358,57 @@ HAND = [
         2,
         {"param": 1.6, "momentum_buffer": 4.0},
     ),
+    # The corrected mean is 1.5 / 0.75 = 2, and the norm is max(0.5 * 8, 2 + 1).
+    (
+        "adamax",
+        {"lr": 1.0, "eps": 1.0, "betas": (0.5, 0.5)},
+        {"exp_avg": 1.0, "exp_inf": 8.0},
+        2,
+        {"param": 1.5, "exp_avg": 1.5, "exp_inf": 4.0},
+    ),
+    # Every mu is 0.25, so the blend is 0.75 * 2 / 0.75 + 0.25 * 1 / 0.9375 = 34 / 15.
+    (
+        "nadam",
+        {"lr": 0.45, "eps": 1.0, "betas": (0.5, 0.5), "momentum_decay": 0.0},
+        {},
+        1,
+        {"param": 1.66, "exp_avg": 1.0, "exp_avg_sq": 2.0, "mu_product": 0.25},
+    ),
+    ("radam", {}, {}, 1, {"param": 1.8, "exp_avg": 0.2, "exp_avg_sq": 0.004}),
+    # This late, the corrections and the rectifier are 1.
+    (
+        "radam",
+        {"lr": 1.0, "eps": 1.0, "betas": (0.5, 0.75)},
+        {"exp_avg": 1.0, "exp_avg_sq": 4.0},
+        1000,
+        {"param": 1.5, "exp_avg": 1.5, "exp_avg_sq": 4.0},
+    ),
+    # The variance is 2 - 1, and the buffer is 0.9 * 10 + 2 / (1 + 1).
+    (
+        "rmsprop",
+        {"alpha": 0.5, "eps": 1.0, "centered": True},
+        {"momentum_buffer": 10.0},
+        2,
+        {"param": 1.0, "square_avg": 2.0, "grad_avg": 1.0, "momentum_buffer": 10.0},
+    ),
+    (
+        "asgd",
+        {"lr": 2.0, "lambd": 0.5, "alpha": 0.5},
+        {"eta": 0.25, "mu": 0.5, "ax": 0.75},
+        3,
+        {"param": 1.25, "ax": 1.0, "eta": 1.0, "mu": 0.5},
+    ),
+    ("rprop", {"lr": 1.0}, {}, 1, {"param": 1.5, "prev": 2.0, "step_size": 0.5}),
+    ("rprop", {}, {"prev": 1.0, "step_size": 0.25}, 2, {"param": 1.7, "prev": 2.0, "step_size": 0.3}),
+    ("rprop", {}, {"prev": -1.0, "step_size": 0.25}, 2, {"param": 2.0, "prev": 0.0, "step_size": 0.125}),
+    # The blend is -0.25, although the new momentum is positive.
+    (
+        "lion",
+        {"betas": (0.75, 0.5), "weight_decay": 1.0},
+        {"exp_avg": -1.0},
+        2,
+        {"param": 1.9, "exp_avg": 0.5},
+    ),
 ]
 
 
@@ -251,9 +430,14 @@ def test_every_name_is_tested():
 def test_torch_is_within_the_bound(name, dtype, foreach):
     rng = np.random.default_rng(1)
     cases = [draw(rng, name, dtype) for _ in range(30)]
+    if foreach and (name, dtype) == ("radam", "float16"):
+        # There torch stores the inverse of its step size, which overflows or is 0 / 0, and is wrong.
+        cases = [c for c in cases if c[4]["lr"] >= 0.03 and c[4]["eps"] >= 1e-3]
     precision = Precision(dtype, "each")
-    used = np.concatenate([shares(torch_step(c, dtype, foreach=foreach), c, precision) for c in cases])
-    assert 0.3 < peak(used) <= ONE
+    used = np.concatenate([torch_shares(torch_step(c, dtype, foreach=foreach), c, precision) for c in cases])
+    assert peak(used) <= ONE
+    # In float64, Rprop's few operations are the oracle's own, to the bit.
+    assert peak(used) > 0.3 or (name, dtype) == ("rprop", "float64")
     assert np.isnan(used).mean() <= {"float16": 0.3, "bfloat16": 0.001}.get(dtype, 0)
 
 
@@ -262,9 +446,9 @@ def test_torch_is_within_the_bound(name, dtype, foreach):
 def test_a_float32_step_rounded_once_is_within_the_bound(name, dtype):
     rng = np.random.default_rng(2)
     cases = [draw(rng, name, dtype) for _ in range(30)]
-    used = np.concatenate([shares(once_step(c, dtype), c, Precision(dtype)) for c in cases])
+    used = np.concatenate([torch_shares(once_step(c, dtype), c, Precision(dtype)) for c in cases])
     assert 0.9 < peak(used) <= ONE
-    assert np.isnan(used).mean() <= (0.02 if dtype == "float16" else 0)
+    assert np.isnan(used).mean() <= (0.03 if dtype == "float16" else 0)  # Those that overflow.
 
 
 @pytest.mark.parametrize(("dtype", "rounding"), [(d, "once") for d in DTYPES] + [(d, "each") for d in HALVES])
@@ -284,9 +468,13 @@ def ordinary(name, dtype, count=3, **options):
     def values(exponent=1):
         return rounded((0.1 * rng.standard_normal(512)) ** exponent, dtype)
 
-    keys = [key for key in STATE[name] if count > 1 and (key != "max_exp_avg_sq" or options.get("amsgrad"))]
-    state = {key: values(1 if key in ("exp_avg", "momentum_buffer") else 2) for key in keys}
-    return name, values(), values(), state, {**ORDINARY, **options}, count
+    options = {**ORDINARY, **options}
+    state = {key: values(1 if key in SIGNED else 2) for key in state_keys(name, options, count)}
+    if "grad_avg" in state:
+        state["square_avg"] = rounded(state["square_avg"] + 2 * state["grad_avg"] ** 2, dtype)
+    if count > 1:
+        state |= {key: rounded(held[0], "float32") for key, held in SCALARS.get(name, {}).items()}
+    return name, values(), values(), state, options, count
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -303,6 +491,28 @@ def ordinary(name, dtype, count=3, **options):
         ("adagrad", {}, {"lr_decay": 0.0}),
         ("sgd", {}, {"dampening": 0.0}),
         ("sgd", {"dampening": 0.0, "nesterov": True}, {"nesterov": False}),
+        ("adamax", {}, {"eps": 0.0}),
+        ("adamax", {}, {"count": 4}),
+        ("adamax", {}, {"betas": (0.9, 0.99)}),
+        ("nadam", {}, {"momentum_decay": 0.0041}),
+        ("nadam", {}, {"count": 2}),
+        ("nadam", {"weight_decay": 0.01}, {"decoupled_weight_decay": True}),
+        ("radam", {"count": 5}, {"count": 6}),
+        ("radam", {"count": 6}, {"count": 7}),
+        ("radam", {"count": 100}, {"eps": 1e-3 * (1 - 0.999**100) ** 0.5}),
+        ("radam", {"weight_decay": 0.01}, {"decoupled_weight_decay": True}),
+        ("rmsprop", {}, {"eps": 0.0}),
+        ("rmsprop", {"centered": True}, {"alpha": 0.751}),
+        ("rmsprop", {}, {"momentum": 0.899}),
+        ("asgd", {}, {"lambd": 0.0}),
+        ("asgd", {}, {"alpha": 0.751}),
+        ("asgd", {}, {"t0": 0.0}),
+        ("rprop", {}, {"etas": (0.5, 1.21)}),
+        ("rprop", {}, {"step_sizes": (0.0, 0.5)}),
+        ("rprop", {"step_sizes": (1e-3, 0.01)}, {"step_sizes": (1e-3, 0.5)}),
+        ("lion", {}, {"betas": (0.999, 0.999)}),
+        ("lion", {}, {"maximize": True}),
+        ("lion", {"weight_decay": 0.01}, {"weight_decay": 0.1}),
     ],
 )
 def test_a_mishandled_option_fails(name, asked, done, dtype):
@@ -310,6 +520,59 @@ def test_a_mishandled_option_fails(name, asked, done, dtype):
     wrong = ordinary(name, dtype, **{**asked, **done})
     after = once_step(wrong, dtype) if dtype in HALVES else torch_step(wrong, dtype)
     assert peak(shares(after, case, Precision(dtype))) > LIMIT
+
+
+def first_step(name, grad, dtype="float32", state=None, count=1, **options):
+    grad = rounded(np.array(grad), dtype)
+    return oracle.step(
+        name, np.ones_like(grad), grad, state or {}, {**ORDINARY, **options}, count, Precision(dtype)
+    )
+
+
+def test_lion_may_go_either_way_only_where_its_blend_cancels():
+    state = {"exp_avg": np.array([-1.0, -1.0, 0.0])}
+    param = first_step("lion", [9.0, 9.001, 0.0], state=state, count=2)["param"]
+    assert all(share([seen, 0.9, 1.0], param).max() <= ONE for seen in (0.9, 1.0, 1.1))
+    assert param.error[1:].max() < 1e-6
+
+
+def test_rprop_may_miss_an_agreement_only_where_the_product_underflows():
+    grad = [2.0**-80, 2.0**-70, 2.0**100]
+    state = {"prev": np.array(grad), "step_size": np.full(3, 0.25)}
+    size = first_step("rprop", grad, state=state, count=2)["step_size"]
+    assert list(share(np.full(3, 0.25), size) <= ONE) == [True, False, False]
+    assert share(np.full(3, 0.125), size).min() > LIMIT
+
+
+@pytest.mark.parametrize(("beta2", "in_doubt"), [(2 / 3, True), (0.666666, False), (0.666667, False)])
+def test_radam_may_take_either_branch_only_at_its_threshold(beta2, in_doubt):
+    param = first_step("radam", [3.0], count=1000, betas=(0.9, beta2))["param"]
+    assert np.isfinite(param.error)
+    assert (param.error > 1e-6) == in_doubt
+
+
+def test_a_variance_that_rounds_below_zero_must_not_give_nan():
+    state = {"square_avg": np.array([1 - 2.0**-23]), "grad_avg": np.array([1.0])}
+    param = first_step("rmsprop", [1.0], state=state, count=2, centered=True, momentum=0.0)["param"]
+    assert share([1 - 0.1 / 1e-3], param) <= ONE
+    assert share([math.nan], param) > LIMIT
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("name", "key"), [("nadam", "mu_product"), ("asgd", "eta"), ("asgd", "mu")])
+def test_scalar_state_is_judged_as_float32(name, key, dtype):
+    result = first_step(name, [1.0], dtype, count=4)[key]
+    assert share(rounded(result.value, "float32"), result) <= ONE
+    roundings = 4 if key == "eta" else 1  # It may be worked out in float32, too.
+    assert share(result.value * (1 + roundings * 2.0**-21), result) > LIMIT
+
+
+@pytest.mark.parametrize("name", SCALARS)
+def test_a_result_can_be_the_next_state(name):
+    state = {key: result.value for key, result in first_step(name, [1.0, 2.0]).items() if key != "param"}
+    single = {key: value[0] if key in SCALARS[name] else value for key, value in state.items()}
+    first, second = (first_step(name, [1.0, 2.0], state=each, count=2)["param"] for each in (state, single))
+    assert list(first.value) == list(second.value)
 
 
 ADAM_UPDATES = {
@@ -343,7 +606,8 @@ def test_one_minus_beta_taken_in_float32_fails():
 def test_truncation_to_bfloat16_fails(name):
     case = ordinary(name, "bfloat16")
     after = torch_step(case, "float32")
-    cut = {k: (v.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32) for k, v in after.items()}
+    tensors = {k: v.astype(np.float32) for k, v in after.items() if v.ndim}
+    cut = after | {k: (v.view(np.uint32) & 0xFFFF0000).view(np.float32) for k, v in tensors.items()}
     assert peak(shares(cut, case, Precision("bfloat16"))) > LIMIT
 
 
@@ -359,7 +623,8 @@ def test_rounding_each_operation_does_not_pass_for_rounding_once(name, dtype):
 def test_zeros_can_be_judged(name, dtype):
     zeros = np.zeros(1)
     options = {**ORDINARY, "eps": 1e-12, "lr": 10.0, "initial_accumulator_value": 0.0}
-    for result in oracle.step(name, zeros, zeros, {}, options, 1, Precision(dtype)).values():
+    after = oracle.step(name, zeros, zeros, {}, options, 1, Precision(dtype))
+    for result in (after[key] for key in after.keys() - {"exp_inf", "step_size", *SCALARS.get(name, {})}):
         assert result.value == 0
         assert result.error < 1e-25
 
@@ -367,8 +632,8 @@ def test_zeros_can_be_judged(name, dtype):
 @pytest.mark.parametrize("name", oracle.NAMES)
 def test_a_gradient_that_is_not_finite_spoils_only_its_own_element(name):
     grad = np.array([math.nan, math.inf, -math.inf, 1.0])
-    for result in oracle.step(name, np.ones(4), grad, {}, ORDINARY, 1, Precision("float32")).values():
-        assert list(result.error == math.inf) == [True, True, True, False]
+    for key, result in oracle.step(name, np.ones(4), grad, {}, ORDINARY, 1, Precision("float32")).items():
+        assert list(result.error == math.inf) == [key not in SCALARS.get(name, {})] * 3 + [False]
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0), (2, 3)])
@@ -381,7 +646,12 @@ def test_results_have_the_shape_of_the_parameter(name, shape):
 
 @pytest.mark.parametrize(
     ("name", "state", "count", "message"),
-    [("lion", {}, 1, "no oracle"), ("sgd", {}, 0, "from 1"), ("adagrad", {"sum": np.ones(1)}, 2, "sum has")],
+    [
+        ("lamb", {}, 1, "no oracle"),
+        ("asgd", {"mu": np.array([1.0, 0.5])}, 2, "single number"),
+        ("sgd", {}, 0, "from 1"),
+        ("adagrad", {"sum": np.ones(1)}, 2, "sum has"),
+    ],
 )
 def test_bad_arguments_are_refused(name, state, count, message):
     with pytest.raises(ValueError, match=message):
