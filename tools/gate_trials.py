@@ -31,20 +31,18 @@ TIMES = {times}
 
 def operation(name):
     lot, draw = random.Random(0), np.random.default_rng(0).random
-    if name in ("sgd", "adam-loop", "adam-foreach", "adamw-fused"):
-        params = [torch.ones(4096, requires_grad=True) for _ in range(2)]
-        for p in params:
-            p.grad = torch.ones_like(p)
-        return {{
-            "sgd": lambda: torch.optim.SGD(params, momentum=0.9),
-            "adam-loop": lambda: torch.optim.Adam(params, foreach=False),
-            "adam-foreach": lambda: torch.optim.Adam(params, foreach=True),
-            "adamw-fused": lambda: torch.optim.AdamW(params, fused=True),
-        }}[name]().step
+    params, grads, first, second = ([torch.ones(4096) for _ in range(4)] for _ in range(4))
+    steps = [torch.ones(()) for _ in params]
+    adam = dict(lr=1e-9, beta1=0.9, beta2=0.999, weight_decay=0.01, eps=1e-8, amsgrad=False, maximize=False)
+    layer, batch = torch.nn.Linear(32, 32), torch.ones(16, 32)
     numbers = [lot.random() for _ in range(200)]
     text, square, vector = json.dumps(numbers), draw((48, 48)), draw(100_000)
     tensor = torch.ones(16_384)
     return {{
+        "loop": lambda: [p.add_(g, alpha=1e-9) for p, g in zip(params, grads)],
+        "foreach": lambda: torch._foreach_addcdiv_(params, first, second, 1e-9),
+        "fused": lambda: torch._fused_adamw_(params, grads, first, second, [], steps, **adam),
+        "backward": lambda: torch.autograd.grad(layer(batch).sum(), layer.weight),
         "sum": lambda: sum(x * x for x in numbers),
         "dict": lambda: {{x: str(i) for i, x in enumerate(numbers)}},
         "sort": lambda: sorted(numbers),
@@ -67,12 +65,11 @@ def case(name):
     call()
     return call
 """
-NAMES = ["sgd", "adam-loop", "adam-foreach", "adamw-fused"]
+NAMES = ["loop", "foreach", "fused", "backward"]
 NAMES += ["sum", "dict", "sort", "json", "regex", "matmul", "stream", "allocate"]
 SUITE = f"""
 import functools
 
-import torch._dynamo
 import work
 
 case = functools.cache(work.case)
@@ -102,6 +99,7 @@ CONFIG = {
     "repo": ".",
     "branches": ["main"],
     "environment_type": "virtualenv",
+    "launch_method": "forkserver",
     "build_command": [],
     "uninstall_command": [],
     "install_command": ["python install.py"],
