@@ -1,4 +1,4 @@
-"""One unit of evidence: a fresh process of each side, taking turns of a few milliseconds."""
+"""One unit of evidence: a fresh process of each side, taking turns of about a millisecond."""
 
 import math
 import random
@@ -11,7 +11,7 @@ from typing import TypeAlias
 from truestep.bench.gate.builds import SIDES, Side
 from truestep.bench.gate.link import Child, Failed, Skipped
 
-TURN = 0.002
+TURN = 0.001
 """Seconds. A machine's speed drifts less within so short a time."""
 WARM_UP = 0.02
 _ALONE = 0.01
