@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: run test test-deep lint bench bench-pytest asv gate
+.PHONY: run test test-deep test-model lint bench bench-pytest asv gate gpu-check
 
 run: $(READY)
 	$(BIN)/truestep run $(ARGS)
@@ -14,6 +14,10 @@ test: $(READY)
 test-deep: test
 	$(BIN)/truestep selftest
 	$(BIN)/truestep verify --thorough
+
+test-model: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt transformers
+	TRUESTEP_TEST_MODEL=1 $(BIN)/pytest --capture no tests/impl/test_fine_tuning.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -35,6 +39,18 @@ asv: $(READY)
 BENCH ?= ^step.Step.*many-small
 gate: $(READY)
 	$(BIN)/truestep gate --bench '$(BENCH)' $(ARGS) $(BASE)
+
+# Runs on the machine's own Python and torch, and installs nothing. Its status is that of the last part to fail.
+DEVICE ?= cuda
+ON_GPU = PYTHONPATH=src TRUESTEP_CACHE_DIR=$${TRUESTEP_CACHE_DIR:-truestep-out/kernels} $(PYTHON) -m truestep
+GPU_OUT ?= truestep-out/gpu
+gpu-check:
+	status=0; \
+	$(ON_GPU) verify --quick --device $(DEVICE) --out $(GPU_OUT) $(ARGS) || status=$$?; \
+	$(ON_GPU) bench --workload gpt2 --device $(DEVICE) --out $(GPU_OUT) $(ARGS) || status=$$?; \
+	$(ON_GPU) bench --compile --workload truestep.bench.suites.workloads:few_large --device $(DEVICE) \
+		--out $(GPU_OUT)/compiled $(ARGS) || status=$$?; \
+	exit $$status
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

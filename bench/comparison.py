@@ -1,7 +1,6 @@
-"""One optimizer on one workload: every path of truestep's and torch's, checked and then timed."""
+"""One optimizer on one workload: every contender, checked and then timed."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,12 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from truestep.bench import footprint, streaming
+from truestep.bench.agreement import Agreement
+from truestep.bench.contenders import Contender, Path
 from truestep.bench.spot_check import SpotCheck, Unchecked
-from truestep.bench.suites.workloads import randomise
 from truestep.bench.timing import take_turns
-from truestep.impl.optim.choice import FUSED_BY_DEVICE
+from truestep.verify import oracle
 from truestep.verify.errors import Violation
-from truestep.verify.registry import Entry
 from truestep.verify.subject import Subject
 
 
@@ -33,8 +32,9 @@ class Effort:
 class Result:
     """One contender's figures. One that is not shown to be right has none."""
 
-    library: Literal["truestep", "torch"]
+    library: str
     backend: str
+    checked_against: str = "the oracle"
     verdict: Literal["pass", "fault", "untested"] = "pass"
     reason: str | None = None
     seconds: float | None = None
@@ -49,40 +49,27 @@ class Result:
     foreach_calls: int | None = None
 
 
-def contenders(entry: Entry, device: str, *, fused_only: bool = False) -> list[Subject]:
-    """The paths worth timing. An interpreted kernel's time says nothing, and a differentiable step's
-    depends on the graph that it extends."""
-    ours = ["loop", "foreach", FUSED_BY_DEVICE[torch.device(device).type]]
-    eager, ours = ours[:2], ours[2:] if fused_only else ours
-    theirs = ours if "fused" in inspect.signature(entry.peer).parameters else eager
-    return [Subject(entry, name, device) for name in ours] + [
-        Subject(entry, name, device, peer=True) for name in theirs
-    ]
-
-
-def compare(subjects: Sequence[Subject], params: Sequence[Tensor], effort: Effort, seed: int) -> list[Result]:
-    """Check and time `subjects` on `params`, whose values are overwritten."""
-    device = subjects[0].device
+def compare(
+    contenders: Sequence[Contender], params: Sequence[Tensor], effort: Effort, seed: int
+) -> list[Result]:
+    """Check and time `contenders` on `params`, whose values are overwritten."""
+    device = "cpu" if params[0].is_cpu else str(params[0].device)
+    if any(isinstance(contender, Path) and contender.compiled for contender in contenders):
+        torch.compiler.reset()  # After a few compilations of one function, torch would run it eagerly.
     stage = _Stage(params, seed)
     results = []
     steps: dict[int | str, Callable[[], object]] = {}
-    for index, subject in enumerate(subjects):
-        result = Result("truestep", subject.backend)
-        if subject.peer:
-            result = Result("torch", subject.backend.partition("-")[0])
-        results.append(result)
+    for index, contender in enumerate(contenders):
+        results.append(result := _result(contender))
         try:
-            optimizer, cost = stage.warm_up(subject)
+            steps[index], cost = stage.warm_up(contender)
         except (Violation, Unchecked) as error:
-            result.verdict, result.reason = (
-                "fault" if isinstance(error, Violation) else "untested",
-                str(error),
-            )
+            result.verdict = "fault" if isinstance(error, Violation) else "untested"
+            result.reason = str(error)
             stage.reset()  # It may have left anything in the shared tensors.
         else:
-            steps[index] = optimizer.step
             result.peak_extra_bytes = cost.peak_extra_bytes
-            result.foreach_calls = cost.foreach_calls if subject.backend == "foreach" else None
+            result.foreach_calls = cost.foreach_calls if contender.backend == "foreach" else None
     if not steps:
         return results
 
@@ -109,34 +96,69 @@ def compare(subjects: Sequence[Subject], params: Sequence[Tensor], effort: Effor
     return results
 
 
+def _result(contender: Contender) -> Result:
+    if isinstance(contender, Path):
+        return Result(contender.library, contender.backend, "the plainest path")
+    if contender.peer:
+        return Result("torch", contender.backend.partition("-")[0])
+    return Result("truestep", contender.backend)
+
+
 class _Stage:
-    """The tensors that all contenders step, so that none has better-placed memory."""
+    """The tensors that contenders step. Most share state too, so that none has better-placed memory."""
 
     def __init__(self, params: Sequence[Tensor], seed: int) -> None:
         self.params, self._seed = params, seed
         self.state: dict[str, list[Tensor]] = {}
+        self._starts: dict[str, float] = {}
         by_size = sorted(params, key=Tensor.numel)
         self._few = by_size[:: max(1, len(params) // 4)][:4]
         self._spot, self._spot_few = SpotCheck(params, seed), SpotCheck(self._few, seed)
+        self._agreement = Agreement(params, seed)
         self.reset()
 
     def reset(self) -> None:
-        randomise(self.params, self._seed)
-        for column in self.state.values():
-            torch._foreach_zero_(column)
+        self._agreement.reset()
+        for key, start in self._starts.items():
+            for tensor in self.state[key]:
+                tensor.fill_(start)
 
-    def warm_up(self, subject: Subject) -> tuple[Optimizer, footprint.Footprint]:
-        """Check a first step on a few tensors, and then a second one on all, which is also profiled."""
+    def warm_up(self, contender: Contender) -> tuple[Callable[[], object], footprint.Footprint]:
+        """Its step, which has been checked and profiled."""
+        if isinstance(contender, Subject):
+            return self._by_oracle(contender)
+        optimizer, step = self._agreement.warm_up(contender)
+        if not self.state:
+            self.state = _full_sized(optimizer, self.params)
+        return step, footprint.measure(step, "cpu" if self.params[0].is_cpu else str(self.params[0].device))
+
+    def _by_oracle(self, subject: Subject) -> tuple[Callable[[], object], footprint.Footprint]:
+        """Check a first step on a few tensors, and then a second one on all."""
         probe = subject.build(self._few, subject.entry.timed_with)
         self._spot_few.step(subject, probe, 1, probe.step)
         optimizer = subject.build(self.params, subject.entry.timed_with)
         own = {}  # Also keeps the counters' memory alive: the profiler warns if old memory is freed.
         for key, example in probe.state.get(self._few[0], {}).items():
-            if key == "step":
+            if key in ("step", *oracle.SCALAR_STATE):
                 own[key] = example.repeat(len(self.params))
             elif key not in self.state:
-                self.state[key] = [torch.zeros_like(param) for param in self.params]
+                self._starts[key] = float(
+                    example.flatten()[0]
+                )  # Not zero, which is no size for Rprop's steps.
+                self.state[key] = [torch.full_like(param, self._starts[key]) for param in self.params]
             for param, value in zip(self.params, own[key] if key in own else self.state[key], strict=True):
                 optimizer.state[param][key] = value
         profiled = functools.partial(footprint.measure, optimizer.step, subject.device)
-        return optimizer, self._spot.step(subject, optimizer, 2, profiled)
+        return optimizer.step, self._spot.step(subject, optimizer, 2, profiled)
+
+
+def _full_sized(optimizer: Optimizer, params: Sequence[Tensor]) -> dict[str, list[Tensor]]:
+    """The state that is laid out as the parameters are, which is what a bare pass can move."""
+
+    def fits(x: object, param: Tensor) -> bool:
+        same = type(x) is Tensor and (x.shape, x.dtype, x.device) == (param.shape, param.dtype, param.device)
+        return same and isinstance(x, Tensor) and x.layout == torch.strided and x.is_contiguous()
+
+    states = [getattr(optimizer, "state", {}).get(param, {}) for param in params]
+    columns = {key: [state.get(key) for state in states] for key in states[0]}
+    return {key: column for key, column in columns.items() if all(map(fits, column, params))}

@@ -25,17 +25,32 @@ class Unchecked(Exception):
     """The bounds are too wide here to tell a step from none."""
 
 
-class SpotCheck:
+class Sampler:
     """Looks at both ends of each tensor, where vector loops go wrong, and at random places between."""
 
     def __init__(self, params: Sequence[Tensor], seed: int) -> None:
-        self._params = params
         rng = np.random.default_rng(seed)
         places = []
         for size in (param.numel() for param in params):
             places.append(np.r_[np.arange(-_ENDS, _ENDS) % size, rng.integers(size, size=_INSIDE)])
         self._places = torch.from_numpy(np.stack(places)).to(params[0].device)
         self._rows = self._places.unbind()
+
+    @torch.no_grad()
+    def sample(self, tensors: Iterable[Any]) -> Array:
+        """One tensor for each parameter. A single number is repeated."""
+        pairs = zip(tensors, self._rows, strict=True)
+        return flat(torch.cat([x.take(row) if x.dim() else x.expand(len(row)) for x, row in pairs]))
+
+    def locate(self, at: int) -> str:
+        return f"tensor {at // self._places.shape[1]}, element {int(self._places.view(-1)[at])}"
+
+
+class SpotCheck:
+    def __init__(self, params: Sequence[Tensor], seed: int) -> None:
+        self._params = params
+        sampler = Sampler(params, seed)
+        self._sample, self._locate = sampler.sample, sampler.locate
 
     def step(self, subject: Subject, optimizer: Optimizer, count: int, take: Callable[[], Taken]) -> Taken:
         """Call `take` for the optimizer's step number `count`."""
@@ -60,10 +75,3 @@ class SpotCheck:
         states = [optimizer.state.get(param, {}) for param in self._params]
         values = {key: self._sample(state[key] for state in states) for key in states[0] if key != "step"}
         return {"param": self._sample(self._params), **values}
-
-    @torch.no_grad()
-    def _sample(self, tensors: Iterable[Any]) -> Array:
-        return flat(torch.cat([tensor.take(row) for tensor, row in zip(tensors, self._rows, strict=True)]))
-
-    def _locate(self, at: int) -> str:
-        return f"tensor {at // self._places.shape[1]}, element {int(self._places.view(-1)[at])}"

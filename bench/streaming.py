@@ -53,7 +53,7 @@ def bytes_moved(grads: Sequence[Tensor], written: Sequence[Sequence[Tensor]]) ->
 
 def bare_passes(
     grads: Sequence[Tensor], written: Sequence[Sequence[Tensor]]
-) -> dict[str, Callable[[], None]]:
+) -> dict[str, Callable[[], object]]:
     """Several ways to move the bytes, since machines differ in which is quickest. Tensors must be dense."""
 
     @torch.no_grad()
@@ -62,7 +62,7 @@ def bare_passes(
         for column in written[1:]:
             torch._foreach_mul_(list(column), 1)
 
-    passes: dict[str, Callable[[], None]] = {"torch": with_torch}
+    passes: dict[str, Callable[[], object]] = {"torch": with_torch}
     if grads[0].is_cpu:
         parts = np.array(
             [
@@ -75,6 +75,9 @@ def bare_passes(
         for name, ahead in (("C", 0), ("C with prefetch", 1024)):
             library = native.load(f"#define WRITTEN {len(written)}\n#define AHEAD {ahead}{_SOURCE}")
             passes[name] = functools.partial(_in_c, library, parts, (grads, written))
+    else:
+        source = torch.empty(bytes_moved(grads, written) // 2, dtype=torch.uint8, device=grads[0].device)
+        passes["device copy"] = functools.partial(torch.empty_like(source).copy_, source.random_())
     return passes
 
 

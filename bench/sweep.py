@@ -1,22 +1,28 @@
 """Runs the comparison for every optimizer, workload, dtype and thread count that was asked for."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
 from truestep.bench import cold_start
-from truestep.bench.comparison import Effort, compare, contenders
-from truestep.bench.suites.workloads import WORKLOADS, parameters
-from truestep.verify.errors import CannotRun, did_you_mean
+from truestep.bench.comparison import Effort, compare
+from truestep.bench.contenders import Field
+from truestep.bench.suites.workloads import Shape, parameters
+from truestep.verify.errors import CannotRun
 from truestep.verify.progress import Progress, silent
-from truestep.verify.registry import Entry
 from truestep.verify.subject import using_threads
 
 QUICK = Effort(seconds_each=0.2, least_samples=3, most_elements=1e8)
 CAREFUL = Effort(seconds_each=1.0, least_samples=5)
+
+
+_COPIES = 4
+"""A parameter, its gradient and two tensors of state: the least that a comparison holds."""
 
 
 @dataclass(frozen=True)
@@ -24,34 +30,47 @@ class Case:
     workload: str
     dtype: str
     threads: int
+    shapes: Sequence[Shape]
 
-    def __post_init__(self) -> None:
-        if self.workload not in WORKLOADS:
-            hint = did_you_mean(self.workload, WORKLOADS)
-            raise CannotRun(f"Unknown workload {self.workload!r}.{hint} Choose from {', '.join(WORKLOADS)}.")
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def check_room(self, device: str) -> None:
+        needed = _COPIES * self.elements * getattr(torch, self.dtype).itemsize
+        room = psutil.virtual_memory().total if device == "cpu" else torch.cuda.mem_get_info(device)[1]
+        if needed > room:
+            raise CannotRun(
+                f"{self.workload} needs at least {needed // 2**30:,} GiB in {self.dtype}, and the "
+                f"{device} has {room // 2**30:,}. Time a part of the model, through a factory."
+            )
 
 
 def sweep(
-    entries: Sequence[Entry],
+    fields: Sequence[Field],
     cases: Sequence[Case],
     *,
     device: str = "cpu",
     effort: Effort = CAREFUL,
+    compiled: bool = False,
     seed: int = 0,
     progress: Progress = silent,
 ) -> dict[str, Any]:
     """The "timings" and "cold_start_seconds" of a result file."""
     rows = []
-    total = len(cases) * len(entries) + 1
+    total = len(cases) * len(fields) + 1
     for i, case in enumerate(cases):
-        params = parameters(case.workload, getattr(torch, case.dtype), device, seed)
-        large = sum(param.numel() for param in params) > effort.most_elements
-        for j, entry in enumerate(entries):
-            progress(f"{entry.name} on {case.workload}, {case.dtype}", i * len(entries) + j, total)
+        params = parameters(case.shapes, getattr(torch, case.dtype), device, seed)
+        large = case.elements > effort.most_elements
+        for j, field in enumerate(fields):
+            progress(f"{field.name} on {case.workload}, {case.dtype}", i * len(fields) + j, total)
+            contenders = field.contenders(device, fused_only=large, compiled=compiled)
             with using_threads(case.threads):
-                results = compare(contenders(entry, device, fused_only=large), params, effort, seed)
-            label = {"optimizer": entry.name, **dataclasses.asdict(case)}
-            rows += [label | dataclasses.asdict(result) for result in results]
+                results = compare(contenders, params, effort, seed)
+            label: dict[str, Any] = {"optimizer": field.name, "workload": case.workload, "dtype": case.dtype}
+            label |= {"threads": case.threads, "target": field.target}
+            rows += [label | dataclasses.asdict(x) | {"counts": x.library == field.library} for x in results]
         del params
     progress("first step with a cold cache", total - 1, total)
-    return {"timings": rows, "cold_start_seconds": cold_start.measure(entries, device)}
+    entries = [field.entry for field in fields if field.entry and field.library == "truestep"]
+    return {"timings": rows, "cold_start_seconds": cold_start.measure(entries, device) if entries else {}}

@@ -15,14 +15,16 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import platformdirs
-
 VARIABLE = "TRUESTEP_CACHE_DIR"
 
 
 def directory() -> Path:
     """Where kernels are kept."""
-    return Path(os.environ.get(VARIABLE) or platformdirs.user_cache_path("truestep")).expanduser().absolute()
+    if chosen := os.environ.get(VARIABLE):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs  # Only here, so that `make gpu-check` runs without it.
+
+    return platformdirs.user_cache_path("truestep").absolute()
 
 
 def fetch(root: Path, key_parts: Sequence[str], build: Callable[[], bytes]) -> Path:

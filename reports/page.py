@@ -72,7 +72,12 @@ def _speed(results: tables.Results) -> dict[str, Any]:
                 "table": tables.shown(rows).to_dict("split"),
             }
         )
-    return {"cases": cases, "untimed": tables.untimed(results), "cold_start": tables.cold_start(results)}
+    return {
+        "cases": cases,
+        "fastest": tables.fastest(results),
+        "untimed": tables.untimed(results),
+        "cold_start": tables.cold_start(results),
+    }
 
 
 def _chart(optimizer: str, rows: pd.DataFrame) -> dict[str, Any]:

@@ -17,12 +17,14 @@ HEADLINES: Mapping[Verdict, str] = {
     "fault": "A fault was found",
     "untested": "Not everything could be checked",
 }
+_FIGURES = ["seconds", "seconds_low", "seconds_high", "samples", "speedup", "bytes_per_second"]
+_FIGURES += ["limit_bytes_per_second", "peak_extra_bytes", "foreach_calls"]
 NO_TIME = {"fault": "wrong result", "untested": "unchecked"}
 
 
 def verdict(results: Results) -> Verdict:
     """The verdict on the subjects. The faults of what they are shown or timed beside do not count."""
-    own = [row for row in results.get("timings", []) if row["library"] == "truestep"]
+    own = [row for row in results.get("timings", []) if row.get("counts", row["library"] == "truestep")]
     unfinished = ["untested"] * results.get("interrupted", False)
     return overall([*(row["verdict"] for row in [*results.get("subjects", []), *own]), *unfinished])
 
@@ -61,8 +63,10 @@ def cells(table: pd.DataFrame, by: list[str]) -> pd.DataFrame:
 def timings(results: Results) -> pd.DataFrame:
     """A row for each contender, with its share of the streaming limit and the name of torch's fastest."""
     table = pd.DataFrame(results["timings"])
-    figures = table.columns.difference([*CASE, "optimizer", "library", "backend", "verdict", "reason"])
-    table = table.astype(dict.fromkeys(figures, float))
+    table = table.astype(dict.fromkeys(_FIGURES, float))
+    if "target" in table:  # Two targets may have one name.
+        shared = table.groupby("optimizer")["target"].transform("nunique") > 1
+        table["optimizer"] = table["optimizer"].mask(shared, table["target"])
     comparison = [*CASE, "optimizer"]
     theirs = table[(table["library"] == "torch") & table["seconds"].notna()].sort_values("seconds")
     fastest = theirs.drop_duplicates(comparison)[[*comparison, "backend"]]
@@ -121,9 +125,27 @@ def untimed(results: Results) -> list[str]:
     return list(lines.values())
 
 
+def fastest(results: Results) -> list[str]:
+    """A line for each comparison, which names its fastest correct path."""
+    lines = []
+    for (*case, optimizer), rows in timings(results).groupby([*CASE, "optimizer"], sort=False):
+        opening = f"{optimizer} on {case_title(*case)}"
+        if not (timed := rows.dropna(subset="seconds").sort_values("seconds").to_dict("records")):
+            lines.append(f"{opening}: no path was shown to be correct.")
+            continue
+        best, lead = timed[0], ""
+        for second in timed[1:2]:
+            lead = f", {second['seconds'] / best['seconds']:.2f}× as fast as {second['contender']}"
+            if second["seconds_low"] <= best["seconds_high"]:
+                lead = f", but {second['contender']} is too close to tell apart"
+        time = duration(best["seconds"])
+        lines.append(f"{opening}: the fastest correct path is {best['contender']} at {time}{lead}.")
+    return lines
+
+
 def cold_start(results: Results) -> str:
     times = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in results["cold_start_seconds"].items())
-    return f"First fused step with a cold cache: {times}."
+    return f"First fused step with a cold cache: {times}." if times else ""
 
 
 def machine(results: Results) -> str:

@@ -48,10 +48,12 @@ def show(results: tables.Results, *, brief: bool) -> None:
             for case, rows in timings.groupby(tables.CASE, sort=False):
                 _print(console, tables.case_title(*case), tables.shown(rows))
         notes += [*tables.untimed(results), tables.cold_start(results)]
-    for line in [*notes, tables.machine(results)]:
+    for line in filter(None, [*notes, tables.machine(results)]):
         console.print(line, soft_wrap=True)
     verdict = tables.verdict(results)
     console.print(f"{tables.headline(results)}.", style=f"bold {COLOURS[verdict]}")
+    for line in tables.fastest(results) if "timings" in results and not brief else []:
+        console.print(line, soft_wrap=True)
 
 
 def show_changes(rows: Sequence[Mapping[str, Any]]) -> None:

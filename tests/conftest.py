@@ -35,6 +35,12 @@ def entry(request):
     return request.param
 
 
+@pytest.fixture(params=[entry for entry in ENTRIES if entry.peer], ids=lambda entry: entry.name)
+def paired(request):
+    """An entry that torch.optim has too."""
+    return request.param
+
+
 @pytest.fixture(params=FLAGS)
 def backend(request):
     if request.param == "fused-triton":

@@ -28,6 +28,7 @@ def _outside_the_checkout(tmp_path, monkeypatch):
 
 def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
     monkeypatch.setattr(registry, "ENTRIES", [entries["Adagrad"]])
+    monkeypatch.setattr(registry, "WITHOUT_ORACLE", ())
     assert cli.main(["run", "--workload", "many-small", "--seed", "7", "--out", "new/folder"]) == 0
     shown = capfd.readouterr()
     assert shown.err == ""
@@ -74,11 +75,11 @@ def test_the_exit_status_is_the_verdict(rule, status, verdict, subject, monkeypa
     ("arguments", "message"),
     [
         (["bench", "--workload", "resnet"], "Unknown workload 'resnet'. Did you mean resnet50? Choose from"),
-        (["run", "--workload", "llama"], "Choose from resnet50, gpt2, many-small."),
+        (["run", "--workload", "llama"], "Choose from resnet50, gpt2, many-small, or give a"),
         (["run", "--device", "cuda"], "Use --device cpu"),
         (["verify", "--device", "tpu"], "Unknown device 'tpu'. Use cpu, cuda or cuda:N."),
         (["verify", "--device", "cuda:x"], "Unknown device"),
-        (["bench", "truestep.impl.optim:Adamw"], "Try truestep.impl.optim:Adam"),
+        (["bench", "truestep.impl.optim:Adamw"], "Did you mean AdamW"),
         (["verify", "my opt:Lion"], "is no target"),
         (["verify", "--set", "lr"], "NAME=VALUE"),
         (["verify", "--spec", "adamww"], "Did you mean adamw?"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
-from truestep.verify import derivatives, machine_code, properties, strategies
+from truestep.verify import capture, derivatives, large, machine_code, properties, strategies
 from truestep.verify.evidence import Evidence
 from truestep.verify.registry import Entry
 from truestep.verify.scenario import DTYPES, Param, Scenario
@@ -18,6 +18,8 @@ PROPERTIES: Mapping[str, Callable[[Subject, Scenario, Evidence], None]] = {
     "torch.optim": properties.matches_torch,
     "first derivatives": derivatives.first_order,
     "second derivatives": derivatives.second_order,
+    "capturable": capture.replays,
+    "large tensor": large.steps_whole,
     "machine code": machine_code.compiles_well,
 }
 
@@ -59,6 +61,8 @@ def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Itera
         examples = math.ceil(DEPTHS[depth] * (3 if subject.interpreted else 5))
         for dtype in DTYPES:
             fixed = [strategies.every_option(entry, dtype), strategies.awkward_tensors(entry, dtype)]
+            if dtype == "float32":
+                fixed.append(strategies.warming_up(entry))
             if thorough or (dtype in ("float32", "bfloat16") and not subject.interpreted):
                 fixed.append(strategies.at_scale(entry, dtype))
             yield Check(
@@ -66,8 +70,9 @@ def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Itera
             )
 
         fixed = [strategies.every_option(entry, "float32"), strategies.awkward_tensors(entry, "float64")]
+        fixed.append(strategies.warming_up(entry))
         for witness in ("loop", "torch.optim"):
-            if witness != backend:
+            if witness != backend and (witness == "loop" or entry.peer):
                 yield Check(Claim(subject, witness), fixed, strategies.scenarios(entry, DTYPES), 2 * examples)
 
         if backend == "differentiable":
@@ -78,6 +83,10 @@ def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Itera
                     derivatives.scenarios(entry),
                     math.ceil(3 * DEPTHS[depth]),
                 )
+        else:
+            yield Check(Claim(subject, "capturable"), [strategies.replayed(entry)])
+        if backend == "fused-triton" and device != "cpu":
+            yield Check(Claim(subject, "large tensor"), [large.scenario(entry)])
         if backend == "fused-triton":
             dtypes = DTYPES[:4] if thorough else ["float32"]
             fixed = [Scenario(dtype, (Param((64,)),), (entry.variants[0],), steps=2) for dtype in dtypes]

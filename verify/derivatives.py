@@ -10,7 +10,7 @@ from hypothesis.errors import UnsatisfiedAssumption
 from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
 
-from truestep.verify import bounds, strategies
+from truestep.verify import bounds, oracle, strategies
 from truestep.verify.errors import Violation
 from truestep.verify.evidence import Evidence
 from truestep.verify.registry import Entry
@@ -24,6 +24,7 @@ DTYPES = ("float64", "complex128")
 # options and offsets of 0.7 or more, neither the decay nor the feedback brings a gradient near it.
 _GENTLE = {"lr": st.floats(1e-3, 0.1), "weight_decay": st.sampled_from([0.0, 0.1])}
 _FEEDBACK = 0.05
+_NUMBERS = ("step", *oracle.SCALAR_STATE)
 
 
 def scenarios(entry: Entry) -> st.SearchStrategy[Scenario]:
@@ -73,7 +74,7 @@ def _check(order: int, subject: Subject, scenario: Scenario, evidence: Evidence)
         for offset in offsets:
             param.grad = pack(offset) + _FEEDBACK * param.clone()
             optimizer.step()
-        ends = [param, *(x for key, x in optimizer.state[param].items() if key != "step")]
+        ends = [param, *(x for key, x in optimizer.state[param].items() if key not in _NUMBERS)]
         return torch.cat([(torch.view_as_real(x) if is_complex else x).reshape(-1) for x in ends])
 
     inputs = [x.requires_grad_() for x in (start, offsets, lr)]

@@ -17,13 +17,20 @@ class Entry:
     """An optimizer with its two witnesses."""
 
     cls: Callable[..., Optimizer]
-    peer: Callable[..., Optimizer]
-    """Its counterpart in torch.optim."""
+    peer: Callable[..., Optimizer] | None
+    """Its counterpart in torch.optim, if there is one."""
     oracle: str
     variants: Sequence[Mapping[str, Any]]
     """Options that are always checked, beside the defaults and the drawn ones. Together they take every
     branch of the rule, with values far enough apart that no two options can be confused."""
     timed_with: Mapping[str, Any] = field(default_factory=dict)
+    published: Mapping[str, Any] = field(default_factory=dict)
+    """Without a peer, the defaults that its paper gives."""
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """What the defaults should be. They never come from the class under test."""
+        return self.peer([torch.zeros(1)]).defaults if self.peer else self.published
 
     @property
     def name(self) -> str:
@@ -36,6 +43,8 @@ class Entry:
 
 _PENALISED = {"lr": 0.07, "weight_decay": 0.09, "maximize": True}
 _ADAM = {**_PENALISED, "betas": (0.8, 0.6), "eps": 1e-3, "amsgrad": True}
+_MOMENTS = {**_PENALISED, "betas": (0.8, 0.6), "eps": 1e-3}
+_DECOUPLED = {"weight_decay": 0.09, "decoupled_weight_decay": True}
 
 ENTRIES = (
     Entry(
@@ -57,6 +66,46 @@ ENTRIES = (
         [_ADAM, {"betas": (0.0, 0.0), "weight_decay": 0.09, "decoupled_weight_decay": True}],
     ),
     Entry(optim.AdamW, torch.optim.AdamW, "adamw", [_ADAM, {"betas": (0.0, 0.0), "weight_decay": 0.0}]),
+    Entry(optim.Adamax, torch.optim.Adamax, "adamax", [_MOMENTS, {"betas": (0.0, 0.0)}]),
+    Entry(
+        optim.ASGD,
+        torch.optim.ASGD,
+        "asgd",
+        [{**_PENALISED, "lambd": 0.3, "alpha": 0.6, "t0": 0.5}, {"lambd": 0.0, "t0": 2.0}],
+    ),
+    Entry(
+        optim.Lion,
+        None,
+        "lion",
+        [{**_PENALISED, "betas": (0.8, 0.6)}, {"betas": (0.0, 0.0)}],
+        timed_with={"lr": 1e-3},
+        published={"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0.0},
+    ),
+    Entry(
+        optim.NAdam,
+        torch.optim.NAdam,
+        "nadam",
+        [{**_MOMENTS, "momentum_decay": 0.4}, {**_DECOUPLED, "betas": (0.0, 0.0), "momentum_decay": 0.0}],
+    ),
+    Entry(
+        optim.RAdam,
+        torch.optim.RAdam,
+        "radam",
+        [{**_MOMENTS, "betas": (0.6, 0.8)}, {**_DECOUPLED, "betas": (0.0, 0.0)}],
+        timed_with={"lr": 0.1},
+    ),
+    Entry(
+        optim.RMSprop,
+        torch.optim.RMSprop,
+        "rmsprop",
+        [{**_PENALISED, "alpha": 0.7, "eps": 1e-3, "momentum": 0.8, "centered": True}, {"alpha": 0.0}],
+    ),
+    Entry(
+        optim.Rprop,
+        torch.optim.Rprop,
+        "rprop",
+        [{"lr": 0.07, "maximize": True, "etas": (0.3, 1.7), "step_sizes": (0.03, 0.15)}, {"lr": 0.0}],
+    ),
     Entry(
         optim.SGD,
         torch.optim.SGD,
@@ -65,6 +114,9 @@ ENTRIES = (
         timed_with={"lr": 0.1, "momentum": 0.9},
     ),
 )
+
+WITHOUT_ORACLE = tuple(f"{optim.__name__}:{name}" for name in ("Adafactor", "Muon", "SparseAdam"))
+"""The other built-in optimizers. Their one witness is the class of the same name in torch.optim."""
 
 
 def select(targets: Iterable[str]) -> list[Entry]:
@@ -75,7 +127,7 @@ def select(targets: Iterable[str]) -> list[Entry]:
         if target not in known:
             nearest = difflib.get_close_matches(f"{optim.__name__}:{target.rpartition(':')[2]}", known, 1)
             raise CannotRun(
-                f"{target!r} is not a built-in optimizer, and only those can be targets. "
+                f"{target!r} is not a built-in optimizer with an oracle. "
                 f"Try {nearest[0] if nearest else optim.__name__}, or give no target."
             )
         chosen |= {entry.name: entry for entry in known[target]}

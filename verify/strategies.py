@@ -29,6 +29,13 @@ OPTIONS: Mapping[str, st.SearchStrategy[Any]] = {
     "initial_accumulator_value": _number(0.0, 0.1, low=1e-6, high=10),
     "momentum": _number(0.9, 0.0, low=1e-3, high=1),
     "dampening": _number(0.0, 1.0, low=1e-3, high=1),
+    "alpha": _number(0.75, 0.0, low=1e-3, high=0.999),
+    "lambd": _number(1e-4, 0.0, low=1e-6, high=1),
+    "t0": _number(1e6, 0.0, low=0, high=2000),
+    "momentum_decay": _number(4e-3, 0.0, low=1e-6, high=1),
+    "etas": st.tuples(_number(0.5, low=0.01, high=0.99), _number(1.2, low=1.01, high=4)),
+    "step_sizes": st.tuples(_number(1e-6, 0.0, low=1e-6, high=0.01), _number(50.0, low=0.01, high=1)),
+    "centered": st.booleans(),
     "nesterov": st.booleans(),
     "amsgrad": st.booleans(),
     "maximize": st.booleans(),
@@ -90,6 +97,16 @@ def every_option(entry: Entry, dtype: str) -> Scenario:
     groups = ({}, *entry.variants)
     params = tuple(Param((500,), group=group) for group in range(len(groups)))
     return Scenario(dtype, params, groups, steps=4, lr_factor=0.5)
+
+
+def warming_up(entry: Entry) -> Scenario:
+    """Counts between the first few and the late ones, where a warm-up ends and corrections have not faded."""
+    return dataclasses.replace(every_option(entry, "float32"), steps=3, late=4)
+
+
+def replayed(entry: Entry) -> Scenario:
+    """Every option, with all tensors staying where they are, as a CUDA graph needs."""
+    return dataclasses.replace(every_option(entry, "float32"), steps=7, tensor_lr=True, reuse_grads=True)
 
 
 def awkward_tensors(entry: Entry, dtype: str) -> Scenario:

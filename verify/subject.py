@@ -43,6 +43,7 @@ class Subject:
 
     def build(self, params: Any, options: Mapping[str, Any]) -> Optimizer:
         cls = self.entry.peer if self.peer else self.entry.cls
+        assert cls is not None
         optimizer = cls(params, **options, **FLAGS[self.backend])
         if isinstance(optimizer, RuleOptimizer):
             optimizer._interpret_triton = self.interpreted

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,7 +100,7 @@ class Trial:
         with blaming(subject, "the constructor"):
             self.optimizer = subject.build(groups, scenario.groups[0] if lone else {})
         # What the oracle is told comes from the scenario and torch's defaults, never from the subject.
-        defaults = subject.entry.peer([torch.zeros(1)]).defaults
+        defaults = subject.entry.defaults
         self._options = [{**defaults, **options} for options in scenario.groups]
         if scenario.tensor_lr:
             for group, options in zip(self.optimizer.param_groups, self._options, strict=True):
@@ -135,6 +135,10 @@ class Trial:
         if self.subject.peer:  # torch would go on with the checkpoint's back end.
             for group, own in zip(self.optimizer.param_groups, flags, strict=True):
                 group.update(own)
+            # And it rounds these to the parameter's dtype, which is a known fault of its own.
+            for param, source in zip(self.params, other.params, strict=True):
+                for key in other.optimizer.state.get(source, {}).keys() & oracle.SCALAR_STATE:
+                    self.optimizer.state[param][key] = other.optimizer.state[source][key].clone()
         for i, (param, source) in enumerate(zip(self.params, other.params, strict=True)):
             param.copy_(source)
             if not self._snapshot(param).equals(other._snapshot(source)):
@@ -142,13 +146,13 @@ class Trial:
                     f"tensor {i}'s state changed in a checkpoint from {other.subject} to {self.subject}"
                 )
 
-    def step(self) -> list[Transition]:
-        """Step once. Raises a Violation if anything changed that should not have."""
+    def step(self, take: Callable[[], object] | None = None) -> list[Transition]:
+        """Step once, or call `take`. Raises a Violation if anything changed that should not have."""
         before = [self._snapshot(param) for param in self.params]
         grads = [None if param.grad is None else flat(param.grad) for param in self.params]
         versions = [param._version for param in self.params]
         with blaming(self.subject, "step()"), using_threads(self.scenario.threads):
-            self.optimizer.step()
+            (take or self.optimizer.step)()
         after = [self._snapshot(param) for param in self.params]
 
         for what, guarded in self._guards.items():
@@ -172,7 +176,8 @@ class Trial:
                 )
             if param.numel() and param._version == versions[i]:
                 raise Violation(f"tensor {i} was stepped with no new _version, so autograd cannot notice")
-            keys = (frozenset(before[i].values), frozenset(after[i].values))
+            numbers = [before[i].values.get(key, np.empty(0))[:1].tobytes() for key in oracle.SCALAR_STATE]
+            keys = (frozenset(before[i].values), frozenset(after[i].values), *numbers)
             alike[self.scenario.params[i].group, real_name(param.dtype), self._counts[i], keys].append(i)
         return [
             Transition(
@@ -198,7 +203,7 @@ class Trial:
             if self._counts[i] and "step" in state:
                 state["step"] += self.scenario.late
                 self._counts[i] += self.scenario.late
-            for key in state.keys() - {"step"} if spec.state_layout else ():
+            for key in state.keys() - {"step", *oracle.SCALAR_STATE} if spec.state_layout else ():
                 state[key] = self._place(f"{key!r} of tensor {i}", state[key], str(spec.state_layout))
 
     def _place(self, what: str, values: Tensor, layout: str) -> Tensor:
@@ -208,10 +213,14 @@ class Trial:
     def _snapshot(self, param: Tensor) -> Snapshot:
         state = dict(self.optimizer.state.get(param, {}))
         count = float(state.pop("step")) if "step" in state else None
+        reals = param.numel() * (1 + param.is_complex())
+        numbers = {key: np.full(reals, float(state.pop(key))) for key in oracle.SCALAR_STATE if key in state}
         for key, value in state.items():
             if not isinstance(value, Tensor) or (value.shape, value.dtype) != (param.shape, param.dtype):
                 raise Violation(f"the state {key!r} is not a tensor of its parameter's shape and dtype")
-        return Snapshot({key: flat(value) for key, value in {"param": param, **state}.items()}, count)
+        return Snapshot(
+            {key: flat(value) for key, value in {"param": param, **state}.items()} | numbers, count
+        )
 
 
 def _joined(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:

@@ -19,6 +19,13 @@ OPTIMIZERS: Mapping[str, Mapping[str, Any]] = {
     "Adagrad": {},
     "Adam": {},
     "AdamW": {},
+    "Adamax": {},
+    "ASGD": {},
+    "Lion": {"lr": 1e-3},
+    "NAdam": {},
+    "RAdam": {"lr": 0.1},
+    "RMSprop": {},
+    "Rprop": {},
     "SGD": {"lr": 0.1, "momentum": 0.9},
 }
 BACKENDS: Mapping[str, Mapping[str, bool]] = {
@@ -34,6 +41,8 @@ def steady_optimizer(name: str, backend: str, workload: str, device: str = "cpu"
 
     It is cached because asv calls `setup` before every sample.
     """
+    if not hasattr(optim, name):
+        raise NotImplementedError(f"This commit has no {name}.")  # asv's way to skip.
     params = parameters(workload, device=device)
     optimizer: Optimizer = getattr(optim, name)(params, **OPTIMIZERS[name], **BACKENDS[backend])
     for _ in range(2):

@@ -45,12 +45,17 @@ WORKLOADS: Mapping[str, Sequence[Shape]] = {
 }
 
 
+def few_large() -> list[Shape]:
+    """A factory of 25 million elements in so few tensors that `torch.compile` is soon done with them."""
+    return [(2048, 2048)] * 6
+
+
 def parameters(
-    workload: str, dtype: torch.dtype = torch.float32, device: str = "cpu", seed: int = 0
+    workload: str | Sequence[Shape], dtype: torch.dtype = torch.float32, device: str = "cpu", seed: int = 0
 ) -> list[Tensor]:
     """A workload's parameters, each with a gradient."""
     params: list[Tensor] = []
-    for shape in WORKLOADS[workload]:
+    for shape in WORKLOADS[workload] if isinstance(workload, str) else workload:
         params.append(torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=device)))
         params[-1].grad = torch.empty_like(params[-1])
     randomise([*params, *(param.grad for param in params if param.grad is not None)], seed)

@@ -3,6 +3,7 @@
 All take `foreach`, `fused` and `differentiable`, which `choose_backend` turns into a back end.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch.optim.optimizer import ParamsT
 
 from truestep.impl.optim import options, rules
 from truestep.impl.optim.base import RuleOptimizer
-from truestep.impl.optim.counters import count_dtype
 from truestep.impl.optim.plan import initial_state
+from truestep.impl.optim.protocol import defaults_from
+from truestep.impl.optim.tensors import count_dtype
 
 
 class Adadelta(RuleOptimizer):
@@ -35,13 +37,14 @@ class Adadelta(RuleOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, _defaults(locals()))
+        super().__init__(params, defaults_from(locals()))
 
 
 class Adagrad(RuleOptimizer):
     """As `torch.optim.Adagrad`, but a group's own initial_accumulator_value counts. State: step, sum."""
 
     _rule = rules.adagrad
+    _takes_sparse = True
 
     def __init__(
         self,
@@ -57,12 +60,12 @@ class Adagrad(RuleOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, _defaults(locals()))
+        super().__init__(params, defaults_from(locals()))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group and its state, which torch's Adagrad expects to find in a checkpoint."""
         super().add_param_group(param_group)
-        program, values = self._first_program(param_group), options.read(param_group, self.defaults)
+        program, values = self._first_program(param_group), self._read(param_group)
         for param in param_group["params"]:
             if param.is_floating_point() or param.is_complex():
                 count = torch.zeros((), dtype=count_dtype(), device="cpu")
@@ -72,6 +75,9 @@ class Adagrad(RuleOptimizer):
         """Move the accumulators to shared memory."""
         for state in self.state.values():
             state["sum"].share_memory_()
+
+    def _skips_zero_gradients(self, values: Mapping[str, Any]) -> bool:
+        return options.are_off(values, "weight_decay")
 
 
 class Adam(RuleOptimizer):
@@ -95,7 +101,7 @@ class Adam(RuleOptimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        super().__init__(params, _defaults(locals()))
+        super().__init__(params, defaults_from(locals()))
 
 
 class AdamW(Adam):
@@ -116,7 +122,7 @@ class AdamW(Adam):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, **_defaults(locals()), decoupled_weight_decay=True)
+        super().__init__(params, **defaults_from(locals()), decoupled_weight_decay=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -124,10 +130,179 @@ class AdamW(Adam):
             group["decoupled_weight_decay"] = True
 
 
+class Adamax(RuleOptimizer):
+    """As `torch.optim.Adamax`, and with `fused`. State: step, exp_avg, exp_inf."""
+
+    _rule = rules.adamax
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, defaults_from(locals()))
+
+
+class ASGD(RuleOptimizer):
+    """As `torch.optim.ASGD`, and with `fused`. State: step, eta, mu, ax."""
+
+    _rule = rules.asgd
+    _kinds = {**options.KINDS, "alpha": options.Range("alpha value", low=-math.inf)}  # noqa: RUF012
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        *,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, defaults_from(locals()))
+
+
+class Lion(RuleOptimizer):
+    """Steps by the sign of a blend of momentum and gradient, with decoupled decay. State: exp_avg."""
+
+    _rule = rules.lion
+    _counts_steps = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, defaults_from(locals()))
+
+
+class NAdam(RuleOptimizer):
+    """As `torch.optim.NAdam`, and with `fused`. State: step, mu_product, exp_avg, exp_avg_sq."""
+
+    _rule = rules.nadam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, defaults_from(locals()))
+
+
+class RAdam(RuleOptimizer):
+    """As `torch.optim.RAdam`, and with `fused`. State: step, exp_avg, exp_avg_sq."""
+
+    _rule = rules.radam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, defaults_from(locals()))
+
+
+class RMSprop(RuleOptimizer):
+    """As `torch.optim.RMSprop`, and with `fused`. State: step, square_avg; grad_avg, momentum_buffer."""
+
+    _rule = rules.rmsprop
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        *,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, defaults_from(locals()))
+
+
+class Rprop(RuleOptimizer):
+    """As `torch.optim.Rprop`, and with `fused`. State: step, prev, step_size."""
+
+    _rule = rules.rprop
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, defaults_from(locals()))
+
+    def _check_group(self, group: Mapping[str, Any]) -> None:
+        any_two = dict.fromkeys(("eta1", "eta2"), options.Range("eta value", low=-math.inf))
+        shrink, grow = options.read(group, ["etas"], {"etas": any_two}).values()
+        if not 0 < shrink < 1 < grow:
+            raise ValueError(
+                f"Invalid eta values: {shrink}, {grow}. The first must be in (0, 1), and the second above 1."
+            )
+        super()._check_group(group)
+
+
 class SGD(RuleOptimizer):
-    """As `torch.optim.SGD`, for dense gradients. State, with momentum: momentum_buffer."""
+    """As `torch.optim.SGD`. State, with momentum: momentum_buffer."""
 
     _rule = rules.sgd
+    _takes_sparse = True
     _counts_steps = False
 
     def __init__(
@@ -144,7 +319,7 @@ class SGD(RuleOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        super().__init__(params, _defaults(locals()))
+        super().__init__(params, defaults_from(locals()))
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
         super()._check_group(group)
@@ -154,7 +329,5 @@ class SGD(RuleOptimizer):
                 f"{group['momentum']} and dampening is {group['dampening']}. Change them, or drop nesterov."
             )
 
-
-def _defaults(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A constructor's options, from its `locals()`."""
-    return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
+    def _skips_zero_gradients(self, values: Mapping[str, Any]) -> bool:
+        return options.are_off(values, "momentum", "weight_decay")

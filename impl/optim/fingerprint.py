@@ -44,6 +44,16 @@ class MovableFingerprint(PlacedFingerprint):
         return list(map(bool, map(Tensor.data_ptr, tensors)))
 
 
+class SparseFingerprint(Fingerprint):
+    """For sparse gradients, whose number of entries may change."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._kinds = [(x.layout, x.shape, x.dtype, x.device) for x in tensors]
+
+    def fits(self, tensors: Sequence[Any]) -> bool:
+        return SparseFingerprint(tensors)._kinds == self._kinds
+
+
 class NativeFingerprint(Fingerprint):
     """Layouts and addresses, several times sooner, for back ends that have a C compiler anyway."""
 

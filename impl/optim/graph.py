@@ -1,34 +1,30 @@
-"""Traces a rule into the small graph that every back end lowers.
+"""The symbolic values that a rule is called with, and the operations that it may use on them.
 
-A rule is called once with symbolic values. Terms made of options alone stay *scalar*: the host works
-them out in float64 on every step, so a new learning rate needs no new kernel. Only whether an option
-is zero can steer a rule's `if`, and each such pattern is traced on its own.
+Terms made of options alone are *scalar*: they are worked out in float64 on every step, so a new learning
+rate needs no new kernel.
 """
 
-import functools
 import inspect
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 Operand: TypeAlias = "Node | float"
 
-SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
-OPERATORS: Mapping[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-}
-_ON_SCALARS: Mapping[str, Callable[..., Any]] = {**OPERATORS, "pow": operator.pow, "sqrt": lambda x: x**0.5}
-_ON_TENSORS = (*OPERATORS, "sqrt", "maximum")
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", **COMPARISONS}
+
+
+def _method(op: str, *, reflected: bool = False) -> Callable[..., "Node"]:
+    return lambda *operands: apply(op, *(operands[::-1] if reflected else operands))
 
 
 @dataclass(eq=False)
 class Node:
-    """A value in a rule: a leaf ("input", "option", "constant") or an operation on other nodes."""
+    """A value in a rule: a leaf ("input", "option", "constant") or an operation on other nodes.
+
+    `==` builds a node too, so nodes are kept in sets and dicts, and never searched for in a list.
+    """
 
     op: str
     args: tuple["Node", ...] = ()
@@ -37,40 +33,75 @@ class Node:
     constant: float = 0.0
     nonzero: bool | None = None
 
-    def __bool__(self) -> bool:
-        if self.nonzero is None:
-            raise TypeError("A rule can branch only on an option, not on a tensor, a step count or a result.")
-        return self.nonzero
+    __add__, __radd__ = _method("add"), _method("add", reflected=True)
+    __sub__, __rsub__ = _method("sub"), _method("sub", reflected=True)
+    __mul__, __rmul__ = _method("mul"), _method("mul", reflected=True)
+    __truediv__, __rtruediv__ = _method("div"), _method("div", reflected=True)
+    __neg__, __abs__, __rpow__ = _method("neg"), _method("abs"), _method("pow", reflected=True)
+    __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
+    __hash__ = object.__hash__
+    abs, sign, sqrt = _method("abs"), _method("sign"), _method("sqrt")
+    exp, log, tanh = _method("exp"), _method("log"), _method("tanh")
+    maximum, minimum = _method("maximum"), _method("minimum")
 
-    def __add__(self, other: Operand) -> "Node":
-        return apply("add", self, other)
+    def __eq__(self, other: Operand) -> "Node":  # type: ignore[override]
+        return apply("eq", self, other)
 
-    def __radd__(self, other: float) -> "Node":
-        return apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> "Node":
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: float) -> "Node":
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> "Node":
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: float) -> "Node":
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> "Node":
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: float) -> "Node":
-        return apply("div", other, self)
+    def __ne__(self, other: Operand) -> "Node":  # type: ignore[override]
+        return apply("ne", self, other)
 
     def __pow__(self, other: Operand) -> "Node":
+        if self.is_tensor and isinstance(other, float | int) and other in (2, 0.5):
+            return self * self if other == 2 else self.sqrt()
         return apply("pow", self, other)
 
-    def __neg__(self) -> "Node":
-        return apply("neg", self)
+    pow = __pow__
+
+    def square(self) -> "Node":
+        return self * self
+
+    def rsqrt(self) -> "Node":
+        return 1 / self.sqrt()
+
+    def lerp(self, end: Operand, weight: Operand) -> "Node":
+        return self + weight * (end - self)
+
+    def clamp(self, min: "Operand | None" = None, max: "Operand | None" = None) -> "Node":
+        above = self if min is None else self.maximum(min)
+        return above if max is None else above.minimum(max)
+
+    def __bool__(self) -> bool:
+        if self.nonzero is None:
+            raise TypeError(
+                "A rule can branch only on an option, as in `if h.momentum:`, and not on a tensor, a step "
+                "count or a result. Use torch.where."
+            )
+        return self.nonzero
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise _lacking(name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> "Node":
+        name = function.__name__
+        if name not in (*_METHODS, "where"):
+            raise _lacking(name)
+        found: Node = (where if name == "where" else getattr(cls, name))(*args, **(kwargs or {}))
+        return found
+
+
+_METHODS = "abs clamp exp lerp log maximum minimum pow rsqrt sign sqrt square tanh".split()  # noqa: SIM905
+
+
+def _lacking(name: str) -> TypeError:
+    return TypeError(
+        f"A rule cannot use {name}. It works element by element and out of place, with + - * / **, "
+        f"comparisons, torch.where and {', '.join(_METHODS)}."
+    )
 
 
 def sqrt(x: Node) -> Node:
@@ -82,109 +113,50 @@ def maximum(a: Node, b: Operand) -> Node:
     return apply("maximum", a, b)
 
 
+def where(condition: Node, a: Operand, b: Operand) -> Node:
+    return apply("where", condition if condition.op in COMPARISONS else condition != 0, a, b)
+
+
+def stored(x: Node) -> Node:
+    """A scalar, rounded as it would be in the state."""
+    return apply("stored", x)
+
+
 def apply(op: str, *operands: Operand) -> Node:
-    args = tuple(x if isinstance(x, Node) else Node("constant", constant=float(x)) for x in operands)
-    is_tensor = any(arg.is_tensor for arg in args)
-    if op not in (_ON_TENSORS if is_tensor else _ON_SCALARS):
-        raise TypeError(f"A rule cannot use {op} on {'a tensor' if is_tensor else 'options alone'}.")
+    """A comparison can only be the condition of a `where`. Anywhere else it becomes 1 or 0."""
+    first = op == "where"
+    args = (*map(_node, operands[:first]), *map(number, operands[first:]))
     _name_after_variables(args)
-    return Node(op, args, is_tensor=is_tensor)
+    node = Node(op, args, is_tensor=any(arg.is_tensor for arg in args))
+    if (
+        op in ("eq", "ne")
+        and args[0].nonzero is not None
+        and args[1].op == "constant"
+        and not args[1].constant
+    ):
+        node.nonzero = args[0].nonzero == (op == "ne")
+    return node
+
+
+def number(x: Operand) -> Node:
+    node = _node(x)
+    return where(node, 1, 0) if node.op in COMPARISONS else node
+
+
+def _node(x: Operand) -> Node:
+    if not isinstance(x, Node | float | int):
+        raise TypeError(f"A rule cannot use a {type(x).__name__}. Use its arguments and plain numbers.")
+    return x if isinstance(x, Node) else Node("constant", constant=float(x))
 
 
 def _name_after_variables(nodes: Sequence[Node]) -> None:
     """Give nodes the names that the calling rule has for them, so that generated code reads like it."""
-    frame = inspect.currentframe()
+    frame, wanted = inspect.currentframe(), set(nodes)
     while frame is not None and frame.f_globals is globals():
         frame = frame.f_back
     for name, value in frame.f_locals.items() if frame else ():
-        if isinstance(value, Node) and value.name is None and value in nodes:
+        if isinstance(value, Node) and value.name is None and value in wanted:
             value.name = name
-
-
-class Options:
-    """A group's options as a rule sees them: `h.lr`, `h.maximize`, and `h.step`, which counts from 1."""
-
-    def __init__(self, nonzero: Mapping[str, bool]) -> None:
-        self._nodes = {name: Node("option", name=name, nonzero=truth) for name, truth in nonzero.items()}
-        self._nodes["step"] = Node("option", name="step")
-
-    def __getattr__(self, name: str) -> Node:
-        if name not in self._nodes:
-            raise AttributeError(f"The rule reads the option {name!r}, which its optimizer does not have.")
-        return self._nodes[name]
-
-
-class State:
-    """A parameter's state as a rule sees it."""
-
-    def __init__(self, present: frozenset[str]) -> None:
-        self._present = present
-        self._nodes: dict[str, Node] = {}
-        self.initial: dict[str, Node] = {}
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._present
-
-    def __getitem__(self, key: str) -> Node:
-        """The tensor under `key`, which starts as zeros."""
-        return self.get(key, Node("constant"))
-
-    def get(self, key: str, initial: Node) -> Node:
-        """The tensor under `key`, which starts filled with the option `initial`."""
-        self.initial.setdefault(key, initial)
-        return self._nodes.setdefault(key, Node("input", name=key, is_tensor=True))
-
-
-Rule: TypeAlias = Callable[[Node, Node, State, Options], Mapping[str, Node]]
-
-
-@dataclass(frozen=True, eq=False)
-class Program:
-    """One traced variant of a rule."""
-
-    name: str
-    outputs: Mapping[str, Node]
-    """New values, under "param" and the state keys."""
-    initial: Mapping[str, Node]
-    """For each state key that is read, the scalar that fills it before the first step."""
-
-    @functools.cached_property
-    def nodes(self) -> list[Node]:
-        """The tensor nodes, each after its arguments."""
-        return [node for node in in_order(self.outputs.values()) if node.is_tensor]
-
-    @functools.cached_property
-    def scalars(self) -> list[Node]:
-        """The scalar terms that tensor operations take."""
-        return list(dict.fromkeys(arg for node in self.nodes for arg in node.args if not arg.is_tensor))
-
-    @functools.cached_property
-    def dead_after(self) -> dict[Node, list[Node]]:
-        """For each tensor node, the arguments that nothing needs once it is computed."""
-        last_user = {
-            arg: node for node in self.nodes for arg in node.args if arg not in self.outputs.values()
-        }
-        return {node: [arg for arg, user in last_user.items() if user is node] for node in self.nodes}
-
-    @functools.cached_property
-    def state_keys(self) -> list[str]:
-        return [key for key in {**self.initial, **self.outputs} if key != "param"]
-
-    @property
-    def columns(self) -> list[str]:
-        """The names of the tensor lists that a back end is given."""
-        return ["param", "grad", *self.state_keys]
-
-
-@functools.cache
-def trace(rule: Rule, nonzero: tuple[tuple[str, bool], ...], present: frozenset[str]) -> Program:
-    """Trace `rule`, given which options are nonzero and which state keys exist."""
-    state = State(present)
-    param, grad = (Node("input", name=name, is_tensor=True) for name in ("param", "grad"))
-    outputs = dict(rule(param, grad, state, Options(dict(nonzero))))
-    if "param" not in outputs or not all(node.is_tensor for node in outputs.values()):
-        raise TypeError('A rule must return tensors, under "param" and its state keys.')
-    return Program(rule.__name__, outputs, state.initial)
 
 
 def in_order(roots: Iterable[Node]) -> list[Node]:
@@ -200,24 +172,3 @@ def in_order(roots: Iterable[Node]) -> list[Node]:
     for root in roots:
         visit(root)
     return list(seen)
-
-
-def evaluate(node: Node, options: Mapping[str, Any]) -> Any:
-    """A scalar node's value. Options may be floats, or float64 tensors that autograd follows."""
-    if node.op == "constant":
-        return node.constant
-    if node.op == "option":
-        return options[str(node.name)]
-    return _ON_SCALARS[node.op](*(evaluate(arg, options) for arg in node.args))
-
-
-def formula(node: Node) -> str:
-    """A scalar node as Python would spell it."""
-    if node.op == "constant":
-        return f"{node.constant:g}"
-    if node.op == "option":
-        return str(node.name)
-    if node.op == "sqrt":
-        return f"sqrt({formula(node.args[0])})"
-    args = [f"({formula(arg)})" if arg.op in SYMBOLS else formula(arg) for arg in node.args]
-    return f"-{args[0]}" if node.op == "neg" else f" {SYMBOLS[node.op]} ".join(args)

@@ -18,48 +18,63 @@ def param_problem(param: Tensor) -> str | None:
     return _write_problem("it", param)
 
 
-def grad_problem(param: Tensor, grad: Tensor) -> str | None:
-    if grad.layout != torch.strided:
+def grad_problem(param: Tensor, grad: Tensor, *, sparse: bool = False) -> str | None:
+    """`sparse` is whether the optimizer takes sparse gradients."""
+    if grad.layout != torch.strided and not (sparse and grad.is_sparse):
         return (
-            "this optimizer does not support sparse gradients. Build the embedding with sparse=False, "
-            "or set .grad = .grad.to_dense()"
+            f"this optimizer does not support sparse gradients{f' in {grad.layout}' * sparse}. Build the "
+            "embedding with sparse=False, or set .grad = .grad.to_dense()"
         )
     return _mismatch("its gradient", grad, param) or _memory_problem("its gradient", grad)
 
 
-def state_problem(param: Tensor, state: Mapping[str, Any], keys: Sequence[str]) -> str | None:
-    """What is wrong with the entries under `keys`, which must be there either all or not at all."""
-    missing = [key for key in keys if key not in state]
-    if len(missing) == len(keys):
+def state_problem(
+    param: Tensor,
+    state: Mapping[str, Any],
+    numbers: Sequence[str],
+    tensors: Sequence[str],
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> str | None:
+    """What is wrong with these entries, which must be there either all or not at all.
+
+    A tensor has the parameter's shape, unless `shapes` gives another.
+    """
+    missing = [key for key in (*numbers, *tensors) if key not in state]
+    if len(missing) == len(numbers) + len(tensors):
         return None
     if missing:
         return (
             f"its state has no {missing[0]!r}. Use the options that the state was made with, "
             "or clear this parameter's state"
         )
-    for key in keys:
+    for key in numbers:
+        if not _is_number(state[key], 0 if key == "step" else -math.inf):
+            return (
+                f"its state {key!r} is {state[key]!r}. It must be one number{', 0 or more' * (key == 'step')}"
+            )
+    for key in tensors:
         what, value = f"its state {key!r}", state[key]
-        if key == "step":
-            if not _is_count(value):
-                return f"{what} is {value!r}. It must be one number, 0 or more"
-        elif not isinstance(value, Tensor) or value.layout != torch.strided:
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
             return f"{what} is not a dense tensor. Convert it, or clear this parameter's state"
-        elif problem := _mismatch(what, value, param) or _write_problem(what, value):
+        if problem := _mismatch(what, value, param, (shapes or {}).get(key)) or _write_problem(what, value):
             return problem
     return None
 
 
-def _is_count(value: Any) -> bool:
+def _is_number(value: Any, least: float) -> bool:
+    if isinstance(value, Tensor) and not value.is_cpu:  # Reading it would wait for the device.
+        return value.numel() == 1
     try:
-        return 0 <= float(value) < math.inf
+        number = float(value.detach() if isinstance(value, Tensor) else value)
     except (TypeError, ValueError, RuntimeError):
         return False
+    return math.isfinite(number) and number >= least
 
 
-def _mismatch(what: str, tensor: Tensor, param: Tensor) -> str | None:
-    if tensor.shape != param.shape:
+def _mismatch(what: str, tensor: Tensor, param: Tensor, shape: Sequence[int] | None = None) -> str | None:
+    if tensor.shape != (wanted := tuple(param.shape if shape is None else shape)):
         return (
-            f"{what} has shape {tuple(tensor.shape)}, not the parameter's {tuple(param.shape)}. "
+            f"{what} has shape {tuple(tensor.shape)}, where the parameter needs {wanted}. "
             "Check that it was made for this model"
         )
     if tensor.dtype != param.dtype or tensor.device != param.device:

@@ -3,45 +3,62 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, TypeAlias
 
 import torch
 from torch import Tensor
 
 BACKEND_FLAGS: Mapping[str, bool | None] = {"foreach": None, "fused": None, "differentiable": False}
-SWITCHES = ("amsgrad", "decoupled_weight_decay", "maximize", "nesterov")
 
 
 @dataclass(frozen=True)
 class Range:
-    """The finite values that an option may take."""
+    """The values that an option may take. `high` is one only if `high_allowed`, even if it is infinite."""
 
     label: str
     """torch's name for the option in its errors, so that callers who match on those need no change."""
     low: float = 0.0
     high: float = math.inf
     high_allowed: bool = False
+    optional: bool = False
+    """Whether it may be None."""
+    opening: str = ""
+    """torch's words before the value, where they are not "Invalid" and the label."""
 
     def admits(self, value: float, slack: float) -> bool:
         below = value <= self.high if self.high_allowed else value < self.high
-        return math.isfinite(value) and self.low - slack <= value and below
+        return -math.inf < value and self.low - slack <= value and below
 
     def __str__(self) -> str:
         if self.high < math.inf:
-            return f"a number in [{self.low:g}, {self.high:g}{']' if self.high_allowed else ')'}"
-        return "a finite number" + (f" of {self.low:g} or more" if self.low > -math.inf else "")
+            start = f"[{self.low:g}" if self.low > -math.inf else "(-inf"
+            return f"a number in {start}, {self.high:g}{']' if self.high_allowed else ')'}"
+        kind = "a number" if self.high_allowed else "a finite number"
+        return kind + (f" of {self.low:g} or more" if self.low > -math.inf else "")
 
 
-RANGES = {
-    "beta1": Range("beta parameter at index 0", high=1),
-    "beta2": Range("beta parameter at index 1", high=1),
+Kind: TypeAlias = type[bool] | Range | Mapping[str, Range]
+"""A switch, a number, or a tuple of numbers by the names that its parts get."""
+
+KINDS: Mapping[str, Kind] = {
+    **dict.fromkeys(("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov"), bool),
+    "alpha": Range("alpha value"),
+    "betas": {
+        "beta1": Range("beta parameter at index 0", high=1),
+        "beta2": Range("beta parameter at index 1", high=1),
+    },
     "dampening": Range("dampening value", low=-math.inf),
     "eps": Range("epsilon value"),
+    "etas": {"eta1": Range("eta value", high=1), "eta2": Range("eta value", low=1)},
     "initial_accumulator_value": Range("initial_accumulator_value value"),
+    "lambd": Range("lambd value", low=-math.inf),
     "lr": Range("learning rate"),
     "lr_decay": Range("lr_decay value"),
     "momentum": Range("momentum value"),
+    "momentum_decay": Range("momentum_decay value"),
     "rho": Range("rho value", high=1, high_allowed=True),
+    "step_sizes": {"step_size1": Range("step size"), "step_size2": Range("step size", high_allowed=True)},
+    "t0": Range("t0 value", low=-math.inf, high_allowed=True),
     "weight_decay": Range("weight_decay value"),
 }
 
@@ -49,54 +66,77 @@ RANGES = {
 _SCHEDULER_ROUNDING = 1e-12
 
 
-def read(group: Mapping[str, Any], names: Iterable[str], *, stepping: bool = False) -> dict[str, Any]:
-    """The options `names` of `group` as bools and floats, with `betas` split into beta1 and beta2.
+def part_name(name: str, index: int) -> str:
+    """ "beta1" for the first of "betas"."""
+    return f"{name.removesuffix('s')}{index + 1}"
 
-    In a differentiable group, a tensor that requires grad stays a tensor.
+
+def read(
+    group: Mapping[str, Any],
+    names: Iterable[str],
+    kinds: Mapping[str, Kind],
+    *,
+    stepping: bool = False,
+    on_device: bool = False,
+) -> dict[str, Any]:
+    """The options `names` of `group` as bools and floats, with tuples split into their parts.
+
+    A tensor stays one if it requires grad in a differentiable group, or with `on_device`. A GPU's is then
+    not checked, since that would wait for it.
     """
-    given = {}
+    values: dict[str, Any] = {}
+    tracked = bool(group.get("differentiable"))
     for name in names:
-        if name in SWITCHES:
-            given[name] = group.get(name, False)
-        elif name in BACKEND_FLAGS or name == "capturable":
+        if (kind := kinds.get(name)) is None:
             continue
+        if isinstance(kind, type):
+            values[name] = bool(group.get(name))
         elif name not in group:
             raise ValueError(f"A parameter group has no {name!r}. Is it from another kind of optimizer?")
-        elif name == "betas":
-            try:
-                given["beta1"], given["beta2"] = group[name]
-            except (TypeError, ValueError):
-                raise ValueError(f"Invalid betas: {group[name]!r}. Pass a pair of numbers.") from None
+        elif isinstance(kind, Range):
+            values[name] = _number(name, group[name], kind, tracked, stepping, on_device)
         else:
-            given[name] = group[name]
-    tracked = bool(group.get("differentiable"))
-    return {
-        name: bool(value) if name in SWITCHES else _number(name, value, tracked, stepping)
-        for name, value in given.items()
-    }
+            try:
+                parts = list(zip(kind.items(), group[name], strict=True))
+            except (TypeError, ValueError):
+                wanted = "a pair of" if len(kind) == 2 else len(kind)
+                raise ValueError(f"Invalid {name}: {group[name]!r}. Pass {wanted} numbers.") from None
+            for (part, allowed), value in parts:
+                values[part] = _number(part, value, allowed, tracked, stepping, on_device)
+    return values
 
 
-def _number(name: str, value: Any, tracked: bool, stepping: bool) -> float | Tensor:
-    allowed = RANGES[name]
+def _number(
+    name: str, value: Any, allowed: Range, tracked: bool, stepping: bool, on_device: bool
+) -> float | Tensor | None:
     if type(value) in (float, int) and allowed.admits(value, 0.0):  # Nearly always, on every step.
         return float(value)
-    if isinstance(value, Tensor) and value.numel() != 1:
-        raise ValueError(f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}.")
+    if value is None and allowed.optional:
+        return None
+    kept, learned = None, tracked and isinstance(value, Tensor) and value.requires_grad
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}.")
+        if learned or on_device:
+            kept = (value if learned else value.detach()).reshape(()).to(torch.float64, copy=True)
+        if on_device and not value.is_cpu:
+            return kept
     plain = value.item() if isinstance(value, Tensor) else value
     if not isinstance(plain, SupportsFloat):
         raise TypeError(f"Invalid {allowed.label}: {value!r} is a {type(plain).__name__}. Pass {allowed}.")
-    number = float(plain)
-    learned = tracked and isinstance(value, Tensor) and value.requires_grad
     slack = 0.0
     if stepping and name == "lr":
         slack = math.inf if learned else _SCHEDULER_ROUNDING  # An outer loop may take it below zero.
-    if not allowed.admits(number, slack):
-        raise ValueError(f"Invalid {allowed.label}: {plain}. {name} must be {allowed}.")
-    if learned and isinstance(value, Tensor):
-        return value.reshape(()).to("cpu", torch.float64, copy=True)
-    return number
+    if not allowed.admits(float(plain), slack):
+        opening = allowed.opening or f"Invalid {allowed.label}"
+        raise ValueError(f"{opening}: {plain}. {name} must be {allowed}.")
+    return float(plain) if kept is None else kept
 
 
 def nonzero(options: Mapping[str, Any]) -> tuple[tuple[str, bool], ...]:
-    """Which options are on. A learned one always is, since it has a derivative even at zero."""
+    """Which options are on. A tensor always is: it has a derivative even at zero, or cannot be read."""
     return tuple((name, isinstance(value, Tensor) or bool(value)) for name, value in options.items())
+
+
+def are_off(options: Mapping[str, Any], *names: str) -> bool:
+    return not any(on for name, on in nonzero(options) if name in names)

@@ -1,6 +1,6 @@
 """Sorts a group's parameters into batches, and keeps that work from one step to the next."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim import operands
+from truestep.impl.optim import operands, overlap, sharding
 from truestep.impl.optim.backends.base import Backend, Lists
 from truestep.impl.optim.batch import Batch
-from truestep.impl.optim.counters import Counters
-from truestep.impl.optim.graph import Program, Rule, evaluate, trace
+from truestep.impl.optim.ledgers import Ledger
 from truestep.impl.optim.options import nonzero
-from truestep.impl.optim.tensors import extent, has_memory
+from truestep.impl.optim.tensors import count_dtype
+from truestep.impl.optim.terms import evaluate
+from truestep.impl.optim.tracing import Program, Rule, trace
 
 ParamState = dict[str, Any]
 
@@ -33,14 +34,37 @@ class Inputs:
     """The whole optimizer's."""
     state_by_id: Mapping[int, ParamState]
     """The same, by `id(param)`: a Tensor hashes in Python, which is slow."""
+    sharded: bool = False
+    """Whether the back ends are given this rank's shards."""
+    skip: Tensor | None = None
+    """On the device, and nonzero if the step must change nothing."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a plan needs to know of its optimizer."""
+
+    rule: Rule
+    counts_steps: bool
+    takes_sparse: bool
+    ledger: type[Ledger]
+    backend_for: Callable[[Tensor], type[Backend]]
+    """By the gradient."""
+    describe: Callable[[Tensor], str]
 
 
 def initial_state(program: Program, param: Tensor, options: Mapping[str, Any]) -> ParamState:
-    """The tensors that `program` needs before a parameter's first step."""
+    """What `program` needs before a parameter's first step, but for the step count."""
     state = {}
-    for key in program.state_keys:
-        value = evaluate(program.initial[key], options) if key in program.initial else 0.0
+    for key in (*program.numbers, *program.state_keys):
+        value = evaluate(program.initial[key], options, {}) if key in program.initial else 0.0
+        if key in program.numbers:
+            rounds = isinstance(value, Tensor) and not value.requires_grad
+            state[key] = value.to(count_dtype(), copy=True) if rounds else value
+            continue
         state[key] = torch.zeros_like(param)
+        if isinstance(value, Tensor):
+            value = value.to(param.device)
         if isinstance(value, Tensor) or value:
             state[key].add_(value * (1 + 1j) if param.is_complex() else value)
     return state
@@ -53,80 +77,69 @@ class Plan:
     once, and later steps only confirm that it still fits.
     """
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        rule: Rule,
-        counts_steps: bool,
-        backend_for: Callable[[torch.device], type[Backend]],
-        describe: Callable[[Tensor], str],
-    ) -> None:
+    def __init__(self, inputs: Inputs, recipe: Recipe) -> None:
         switches = nonzero(inputs.options)
-        counter = ["step"] if counts_steps else []
+        counter = ["step"] if recipe.counts_steps else []
+        numbers = [*counter, *trace(recipe.rule, switches, frozenset()).numbers]
         state_of: dict[Tensor, ParamState] = {}
         self._new_state: dict[Tensor, ParamState] = {}
         members = defaultdict(list)
-        for i, (param, wave) in enumerate(zip(inputs.params, _waves(inputs.params), strict=True)):
+        waves = overlap.waves(list(map(sharding.local, inputs.params)) if inputs.sharded else inputs.params)
+        for i, (param, grad, wave) in enumerate(zip(inputs.params, inputs.grads, waves, strict=True)):
             held = inputs.state.get(param, {})
             state = state_of.setdefault(param, {key: x for key, x in held.items() if x is not None})
-            program = trace(rule, switches, frozenset(state))
-            keys = counter + program.state_keys
-            if problem := (
-                operands.param_problem(param)
-                or operands.grad_problem(param, inputs.grads[i])
-                or operands.state_problem(param, state, keys)
-            ):
-                raise StepRefused(f"Cannot step {describe(param)}: {problem}.")
-            if keys and keys[0] not in state:
-                self._new_state[param] = dict.fromkeys(counter, 0) | initial_state(
-                    program, param, inputs.options
-                )
-                state |= self._new_state[param]
-            members[wave, program, param.device, param.dtype].append(i)
+            program = trace(recipe.rule, switches, frozenset(state))
+            wanted = [*numbers, *program.numbers]
+            if problem := _problem(param, grad, state, wanted, program.state_keys, inputs, recipe):
+                raise StepRefused(f"Cannot step {recipe.describe(param)}: {problem}.")
+            if (keys := wanted + program.state_keys) and keys[0] not in state:
+                new = dict.fromkeys(counter, 0) | initial_state(program, param, inputs.options)
+                self._new_state[param] = new
+                state |= new
+            members[wave, program, param.device, param.dtype, grad.is_sparse].append(i)
+
+        self.makes_state = bool(self._new_state)
+        self._size = len(inputs.params)
+        self._stateful = bool(numbers) or any(key[1].state_keys for key in members)
+        self._reusable = not self._new_state and len(state_of) == len(inputs.params)
 
         # A parameter that is listed twice takes two steps in turn, as in torch's loop.
         slot_of = {param: slot for slot, param in enumerate(state_of)}
-        self._slots = np.array([slot_of[param] for param in inputs.params])
-        self._turns = np.array(_ranks(self._slots.tolist())) + 1.0
-        self._advance = np.bincount(self._slots)
-        self._stateful = counts_steps or any(program.state_keys for _, program, _, _ in members)
-        self._reusable = not self._new_state and len(state_of) == len(inputs.params)
-
+        slots = np.array([slot_of[param] for param in inputs.params])
         self.batches: list[Batch] = []
         self._positions: list[list[int]] = []
         self._first_lists: list[Lists] = []
+        self._first_states = list(state_of.values())
         states = [state_of[param] for param in inputs.params]
-        for (_, program, device, _), positions in sorted(members.items(), key=lambda item: item[0][0]):
+        for (_, program, *_), positions in sorted(members.items(), key=lambda item: item[0][0]):
             lists = _gather(program, positions, inputs, states)
-            self.batches.append(Batch(program, lists, backend_for(device)))
+            self.batches.append(Batch(program, lists, recipe.backend_for(lists["grad"][0])))
             self._positions.append(positions)
             self._first_lists.append(lists)
-        fingerprint = self.batches[0].backend.fingerprint
-        self._counters = Counters(list(state_of.values()), fingerprint) if counts_steps else None
+        self._work = [(batch, slots[x]) for batch, x in zip(self.batches, self._positions, strict=True)]
+        self._ledger = recipe.ledger(numbers, self._first_states, self.batches[0].backend.fingerprint)
 
     def prepare_first(self, inputs: Inputs) -> Callable[[], None]:
         """The step for the inputs that the plan was made from."""
-        advance = self._prepare(inputs, self._first_lists)
-        new_state, self._new_state, self._first_lists = self._new_state, {}, []
+        advance = self._prepare(inputs, self._first_lists, self._first_states)
+        new_state, self._new_state, self._first_lists, self._first_states = self._new_state, {}, [], []
 
         def step() -> None:
             for param, state in new_state.items():
                 inputs.state[param].update(state)
-            if self._counters is not None:
-                self._counters.install(inputs.state[param] for param in dict.fromkeys(inputs.params))
-            advance()
+            advance([inputs.state.get(param, {}) for param in dict.fromkeys(inputs.params)])
 
         return step
 
     def prepare_again(self, inputs: Inputs) -> Callable[[], None] | None:
         """A later step, or None if the plan no longer fits."""
-        if not self._reusable or len(inputs.params) != len(self._slots):
+        if not self._reusable or len(inputs.params) != self._size:
             return None
-        states: list[Any] = (
-            list(map(inputs.state_by_id.get, map(id, inputs.params))) if self._stateful else []
-        )
+        states: list[Any] = [{}] * self._size
+        if self._stateful:
+            states = list(map(inputs.state_by_id.get, map(id, inputs.params)))
         try:
-            if self._counters is not None and not self._counters.are_in(states):
+            if not self._ledger.fits(states):
                 return None
             all_lists = [
                 _gather(batch.backend.program, positions, inputs, states)
@@ -134,24 +147,47 @@ class Plan:
             ]
         except (KeyError, TypeError):  # State has been removed or replaced.
             return None
-        return self._prepare(inputs, all_lists) if all(map(Batch.fits, self.batches, all_lists)) else None
+        if not all(map(Batch.fits, self.batches, all_lists)):
+            return None
+        advance = self._prepare(inputs, all_lists, states)
+        return lambda: advance(states)
 
-    def _prepare(self, inputs: Inputs, all_lists: Sequence[Lists]) -> Callable[[], None]:
-        counts = self._turns
-        if self._counters is not None:
-            counts = counts + self._counters.values[self._slots]
-        steps = [
-            batch.prepare(lists, inputs.options, counts if len(all_lists) == 1 else counts[positions])
-            for batch, positions, lists in zip(self.batches, self._positions, all_lists, strict=True)
-        ]
+    def _prepare(
+        self, inputs: Inputs, all_lists: Sequence[Lists], states: Sequence[ParamState]
+    ) -> Callable[[Sequence[ParamState]], None]:
+        scalars, commit = self._ledger.prepare(states, self._work, inputs.options, inputs.skip)
+        steps = list(map(Batch.prepare, self.batches, all_lists, scalars))
 
-        def step() -> None:
-            if self._counters is not None:
-                self._counters.values += self._advance
+        def step(states: Sequence[ParamState]) -> None:
+            commit(states)
             for take in steps:
                 take()
+            if inputs.sharded:  # A wrapper does not notice that its shard was written.
+                torch.autograd.graph.increment_version(inputs.params)
 
         return step
+
+
+def _problem(
+    param: Tensor,
+    grad: Tensor,
+    state: ParamState,
+    numbers: Sequence[str],
+    tensors: Sequence[str],
+    inputs: Inputs,
+    recipe: Recipe,
+) -> str | None:
+    if inputs.sharded:
+        others = {"its gradient": grad, **{f"its state {key!r}": state.get(key) for key in tensors}}
+        if problem := sharding.problem(param, others):
+            return problem
+        param, grad = sharding.local(param), sharding.local(grad)
+        state = {key: sharding.local(value) for key, value in state.items()}
+    return (
+        operands.param_problem(param)
+        or operands.grad_problem(param, grad, sparse=recipe.takes_sparse)
+        or operands.state_problem(param, state, numbers, tensors)
+    )
 
 
 def _gather(program: Program, positions: list[int], inputs: Inputs, states: Sequence[ParamState]) -> Lists:
@@ -159,30 +195,10 @@ def _gather(program: Program, positions: list[int], inputs: Inputs, states: Sequ
         return items if len(positions) == len(items) else [items[i] for i in positions]
 
     lists = {"param": pick(inputs.params), "grad": pick(inputs.grads)}
-    return lists | {key: [state[key] for state in pick(states)] for key in program.state_keys}
-
-
-def _waves(params: Sequence[Tensor]) -> list[int]:
-    """Number the parameters so that those whose memory may overlap are stepped one after another."""
-    clusters = [id(param) for param in params]
-    spans = [
-        (param.get_device(), param.data_ptr(), extent(param), i)
-        for i, param in enumerate(params)
-        if has_memory(param) and param.numel()
-    ]
-    cluster, end = 0, (-2, 0)
-    for device, address, size, i in sorted(spans):
-        if (device, address) >= end:
-            cluster = clusters[i]
-        clusters[i], end = cluster, max(end, (device, address + size))
-    return _ranks(clusters)
-
-
-def _ranks(keys: Sequence[int]) -> list[int]:
-    """For each key, how often it came before."""
-    seen: Counter[int] = Counter()
-    ranks = []
-    for key in keys:
-        ranks.append(seen[key])
-        seen[key] += 1
-    return ranks
+    lists |= {key: [state[key] for state in pick(states)] for key in program.state_keys}
+    if not inputs.sharded:
+        return lists
+    for param, *others in zip(*lists.values(), strict=True):
+        if problem := sharding.problem(param, dict(zip(program.columns[1:], others, strict=True))):
+            raise TypeError(problem)
+    return {name: list(map(sharding.local, column)) for name, column in lists.items()}

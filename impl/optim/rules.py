@@ -1,10 +1,13 @@
 """Each optimizer's arithmetic, written once. All five back ends are lowered from these functions.
 
-A rule is elementwise and knows nothing of devices, dtypes or lists. It returns the new state and then
-the new parameter, which is the order in which back ends compute them.
+A rule is elementwise and knows nothing of devices, dtypes or lists. It returns the new state and the new
+parameter, in the order in which back ends compute them.
 """
 
-from truestep.impl.optim.graph import Node, Options, State, maximum, sqrt
+import math
+
+from truestep.impl.optim.graph import Node, maximum, sqrt, stored, where
+from truestep.impl.optim.tracing import Options, State
 
 
 def _descent_gradient(param: Node, grad: Node, h: Options, *, l2: bool = True) -> Node:
@@ -14,6 +17,19 @@ def _descent_gradient(param: Node, grad: Node, h: Options, *, l2: bool = True) -
     if l2 and h.weight_decay:
         grad = grad + h.weight_decay * param
     return grad
+
+
+def _decayed(param: Node, h: Options) -> Node:
+    return param * (1 - h.lr * h.weight_decay) if h.weight_decay else param
+
+
+def _moments(param: Node, grad: Node, state: State, h: Options) -> tuple[Node, Node, Node, Node]:
+    """What Adam's variants share: the parameter and gradient after weight decay, and both new moments."""
+    grad = _descent_gradient(param, grad, h, l2=not h.decoupled_weight_decay)
+    if h.decoupled_weight_decay:
+        param = _decayed(param, h)
+    exp_avg = h.beta1 * state["exp_avg"] + (1 - h.beta1) * grad
+    return param, grad, exp_avg, h.beta2 * state["exp_avg_sq"] + (1 - h.beta2) * grad * grad
 
 
 def adadelta(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
@@ -38,17 +54,112 @@ def adam(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
 
     As in torch, AMSGrad takes its maximum before the bias correction, and decoupled decay scales with lr.
     """
-    grad = _descent_gradient(param, grad, h, l2=not h.decoupled_weight_decay)
-    if h.decoupled_weight_decay and h.weight_decay:
-        param = param * (1 - h.lr * h.weight_decay)
-    exp_avg = h.beta1 * state["exp_avg"] + (1 - h.beta1) * grad
-    second_moment = h.beta2 * state["exp_avg_sq"] + (1 - h.beta2) * grad * grad
+    param, grad, exp_avg, second_moment = _moments(param, grad, state, h)
     new = {"exp_avg": exp_avg, "exp_avg_sq": second_moment}
     if h.amsgrad:
         second_moment = new["max_exp_avg_sq"] = maximum(state["max_exp_avg_sq"], second_moment)
     step_size = h.lr / (1 - h.beta1**h.step)
     correction = 1 / sqrt(1 - h.beta2**h.step)
     return {**new, "param": param - step_size * exp_avg / (sqrt(second_moment) * correction + h.eps)}
+
+
+def adamax(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Kingma and Ba 2014, algorithm 2, with torch's eps on the gradient's size."""
+    grad = _descent_gradient(param, grad, h)
+    exp_avg = h.beta1 * state["exp_avg"] + (1 - h.beta1) * grad
+    exp_inf = maximum(h.beta2 * state["exp_inf"], abs(grad) + h.eps)
+    rate = h.lr / (1 - h.beta1**h.step)
+    return {"exp_avg": exp_avg, "exp_inf": exp_inf, "param": param - rate * exp_avg / exp_inf}
+
+
+def asgd(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Polyak and Juditsky 1992. As in torch, a step uses the eta and mu that the one before it left."""
+    grad = _descent_gradient(param, grad, h)
+    eta, mu = state.scalar("eta", h.lr), state.scalar("mu", 1)
+    param = param * (1 - h.lambd * eta) - eta * grad
+    return {
+        "eta": h.lr / (1 + h.lambd * h.lr * h.step) ** h.alpha,
+        "mu": 1 / maximum(h.step - h.t0, 1),
+        "param": param,
+        "ax": state["ax"].lerp(param, mu),
+    }
+
+
+def lion(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Chen et al. 2023, arXiv:2302.06675, algorithm 2."""
+    grad = _descent_gradient(param, grad, h, l2=False)
+    blend = h.beta1 * state["exp_avg"] + (1 - h.beta1) * grad
+    return {
+        "param": _decayed(param, h) - h.lr * blend.sign(),
+        "exp_avg": h.beta2 * state["exp_avg"] + (1 - h.beta2) * grad,
+    }
+
+
+def nadam(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Dozat 2016, ICLR workshop, with torch's momentum schedule and its rounding of their product."""
+    param, grad, exp_avg, exp_avg_sq = _moments(param, grad, state, h)
+    mu, next_mu = (h.beta1 * (1 - 0.5 * 0.96 ** (t * h.momentum_decay)) for t in (h.step, h.step + 1))
+    mu_product = stored(state.scalar("mu_product", 1) * stored(mu))
+    grad_rate = h.lr * (1 - mu) / (1 - mu_product)
+    momentum_rate = h.lr * next_mu / (1 - mu_product * next_mu)
+    divisor = sqrt(exp_avg_sq) * (1 / sqrt(1 - h.beta2**h.step)) + h.eps
+    return {
+        "mu_product": mu_product,
+        "exp_avg": exp_avg,
+        "exp_avg_sq": exp_avg_sq,
+        "param": param - grad_rate * grad / divisor - momentum_rate * exp_avg / divisor,
+    }
+
+
+def radam(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Liu et al. 2019, arXiv:1908.03265, algorithm 2, with torch's threshold of 5."""
+    param, grad, exp_avg, exp_avg_sq = _moments(param, grad, state, h)
+    faded = h.beta2**h.step
+    limit = 2 / (1 - h.beta2) - 1
+    rho = limit - 2 * h.step * faded / (1 - faded)
+    adaptive = rho > 5
+    rho, limit = maximum(rho, 5), maximum(limit, 5)  # The branch that is not taken must have a value too.
+    rectifier = sqrt((1 - faded) * (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+    rate = h.lr / (1 - h.beta1**h.step) * where(adaptive, rectifier, 1)
+    # Until then the divisor is 0 + 1. Only scalars choose, so no back end needs a branch.
+    cap, floor = where(adaptive, math.inf, 0), where(adaptive, h.eps, 1)
+    divisor = sqrt(exp_avg_sq).minimum(cap) + floor
+    return {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq, "param": param - rate * exp_avg / divisor}
+
+
+def rmsprop(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Tieleman and Hinton 2012, lecture 6.5; centered after Graves 2013, arXiv:1308.0850."""
+    grad = _descent_gradient(param, grad, h)
+    variance = h.alpha * state["square_avg"] + (1 - h.alpha) * grad * grad
+    new = {"square_avg": variance}
+    if h.centered:
+        mean = new["grad_avg"] = h.alpha * state["grad_avg"] + (1 - h.alpha) * grad
+        variance = maximum(variance - mean * mean, 0)  # With a steady gradient it can round below zero.
+    direction = grad / (sqrt(variance) + h.eps)
+    if h.momentum:
+        direction = new["momentum_buffer"] = h.momentum * state["momentum_buffer"] + direction
+    return {**new, "param": param - h.lr * direction}
+
+
+def rprop(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Riedmiller and Braun 1993. As in torch, an element whose gradient turns rests for a step."""
+    grad = _descent_gradient(param, grad, h, l2=False)
+    (shrink, grow), (least, most) = h.etas, h.step_sizes
+    agreement = state["prev"].sign() * grad  # The product of two gradients could underflow.
+    turned = agreement < 0
+    factor = where(turned, shrink, where(agreement > 0, grow, 1))
+    step_size = (state.get("step_size", h.lr) * factor).clamp(least, most)
+    prev = where(turned, 0, grad)
+    return {"step_size": step_size, "prev": prev, "param": param - prev.sign() * step_size}
+
+
+def sparse_adam(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Adam as in section 2 of its paper, with eps added before the bias correction."""
+    grad = _descent_gradient(param, grad, h, l2=False)
+    first = state["exp_avg"].lerp(grad, 1 - h.beta1)
+    second = state["exp_avg_sq"].lerp(grad * grad, 1 - h.beta2)
+    rate = h.lr * sqrt(1 - h.beta2**h.step) / (1 - h.beta1**h.step)
+    return {"exp_avg": first, "exp_avg_sq": second, "param": param - rate * first / (sqrt(second) + h.eps)}
 
 
 def sgd(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:

@@ -16,6 +16,16 @@ COMPUTE_DTYPE = {
 DTYPES = (*COMPUTE_DTYPE, torch.complex128, torch.complex64, torch.complex32)
 
 
+def count_dtype() -> torch.dtype:
+    """The dtype that torch.optim gives to `state["step"]`."""
+    return torch.float64 if torch.get_default_dtype() == torch.float64 else torch.float32
+
+
+def capturing() -> bool:
+    """Whether work on the current stream is going into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def real(tensor: Tensor) -> Tensor:
     """A complex tensor steps as pairs of independent reals."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -57,12 +57,14 @@ def _parser() -> argparse.ArgumentParser:
 
     run = command("run", "Verify and time everything built in, and write one report.")
     verify = command("verify", "Look for faults in any optimizer. This runs the target's code.")
-    bench = command("bench", "Time the back ends beside torch.optim's. A wrong one gets no time.")
+    bench = command(
+        "bench", "Time any optimizer's paths. A wrong one gets no time. This runs the target's code."
+    )
     record = command("record", "Record how optimizers step, before an upgrade.")
     changes = command("changes", "Say which optimizers step otherwise than in a record, and by how much.")
     selftest = command("selftest", "Run the verifier on optimizers with planted faults, and on sound ones.")
     run.set_defaults(targets=[], thorough=False, shard=(1, 1), set=[], factory=None, against=None, spec=None)
-    run.set_defaults(quick=True, baseline=None, accept=None, junit=None, markdown=None)
+    run.set_defaults(quick=True, baseline=None, accept=None, junit=None, markdown=None, compile=False)
     for each in (record, changes, selftest):
         each.set_defaults(device="cpu")
 
@@ -71,9 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         "targets", nargs="*", metavar="TARGET", help=f"{anyones} (default: the built-in ones)"
     )
     record.add_argument("targets", nargs="+", metavar="TARGET", help=anyones)
-    bench.add_argument(
-        "targets", nargs="*", metavar="TARGET", help="such as truestep.impl.optim:AdamW (default: all)"
-    )
+    bench.add_argument("targets", nargs="*", metavar="TARGET", help=f"{anyones} (default: the built-in ones)")
     changes.add_argument("file", type=Path, metavar="FILE", help="what `truestep record` wrote")
     for each in (run, verify, bench):
         each.add_argument("--device", default="cpu", metavar="D", help="cpu (default), cuda or cuda:N")
@@ -102,26 +102,29 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument(
             "--shard", type=_shard, default=(1, 1), metavar="I/N", help="take the I-th of N parts, from 1"
         )
-    for each in (verify, record):
-        add = each.add_argument
-        add(
+    for each in (verify, record, bench):
+        each.add_argument(
             "--set", action="append", default=[], metavar="K=V", help="fix a constructor argument; repeatable"
         )
-        add(
+    for each in (verify, record):
+        each.add_argument(
             "--factory",
             metavar="TARGET",
             help="a function (cls, params, **options) that builds the optimizer",
         )
     add = verify.add_argument
     add("--against", metavar="TARGET", help="compare with this optimizer")
-    add("--spec", metavar="NAME", help="compare with an oracle: adadelta, adagrad, adam, adamw or sgd")
+    add("--spec", metavar="NAME", help="compare with an oracle, such as adamw, lion or sgd")
     add("--baseline", type=Path, metavar="FILE", help="accepted faults, which do not fail the run")
     add("--accept", metavar="REASON", help="add the faults that are found to the baseline")
     add("--junit", type=Path, metavar="FILE", help="default: DIR/verify.xml")
     add("--markdown", type=Path, metavar="FILE", help="default: DIR/verify.md")
     for each in (run, bench):
         each.add_argument(
-            "--workload", action="append", metavar="W", help="resnet50, gpt2 or many-small (default: all)"
+            "--workload",
+            action="append",
+            metavar="W",
+            help="resnet50, gpt2, many-small (default: those three), a .safetensors file or module:factory",
         )
     add = verify.add_mutually_exclusive_group().add_argument
     add("--thorough", action="store_true", help="try all pairs, and draw twenty times as many cases")
@@ -135,6 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--threads", action="append", type=_whole(1, 4096), metavar="N", help="default: 1, and torch's number"
     )
+    bench.add_argument("--compile", action="store_true", help="add the step under torch.compile")
     bench.epilog = "--workload, --dtype and --threads may each be given more than once."
     _gate(command("gate", "Say whether HEAD's asv benchmarks are slower than BASE's. This runs their code."))
     add = command("report", "Report on asv, pytest-benchmark and truestep result files.").add_argument

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from truestep.bench import comparison, footprint, streaming
-from truestep.bench.comparison import Effort, compare, contenders
+from truestep.bench.comparison import Effort, compare
+from truestep.bench.contenders import contenders
 from truestep.bench.timing import Timing
 from truestep.impl import optim
 from truestep.verify.subject import using_threads
@@ -34,7 +35,8 @@ def race(param, monkeypatch):
 def test_every_path_of_both_libraries_takes_part(entry, race):
     results = race(entry)
     names = ["truestep loop", "truestep foreach", "truestep fused-cpu", "torch loop", "torch foreach"]
-    assert list(results) == names + ["torch fused"] * (entry.name != "Adadelta")
+    names += ["torch fused"] * (entry.name in ("Adagrad", "Adam", "AdamW", "SGD"))
+    assert list(results) == (names if entry.peer else names[:3])
     assert {result.verdict for result in results.values()} == {"pass"}
 
 

@@ -9,10 +9,16 @@ import pytest
 import torch
 
 from truestep.impl import kernel_cache, optim
-from truestep.impl.optim.options import RANGES
+from truestep.impl.optim.options import Range
 from truestep.verify.registry import ENTRIES
 
-NUMBERS = [(x, name) for x in ENTRIES for name in inspect.signature(x.cls).parameters if name in RANGES]
+NUMBERS = [
+    (x, name)
+    for x in ENTRIES
+    for name in inspect.signature(x.cls).parameters
+    if isinstance(x.cls._kinds.get(name), Range)
+]
+ANY_SIGN = {("SGD", "dampening"), ("ASGD", "lambd"), ("ASGD", "alpha"), ("ASGD", "t0")}
 
 
 @contextlib.contextmanager
@@ -29,7 +35,8 @@ def refused(optimizer, error, match):
 
 @pytest.mark.parametrize(("entry", "name"), NUMBERS, ids=[f"{x.name}-{name}" for x, name in NUMBERS])
 def test_a_number_out_of_range_is_refused_wherever_it_comes_in(entry, name, param):
-    for value in [math.nan, math.inf, torch.tensor(math.nan), *[-1e-3] * (name != "dampening")]:
+    negative = [-1e-3] * ((entry.name, name) not in ANY_SIGN)
+    for value in [math.nan, -math.inf if name == "t0" else math.inf, torch.tensor(math.nan), *negative]:
         message = f"Invalid .*{name} must be a"
         with pytest.raises(ValueError, match=message):
             entry.cls([param()], **{name: value})
@@ -57,7 +64,11 @@ def test_a_number_out_of_range_is_refused_wherever_it_comes_in(entry, name, para
         (optim.Adam, {"lr": torch.ones(2)}, ValueError, "must be 1-element"),
         (optim.SGD, {"nesterov": True}, ValueError, "momentum is 0"),
         (optim.SGD, {"nesterov": True, "momentum": 0.9, "dampening": 0.1}, ValueError, "dampening is 0.1"),
-        (optim.Adam, {"capturable": True}, ValueError, "capturable=True is not supported"),
+        (optim.Rprop, {"etas": (0.5, 1.0)}, ValueError, "eta values: 0.5, 1.0.*above 1"),
+        (optim.Rprop, {"etas": 0.5}, ValueError, "Pass a pair"),
+        (optim.Adafactor, {"eps": 1e-3}, ValueError, "Pass a pair"),
+        (optim.Muon, {"ns_steps": 2.5}, ValueError, "whole number"),
+        (optim.Muon, {"ns_coefficients": (1, 2)}, ValueError, "Pass 3 numbers"),
     ],
 )
 def test_other_bad_options(cls, options, error, message, param):
@@ -131,11 +142,11 @@ def test_a_freed_gradient_is_refused(build, param, earlier_steps):
 
 def test_a_refused_first_step_makes_no_state_and_names_the_parameter(entry, build, param):
     bad = param()
-    bad.grad = bad.grad.to_sparse()
+    bad.grad.data = torch.ones(4)
     optimizer = build(entry.name, [("bias", param()), ("table", bad)], **entry.variants[0])
-    with refused(optimizer, optim.StepRefused, "parameter 'table'.*sparse"):
+    with refused(optimizer, optim.StepRefused, "parameter 'table'.*has shape"):
         optimizer.step()
-    bad.grad = bad.grad.to_dense()
+    bad.grad = torch.ones(3)
     optimizer.step()
     assert torch.equal(*optimizer.param_groups[0]["params"])
     assert bad[0] != 1

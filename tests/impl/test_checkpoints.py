@@ -1,6 +1,7 @@
 """Loading and saving. `truestep verify` also swaps checkpoints with torch.optim at every step."""
 
 import copy
+import inspect
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from truestep.impl import optim
 
-STORED = Path(__file__).with_name("data") / "checkpoints-0.1.pt"
+STORED = sorted(Path(__file__).with_name("data").glob("checkpoints-*.pt"))
 
 
 def stepped(optimizer, steps=2):
@@ -18,14 +19,24 @@ def stepped(optimizer, steps=2):
 
 
 def test_a_stored_checkpoint_opens_whole_and_goes_on_as_it_did(entry, build, param):
-    """The file has two steps of each optimizer, and the parameter after a third. Never rewrite it."""
-    stored = torch.load(STORED, weights_only=True)[entry.name]
+    """The files have two steps of each optimizer, and the parameter after a third. Never rewrite them."""
+    (stored,) = (found[entry.name] for found in map(torch.load, STORED) if entry.name in found)
     weight = param(stored["param"], stored["grad"])
     optimizer = build(entry.name, [weight])
     optimizer.load_state_dict(stored["checkpoint"])
     torch.testing.assert_close(optimizer.state_dict()["state"], stored["checkpoint"]["state"], rtol=0, atol=0)
     optimizer.step()
     assert torch.equal(weight.float(), stored["next"].float())  # Back ends differ in float64's last bits.
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Muon", "SparseAdam"])
+def test_a_stored_checkpoint_of_the_others_opens_whole_and_goes_on(name, param):
+    (stored,) = (found[name] for found in map(torch.load, STORED) if name in found)
+    optimizer = getattr(optim, name)([weight := param(stored["param"], stored["grad"])])
+    optimizer.load_state_dict(stored["checkpoint"])
+    torch.testing.assert_close(optimizer.state_dict()["state"], stored["checkpoint"]["state"], rtol=0, atol=0)
+    optimizer.step()
+    torch.testing.assert_close(weight, stored["next"])
 
 
 def test_resuming_equals_not_stopping(entry, build, param, tmp_path):
@@ -44,13 +55,13 @@ def test_resuming_equals_not_stopping(entry, build, param, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [{}, {"foreach": True}, {"fused": True}])
-def test_every_path_of_torch_goes_on_from_a_checkpoint(entry, param, flags):
-    if entry.name == "Adadelta" and "fused" in flags:
+def test_every_path_of_torch_goes_on_from_a_checkpoint(paired, param, flags):
+    if not flags.keys() <= inspect.signature(paired.peer).parameters.keys():
         flags = {}
     weight = param(dtype=torch.float64)
-    ours = stepped(entry.cls([weight], **entry.variants[0], **flags))
+    ours = stepped(paired.cls([weight], **paired.variants[0], **flags))
     twin = param(weight.clone())
-    theirs = entry.peer([twin])
+    theirs = paired.peer([twin])
     theirs.load_state_dict(copy.deepcopy(ours.state_dict()))
     stepped(ours), stepped(theirs)
     assert torch.equal(weight.float(), twin.float())

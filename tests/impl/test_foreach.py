@@ -7,7 +7,13 @@ from truestep.impl.optim.backends import foreach
 from truestep.verify.registry import ENTRIES
 
 SIZE = 10_000
-CASES = [(x, options) for x in ENTRIES for options in ({}, x.timed_with, {"weight_decay": 0.1}, *x.variants)]
+CASES = [
+    (x, options)
+    for x in ENTRIES
+    if x.peer
+    and x.name != "Rprop"  # Its choices have no foreach call. torch's are masked writes, uncounted here.
+    for options in ({}, x.timed_with, {"weight_decay": 0.1}, *x.variants)
+]
 
 
 def cost(cls, param, options):

@@ -12,30 +12,30 @@ import torch
 from truestep.impl import optim
 
 
-def test_arguments_are_torchs(entry):
+def test_arguments_are_torchs(paired):
     def described(cls):
         return [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()]
 
-    theirs = described(entry.peer)
-    if entry.name == "Adadelta":
+    theirs = described(paired.peer)
+    if "fused" not in inspect.signature(paired.peer).parameters:
         theirs.append(("fused", inspect.Parameter.KEYWORD_ONLY, None))
-    assert described(entry.cls) == theirs
+    assert described(paired.cls) == theirs
 
 
-def test_defaults_are_torchs(entry, param):
-    ours = entry.cls([param()])
+def test_defaults_are_torchs(paired, param):
+    ours = paired.cls([param()])
     assert isinstance(ours, torch.optim.Optimizer)
-    assert ours.defaults == {"fused": None} | entry.peer([param()]).defaults
+    assert ours.defaults == {"fused": None} | paired.peer([param()]).defaults
 
 
-def test_state_is_laid_out_as_torchs(entry, build, param):
+def test_state_is_laid_out_as_torchs(paired, build, param):
     def layout(optimizer):
         states = optimizer.state_dict()["state"]
         return {i: {key: (x.shape, x.dtype) for key, x in state.items()} for i, state in states.items()}
 
-    for options in ({}, *entry.variants):
-        ours = build(entry.name, [param(dtype=torch.bfloat16), param(grad=None)], **options)
-        theirs = entry.peer([param(dtype=torch.bfloat16), param(grad=None)], **options)
+    for options in ({}, *paired.variants):
+        ours = build(paired.name, [param(dtype=torch.bfloat16), param(grad=None)], **options)
+        theirs = paired.peer([param(dtype=torch.bfloat16), param(grad=None)], **options)
         for _ in range(2):
             assert layout(ours) == layout(theirs)
             ours.step()
@@ -43,8 +43,8 @@ def test_state_is_laid_out_as_torchs(entry, build, param):
 
 
 def test_the_public_names():
-    classes = {"Adadelta", "Adagrad", "Adam", "AdamW", "SGD"}
-    assert set(optim.__all__) == classes | {"BackendChoice", "StepRefused", "choose_backend"}
+    classes = {name for name in torch.optim.__all__ if name[0].isupper()} - {"LBFGS", "Optimizer"} | {"Lion"}
+    assert set(optim.__all__) == classes | {"BackendChoice", "StepRefused", "choose_backend", "from_rule"}
 
 
 def test_a_closure_runs_once_with_grad_enabled_and_its_loss_comes_back():
@@ -135,11 +135,14 @@ def test_autograd_notices_a_step_between_forward_and_backward(param, flag):
 @pytest.mark.parametrize("flag", [{}, {"foreach": True}, {"fused": True}])
 def test_a_model_learns(entry, flag):
     model, inputs = torch.nn.Linear(4, 1), torch.randn(32, 4)
-    optimizer = entry.cls(model.named_parameters(), lr=10 if entry.name == "Adadelta" else 0.2, **flag)
+    lr = {"Adadelta": 10, "RMSprop": 0.03}.get(entry.name, 0.2)
+    optimizer = entry.cls(model.named_parameters(), lr=lr, **flag)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95 if entry.name == "Lion" else 1)
     losses = []
     for _ in range(100):
         optimizer.zero_grad()
         losses.append((model(inputs) - inputs.sum(1, keepdim=True)).square().mean())
         losses[-1].backward()
         optimizer.step()
+        schedule.step()
     assert losses[-1] < losses[0] / 100

@@ -62,6 +62,15 @@ def reads_state_after_replacing_it(param, grad, state, h):
     return {"a": state["a"] + grad, "param": param - state["a"] * h.step}
 
 
+def chooses(param, grad, state, h):
+    choose = graph.where if isinstance(param, graph.Node) else np.where
+    return {
+        "a": choose(grad > state["a"], param, h.lr) + (state["b"] == grad),
+        "b": choose(h.step >= 2, state["b"], -grad) * choose(grad != 0, 1, h.rho),
+        "param": choose(param <= 0, abs(grad), param**2),
+    }
+
+
 def starts_with_scalars(param, grad, state, h):
     return {"a": 1 - state["a"], "b": h.lr / (0 * grad + 4), "param": maximum(param, h.rho) - h.step * grad}
 
@@ -80,6 +89,7 @@ def uses_the_languages_words(param, grad, state, h):
         keeps_the_old_parameter_and_gradient,
         returns_one_value_twice,
         reads_state_after_replacing_it,
+        chooses,
         starts_with_scalars,
         uses_the_languages_words,
     ],
@@ -101,6 +111,9 @@ OPERATIONS = [
     lambda x, y, z, s: x - s * y / (0 * z + 2),
     lambda x, y, z, s: s * x + (1 - s) * y,
     lambda x, y, z, s: maximum(x, y),
+    lambda x, y, z, s: abs(x),
+    lambda x, y, z, s: (x < y) * z,
+    lambda x, y, z, s: x + s * (y - x),
 ]
 back = st.integers(0, 7)
 
@@ -138,7 +151,10 @@ def test_a_drawn_rule(backend, examples):
     [
         (lambda p, g, state, h: {"param": p if g else -p}, TypeError, "branch only on an option"),
         (lambda p, g, state, h: {"param": p if h.step else -p}, TypeError, "branch only on an option"),
-        (lambda p, g, state, h: {"param": p**2}, TypeError, "cannot use pow on a tensor"),
+        (lambda p, g, state, h: {"param": p.mean()}, TypeError, "cannot use mean"),
+        (lambda p, g, state, h: {"param": torch.sin(p)}, TypeError, "cannot use sin"),
+        (lambda p, g, state, h: {"param": p.add_(g)}, TypeError, "cannot use add_"),
+        (lambda p, g, state, h: {"param": p, "grad": p}, TypeError, "cannot change 'grad'"),
         (lambda p, g, state, h: {"param": p * h.gamma}, AttributeError, "option 'gamma'"),
         (lambda p, g, state, h: {"a": p}, TypeError, "must return tensors"),
     ],

@@ -2,8 +2,10 @@
 
 import pytest
 
-from truestep.verify import machine_code, runner
+from truestep.impl.optim.backends.fused import Fused
+from truestep.verify import large, machine_code, runner
 from truestep.verify.checks import PROPERTIES, checks_for
+from truestep.verify.errors import Violation
 from truestep.verify.evidence import Evidence
 from truestep.verify.scenario import DTYPES, Param, Scenario
 from truestep.verify.subject import FLAGS, Subject
@@ -19,10 +21,29 @@ def test_every_check_passes(entry, backend):
 
 def test_every_property_and_back_end_is_checked(entry):
     claims = [check.claim for check in checks_for(entry)]
-    assert {claim.property for claim in claims} == set(PROPERTIES)
-    assert {claim.subject.backend for claim in claims if claim.property == "torch.optim"} == set(FLAGS)
+    wanted = set(PROPERTIES) - (set() if entry.peer else {"torch.optim"})
+    assert {check.claim.property for check in checks_for(entry, "cuda")} == wanted
+    assert {claim.property for claim in claims} == wanted - {"large tensor"}
+    for witness in wanted & {"oracle", "torch.optim"}:
+        assert {claim.subject.backend for claim in claims if claim.property == witness} == set(FLAGS)
     assert {claim.subject.backend for claim in claims if claim.subject.interpreted} == {"fused-triton"}
     assert not any(check.claim.subject.interpreted for check in checks_for(entry, "cuda"))
+
+
+def test_the_check_of_a_large_tensor_notices_a_length_that_wraps(entries, monkeypatch):
+    arguments = (Subject(entries["Adam"], "fused-cpu"), large.scenario(entries["Adam"], 100_000))
+    large.steps_whole(*arguments, evidence := Evidence(examples=1))
+    assert evidence.gap() is None
+    blocks = Fused.blocks
+
+    def wrapped(self, table):
+        table["numel"] %= 2**16
+        return blocks(self, table)
+
+    monkeypatch.setattr(Fused, "blocks", wrapped)
+    with pytest.raises(Violation, match=r"'param' is wrong .* from 32,672 on"):
+        large.steps_whole(*arguments, Evidence())
+    assert large.scenario(entries["Adam"]).params[0].shape[0] * 1021 > 2**31
 
 
 @pytest.mark.parametrize("backend", ["fused-triton"], indirect=True)

@@ -7,7 +7,7 @@ import textwrap
 
 import pytest
 
-from truestep.impl.optim import batch, classes, plan, tensors
+from truestep.impl.optim import ledgers, options, protocol, tensors
 from truestep.impl.optim.backends import (
     differentiable,
     foreach,
@@ -17,7 +17,6 @@ from truestep.impl.optim.backends import (
     fused_triton,
     loop,
 )
-from truestep.impl.optim.base import RuleOptimizer
 from truestep.verify import runner
 from truestep.verify.checks import checks_for
 
@@ -52,18 +51,22 @@ class Mistake:
 MISTAKES = [
     Mistake("half precision rounded at each operation", "AdamW (loop): oracle, bfloat16", loop.Loop._step,
             "tensor.to(dtype)", "tensor"),
-    Mistake("one step count for all", "Adam (loop): oracle, float32", batch.Batch.prepare,
-            "(counts != counts[0]).any()", "False"),
+    Mistake("one step count for all", "Adam (loop): oracle, float32", ledgers.HostLedger.prepare,
+            "(held != distinct).any()", "False", "but its count is"),
     Mistake("complex values squared whole", "Adagrad (loop): oracle, complex64", tensors.real,
             "torch.view_as_real(tensor) if tensor.is_complex() else tensor",
             "torch.view_as_real(tensor)[..., 0] if tensor.is_complex() else tensor"),
     Mistake("the last piece of a large tensor is lost", "SGD (loop): oracle, float32", tensors.pieces,
             "tensor.split(rows, dim)", "tensor.split(rows, dim)[:-1]"),
-    Mistake("a count that does not advance", "Adadelta (loop): oracle, float32", plan.Plan._prepare,
-            "+= self._advance", "[:] = 1", "but its count is 1"),
-    Mistake("the constructor drops an argument", "SGD (loop): oracle, float32", classes._defaults,
+    Mistake("a count that does not advance", "Adadelta (loop): oracle, float32", ledgers.HostLedger.prepare,
+            "self._values[:] = draft", "self._values[:] = 1", "but its count is 1"),
+    Mistake("a count on the device that does not advance", "Adam (fused-cpu): capturable",
+            ledgers.TensorLedger.prepare, "torch._foreach_copy_(targets, sources)", "pass", "count is 1"),
+    Mistake("scalars on the device through half precision", "NAdam (foreach): capturable",
+            ledgers.TensorLedger.prepare, "rows.to(batch.dtype)", "rows.half().to(batch.dtype)"),
+    Mistake("the constructor drops an argument", "SGD (loop): oracle, float32", protocol.defaults_from,
             "name: value for", "name: value and name != 'maximize' and value for"),
-    Mistake("a checkpoint is rounded on loading", "Adam (fused-cpu): torch.optim", RuleOptimizer._adopt,
+    Mistake("a checkpoint is rounded on loading", "Adam (fused-cpu): torch.optim", protocol._fit,
             "value.to_dense()", "value.bfloat16()", "changed in a checkpoint"),
     Mistake("lerp from the wrong end", "Adam (foreach): loop", foreach_schedule._Matcher._sum,
             '"lerp", start', '"lerp", term; factors = [start]'),
@@ -77,7 +80,7 @@ MISTAKES = [
             differentiable.Differentiable.prepare, "real(tensor).to(",
             "real(tensor.detach() if name == 'momentum_buffer' else tensor).to(", "finite differences"),
     Mistake("a detached learning rate", "Adam (differentiable): first derivatives",
-            differentiable.Differentiable.prepare, "x.to(param.device", "x.detach().to(param.device",
+            options._number, "(value if learned else value.detach())", "value.detach()",
             "finite differences"),
     Mistake("an unguarded root", "Adam (differentiable): first derivatives", differentiable._sqrt,
             "torch.where(zero, 0, torch.where(zero, 1, x).sqrt())", "x.sqrt()", "not finite"),
@@ -96,7 +99,7 @@ MISTAKES = [
     Mistake("no new version", "SGD (fused-cpu): oracle, float32", fused.Fused.prepare,
             'increment_version(lists["param"])', "increment_version([])", "_version"),
     Mistake("scalars through float32", "Adam (fused-cpu): oracle, float64", fused.Fused.prepare,
-            "np.array(scalars.rows)", "np.array(scalars.rows, np.float32)"),
+            "np.array(rows)", "np.array(rows, np.float32)"),
     Mistake("the scalar tail is lost", "SGD (fused-cpu): oracle, float32", C, "i < n;", "i < offset;"),
     Mistake("one element too many", "Adagrad (fused-cpu): oracle, float64", C,
             "i < n;", "i <= n;", "outside"),

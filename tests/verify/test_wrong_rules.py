@@ -1,7 +1,7 @@
 """Each rule, with one mistake planted in its source, is caught.
 
 All back ends share a wrong rule and agree with each other. So each mistake must be caught by the oracle,
-and by torch.optim too.
+and by torch.optim too if that has the optimizer.
 """
 
 import inspect
@@ -58,6 +58,40 @@ MISTAKES = {
         "decay by division": ("param * (1 - h.lr * h.weight_decay)", "param / (1 + h.lr * h.weight_decay)"),
         "betas confused": ("1 - h.beta1**h.step", "1 - h.beta2**h.step"),
     },
+    "Adamax": {
+        "eps outside the maximum": ("abs(grad) + h.eps)", "abs(grad)) + h.eps"),
+        "no absolute value": ("abs(grad) + h.eps", "grad + h.eps"),
+    },
+    "ASGD": {
+        "this step's rate": ('state.scalar("eta", h.lr),', '0 * state.scalar("eta", h.lr) + h.lr,'),
+        "average begun late": ("h.step - h.t0", "h.step - h.t0 - 1"),
+    },
+    "Lion": {
+        "one beta for both": (
+            'blend = h.beta1 * state["exp_avg"] + (1 - h.beta1)',
+            'blend = h.beta2 * state["exp_avg"] + (1 - h.beta2)',
+        ),
+        "coupled decay": ("l2=False", "l2=True"),
+    },
+    "NAdam": {
+        "no look ahead": ("(h.step, h.step + 1)", "(h.step, h.step)"),
+        "product forgotten": (
+            'stored(state.scalar("mu_product", 1) *',
+            'stored((0 * state.scalar("mu_product", 1) + 1) *',
+        ),
+    },
+    "RAdam": {
+        "the paper's threshold": ("adaptive = rho > 5", "adaptive = rho > 3"),
+        "not rectified": ("where(adaptive, rectifier, 1)", "where(adaptive, sqrt(1 - faded), 1)"),
+    },
+    "RMSprop": {
+        "eps inside the root": ("(sqrt(variance) + h.eps)", "sqrt(variance + h.eps)"),
+        "mean not squared": ("mean * mean", "abs(mean)"),
+    },
+    "Rprop": {
+        "no rest after a turn": ("where(turned, 0, grad)", "where(turned, grad, grad)"),
+        "no upper limit": (".clamp(least, most)", ".clamp(least)"),
+    },
     "SGD": {
         "first buffer damped": ("velocity = grad\n", "velocity = (1 - h.dampening) * grad\n"),
         "dampening ignored": ("(1 - h.dampening) * grad", "grad"),
@@ -72,12 +106,14 @@ MISTAKES = {
 @pytest.mark.parametrize(("name", "mistake"), [(name, x) for name in MISTAKES for x in MISTAKES[name]])
 def test_a_wrong_rule_is_caught_by_both_witnesses(name, mistake, entries, monkeypatch):
     entry, source, (right, wrong) = entries[name], inspect.getsource(rules), MISTAKES[name][mistake]
-    assert source.count(right) == 1
+    own = inspect.getsource(entry.cls._rule)
+    place = own if right in own else source  # Otherwise it is in a helper.
+    assert place.count(right) == 1
     planted = {}
-    exec(source.replace(right, wrong), planted)
+    exec(source.replace(place, place.replace(right, wrong)), planted)
     monkeypatch.setattr(entry.cls, "_rule", planted[entry.cls._rule.__name__])
     monkeypatch.setattr(runner, "SHRINK_ATTEMPTS", 1)
     claims = [f"{name} (loop): oracle, float32", f"{name} (loop): torch.optim"]
     outcomes = [runner.run(check) for check in checks_for(entry) if str(check.claim) in claims]
-    assert [outcome.verdict for outcome in outcomes] == ["fault", "fault"]
+    assert [outcome.verdict for outcome in outcomes] == ["fault"] * (2 if entry.peer else 1)
     assert not any(" raised " in outcome.reason for outcome in outcomes), "the mistake is a mere crash"

@@ -29,7 +29,7 @@ _ALGORITHMS: dict[str, Callable[[Inputs], dict[str, Bounded]]] = {
     "rprop": signs.rprop,
     "sgd": descent.sgd,
 }
-_SCALAR_STATE = ("mu_product", "eta", "mu")
+SCALAR_STATE = ("mu_product", "eta", "mu")
 
 NAMES = tuple(_ALGORITHMS)
 
@@ -56,7 +56,7 @@ def step(
     if count < 1:
         raise ValueError(f"steps are counted from 1, not {count}")
     for key, array in {"grad": grad, **state}.items():
-        if key in _SCALAR_STATE:
+        if key in SCALAR_STATE:
             if np.unique(array).size > 1:
                 raise ValueError(f"{key} is a single number, but its elements differ")
             if np.ndim(array) == 0:

@@ -3,14 +3,15 @@
 import abc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from truestep.impl.optim.fingerprint import Fingerprint, MovableFingerprint, PlacedFingerprint
-from truestep.impl.optim.graph import Node, Program
+from truestep.impl.optim.graph import Node
+from truestep.impl.optim.tracing import Program
 
 Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
 """Parallel lists under a program's column names, of one device and dtype. No two entries overlap."""
@@ -18,12 +19,15 @@ Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Scalars:
-    """The values of a back end's scalar terms. They differ between tensors only with the step count."""
+    """The values of a back end's scalar terms. They differ between tensors only with the step count and
+    the state's other numbers."""
 
-    rows: Sequence[Sequence[Any]]
-    """One row for each distinct step count."""
+    rows: Sequence[Sequence[float]] | Tensor
+    """Numbers on the host, or a matrix on the tensors' device with a row for each."""
     which: NDArray[np.intp]
     """For each tensor, its row."""
+    skip: Tensor | None = None
+    """Whether to change nothing, which only the device knows. For the Triton kernel alone."""
 
 
 class Backend(abc.ABC):
@@ -35,6 +39,9 @@ class Backend(abc.ABC):
 
     grad_fingerprint: ClassVar[type[Fingerprint]] = MovableFingerprint
     """How it tells that the gradients are like the earlier ones."""
+
+    takes_sparse: ClassVar[bool] = False
+    """Otherwise the caller makes sparse gradients dense."""
 
     scalars: Sequence[Node]
     """The terms that the caller evaluates for `prepare`."""

@@ -11,12 +11,17 @@ from typing import Any
 import jinja2
 import torch
 
-from truestep.impl.optim.graph import SYMBOLS, Node, Program, formula
+from truestep.impl.errors import StepRefused
+from truestep.impl.optim.graph import COMPARISONS, SYMBOLS, Node
 from truestep.impl.optim.tensors import COMPUTE_DTYPE
+from truestep.impl.optim.terms import formula
+from truestep.impl.optim.tracing import Program
 
 _C_WORDS = "auto case char const default do double enum extern float goto inline int long register restrict"
 _C_WORDS += " short signed sizeof static struct switch typedef union unsigned void volatile"
 _TEMPLATE_WORDS = "bits block i load mask maximum n offset offsets owners real row store stored table tl"
+_TEMPLATE_WORDS += " from_bits half minimum sign to_bits two AHEAD BLOCK CLAIM LINE Job Row linux unix"
+_INFIX = SYMBOLS.keys() - {"pow"}
 _RESERVED = frozenset([*keyword.kwlist, *_C_WORDS.split(), *_TEMPLATE_WORDS.split(), "sqrt", "sqrtf"])
 
 
@@ -24,10 +29,15 @@ def render(
     template: str, program: Program, dtype: torch.dtype, functions: Mapping[str, str], **extra: Any
 ) -> str:
     """Fill in a kernel template. `functions` has format strings for the operations that are not infix."""
+    if lacking := {node.op for node in program.nodes} - {"input", "neg", *_INFIX, *functions}:
+        raise StepRefused(
+            f"The rule {program.name} uses {min(lacking)} on a tensor, which the fused kernels lack, since "
+            "they could not round it alike. Leave out fused=True."
+        )
     taken = set(_RESERVED)
 
     def identifier(wanted: str) -> str:
-        base = re.sub(r"\W|^(?=\d)", "_", wanted, flags=re.ASCII)
+        base = re.sub(r"\W+|^(?=\d)", "_", wanted, flags=re.ASCII)
         name, repeat = base, 0
         while name in taken:
             repeat += 1
@@ -47,30 +57,41 @@ def render(
 
     def spell(node: Node) -> str:
         if node.op in functions:
-            return functions[node.op].format(*(operand(arg, nested=False) for arg in node.args))
+            args = [operand(arg, nested=False) for arg in node.args]
+            if node.op == "where" and not node.args[0].is_tensor:
+                args[0] += " != 0"
+            return functions[node.op].format(*args)
         args = [operand(arg, nested=True) for arg in node.args]
         return f"-{args[0]}" if node.op == "neg" else f" {SYMBOLS[node.op]} ".join(args)
 
     uses = Counter(arg for node in program.nodes for arg in node.args)
+    for node in program.nodes:  # An operand that is spelled twice is computed once.
+        uses.update(
+            arg for i, arg in enumerate(node.args) if functions.get(node.op, "").count(f"{{{i}}}") > 1
+        )
     output_of = {node: key for key, node in program.outputs.items()}
     statements = []
     for node in program.nodes:
-        if node.op != "input" and (node.name or node in output_of or uses[node] > 1):
+        if node.op not in ("input", *COMPARISONS) and (node.name or node in output_of or uses[node] > 1):
             text = spell(node)
             names[node] = identifier(f"new_{output_of[node]}" if node in output_of else node.name or "term")
             statements.append((names[node], text))
 
     return _template(template).render(
-        title=program.name,
+        title=re.sub(r"\W", "_", program.name),
         dtype=_name(dtype),
         compute=_name(COMPUTE_DTYPE[dtype]),
         pointers=list(pointers.values()),
-        scalars=[(names[node], formula(node) if node.args else "") for node in program.scalars],
+        scalars=[(names[node], _comment(formula(node)) if node.args else "") for node in program.scalars],
         loads=[(names[node], pointers[str(node.name)]) for node in inputs],
         statements=statements,
         stores=[(names[node], pointers[key]) for key, node in program.outputs.items()],
         **extra,
     )
+
+
+def _comment(text: str) -> str:
+    return text.replace("*/", "* /")
 
 
 def _name(dtype: torch.dtype) -> str:

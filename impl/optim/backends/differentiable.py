@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from truestep.impl.errors import StepRefused
+from truestep.impl.optim import eager
 from truestep.impl.optim.backends import loop
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
 from truestep.impl.optim.tensors import COMPUTE_DTYPE, real
@@ -21,7 +22,7 @@ def _sqrt(x: Tensor) -> Tensor:
     return torch.where(zero, 0, torch.where(zero, 1, x).sqrt())
 
 
-OPERATIONS = {**loop.OPERATIONS, "sqrt": _sqrt}
+OPERATIONS = {**eager.OPERATIONS, "sqrt": _sqrt}
 
 
 class Differentiable(Backend):
@@ -38,12 +39,10 @@ class Differentiable(Backend):
         def step() -> None:
             for row, *entry in zip(scalars.which.tolist(), *lists.values(), strict=True):
                 tensors = dict(zip(lists, entry, strict=True))
-                param = real(tensors["param"])
-                dtype = COMPUTE_DTYPE[param.dtype]
+                dtype = COMPUTE_DTYPE[tensors["param"].dtype.to_real()]
                 # Autograd saves copies: the originals are overwritten by this step or the next backward.
                 inputs = {name: real(tensor).to(dtype, copy=True) for name, tensor in tensors.items()}
-                terms = [x.to(param.device, dtype) if isinstance(x, Tensor) else x for x in scalars.rows[row]]
-                for name, value in loop.run(self.program, inputs, terms, OPERATIONS).items():
+                for name, value in loop.run(self.program, inputs, scalars.rows[row], OPERATIONS).items():
                     real(tensors[name]).copy_(value)
 
         return step

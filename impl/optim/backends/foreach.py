@@ -1,15 +1,18 @@
 """The back end of `torch._foreach_*` calls, each on a whole list of tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from truestep.impl.optim import eager
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
 from truestep.impl.optim.backends.foreach_schedule import Call, schedule
-from truestep.impl.optim.graph import Program
+from truestep.impl.optim.backends.loop import Loop
+from truestep.impl.optim.graph import Node
 from truestep.impl.optim.tensors import COMPUTE_DTYPE, pieces, real
+from truestep.impl.optim.tracing import Program
 
 # Half precision is stepped on float32 copies, this many elements at a time: few enough to stay in a
 # CPU's cache, and on a GPU enough to hide the launches without doubling a large model's memory.
@@ -21,25 +24,35 @@ class Foreach(Backend):
     def __init__(self, program: Program, lists: Lists) -> None:
         super().__init__(program, lists)
         self.calls = schedule(program)
-        self.scalars = [call.scalar for call in self.calls if call.scalar is not None]
+        self.scalars = [*dict.fromkeys([*program.scalars, *(x for call in self.calls for x in call.terms)])]
 
     def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
+        rows = scalars.rows
+        if isinstance(rows, Tensor):  # No foreach call takes a scalar on the device for each tensor.
+            own = Scalars(rows[:, : len(self.program.scalars)], scalars.which)
+            return Loop(self.program, lists).prepare(lists, own)
         if lists["param"][0].is_complex():
             lists = {name: [real(tensor) for tensor in column] for name, column in lists.items()}
         stored = lists["param"][0].dtype
         step = self._run if COMPUTE_DTYPE[stored] == stored else self._run_widened
-        return lambda: step(lists, scalars.rows, scalars.which.tolist())
+        return lambda: step(lists, rows, scalars.which.tolist())
 
     def _run(self, lists: Lists, rows: Sequence[Sequence[float]], which: Sequence[int]) -> None:
         # A term is one number where all tensors agree on it, and otherwise a list.
-        terms = (
-            values[0] if len(set(values)) == 1 else [values[row] for row in which]
-            for values in zip(*rows, strict=True)
-        )
+        terms = {
+            node: values[0] if len(set(values)) == 1 else [values[row] for row in which]
+            for node, values in zip(self.scalars, zip(*rows, strict=True), strict=True)
+        }
         places = dict(lists)
         for call in self.calls:
-            scalar = None if call.scalar is None else next(terms)
-            places[call.result] = _call(call, [places[name] for name in call.operands], scalar)
+            operands = [places[name] for name in call.operands]
+            if call.each is None:
+                places[call.result] = _call(
+                    call, operands, None if call.scalar is None else terms[call.scalar]
+                )
+            else:
+                places[call.result] = _each(call.each, operands, terms, lists["param"][0])
+            del operands
             for name in call.frees:
                 del places[name]
 
@@ -65,6 +78,16 @@ def _call(call: Call, operands: list[Sequence[Tensor]], scalar: Any) -> Sequence
     else:
         result = function(*operands, alpha=scalar)
     return operands[0] if call.in_place else result
+
+
+def _each(
+    node: Node, operands: list[Sequence[Tensor]], terms: Mapping[Node, Any], like: Tensor
+) -> Sequence[Tensor]:
+    """An operation that has no foreach call, tensor by tensor."""
+    tensors, count = iter(operands), len(operands[0])
+    args = [next(tensors) if arg.is_tensor else terms[arg] for arg in node.args]
+    columns = [[arg] * count if isinstance(arg, float | int) else arg for arg in args]
+    return [eager.compute(node.op, row, like.dtype, like.device) for row in zip(*columns, strict=True)]
 
 
 def _portions(lists: Lists, which: Sequence[int]) -> Iterator[tuple[Lists, Sequence[int]]]:

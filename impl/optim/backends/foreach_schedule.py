@@ -8,10 +8,11 @@ import functools
 from collections import Counter
 from dataclasses import dataclass
 
-from truestep.impl.optim.graph import Node, Program, apply
+from truestep.impl.optim.graph import COMPARISONS, Node, apply
+from truestep.impl.optim.tracing import Program
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     """`result = torch._foreach_<op>(*operands, scalar)`, on lists known by name."""
 
@@ -21,6 +22,12 @@ class Call:
     scalar: Node | None = None
     frees: tuple[str, ...] = ()
     """Temporaries that are dead after the call."""
+    each: Node | None = None
+    """An operation that foreach lacks, which is done tensor by tensor and never in place."""
+
+    @property
+    def terms(self) -> list[Node]:
+        return [] if self.scalar is None else [self.scalar]
 
     @property
     def in_place(self) -> bool:
@@ -33,10 +40,13 @@ class _Value:
     operands: list["_Value"]
     scalar: Node | None = None
     place: str | None = None
+    each: Node | None = None
 
     def first_choices(self) -> list["_Value"]:
         """The operands that could come first, and so be overwritten."""
-        commutes = self.op in ("add", "mul", "maximum") and self.scalar is None
+        if self.each is not None:
+            return []
+        commutes = self.op in ("add", "mul", "maximum", "minimum") and self.scalar is None
         return self.operands if commutes else self.operands[:1]
 
 
@@ -61,6 +71,8 @@ class _Matcher:
             return self._sum(node)
         tensors = [self.value(arg) for arg in node.args if arg.is_tensor]
         scalar = next((arg for arg in node.args if not arg.is_tensor), None)
+        if node.op in ("where", *COMPARISONS) or (scalar is node.args[0] and node.op == "pow"):
+            return _Value(node.op, tensors, each=node)
         if scalar is node.args[0] and node.op == "sub":
             return _Value("add", [_Value("neg", tensors)], scalar)
         if scalar is node.args[0] and node.op == "div":
@@ -81,6 +93,10 @@ class _Matcher:
             keep, start = self._unscale(left)
             if scale.op == "sub" and _is_one(scale.args[0]) and scale.args[1] is keep:
                 op, left = "lerp", start
+            elif (
+                term.op == "sub" and term.args[1] is left and term.args[0].is_tensor and self.uses[term] == 1
+            ):
+                op, factors = "lerp", [term.args[0]]
         return _Value(op, [self.value(x) for x in (left, *factors)], scale)
 
     def _unscale(self, node: Node) -> tuple[Node | None, Node]:
@@ -140,7 +156,9 @@ def schedule(program: Program) -> list[Call]:
             value.operands.insert(0, value.operands.pop(value.operands.index(first)))
         frees = {str(x.place) for x in dead if x.place in temporaries and x.place != value.place}
         operands = tuple(str(x.place) for x in value.operands)
-        calls.append(Call(value.op, str(value.place), operands, value.scalar, tuple(sorted(frees))))
+        calls.append(
+            Call(value.op, str(value.place), operands, value.scalar, tuple(sorted(frees)), value.each)
+        )
 
     moves = {name: str(value.place) for name, value in outputs.items() if value.place != name}
     for name, place in moves.items():

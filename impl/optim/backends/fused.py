@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -14,12 +14,17 @@ from truestep.impl.errors import StepRefused
 from truestep.impl.optim import dlpack
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
 from truestep.impl.optim.fingerprint import Fingerprint, NativeFingerprint
-from truestep.impl.optim.graph import Program
 from truestep.impl.optim.tensors import COMPUTE_DTYPE, has_memory, is_flat
+from truestep.impl.optim.tracing import Program
 
 Table = NDArray[np.void]
 """A row for each tensor: its addresses, its length in reals, its first block and its scalars. Blocks are
 numbered through all rows, and none spans two tensors."""
+
+
+class Launch(Protocol):
+    def __call__(self, scalars: Tensor | None = None, skip: Tensor | None = None) -> None:
+        """Run the kernel on what its table holds, with any `scalars` in place of the table's."""
 
 
 class Fused(Backend):
@@ -45,9 +50,9 @@ class Fused(Backend):
         flat = np.array([is_flat(entry) for entry in entries])
         filled = np.array([entry[0].numel() > 0 for entry in entries])
         self._filled = np.count_nonzero(filled)
-        self._direct = np.flatnonzero(flat & filled)
+        self._any_direct = bool((flat & filled).any())
         self._staged: list[int] = np.flatnonzero(~flat & filled).tolist()
-        self._table = self._tabulate([entries[i] for i in self._direct])
+        self._table = self._tabulate(entries, flat)
         self._reader = dlpack.Reader()
         self._call = self.bind(self._table)
 
@@ -57,8 +62,8 @@ class Fused(Backend):
         """The kernel's code for tensors of the real `dtype`."""
 
     @abc.abstractmethod
-    def bind(self, table: Table) -> Callable[[], None]:
-        """Build the kernel, and return a function that runs it on what `table` then holds."""
+    def bind(self, table: Table) -> Launch:
+        """Build the kernel for `table`."""
 
     def blocks(self, table: Table) -> NDArray[np.int64]:
         """How many blocks each row has."""
@@ -69,20 +74,21 @@ class Fused(Backend):
         addresses = self._reader.addresses(lists["grad"])
         if np.count_nonzero(addresses) < self._filled:
             raise StepRefused("A gradient's memory has been freed. Set .grad to None, or compute it again.")
-        values = np.array(scalars.rows).take(scalars.which, axis=0)
+        rows = scalars.rows
 
         def step() -> None:
-            if self._direct.size:
-                self._table["address"][:, self.program.columns.index("grad")] = addresses.take(self._direct)
-                self._table["scalars"] = values.take(self._direct, axis=0)
-                self._call()
+            if not isinstance(rows, Tensor):
+                self._table["scalars"] = np.array(rows) if len(rows) == 1 else np.array(rows)[scalars.which]
+            if self._any_direct:
+                self._table["address"][:, self.program.columns.index("grad")] = addresses
+                self._call(rows if isinstance(rows, Tensor) else None, scalars.skip)
             for i in self._staged:
-                self._step_copies([column[i] for column in lists.values()], values[i])
+                self._step_copies([column[i] for column in lists.values()], i, scalars)
             torch.autograd.graph.increment_version(lists["param"])  # It cannot see a write through a pointer.
 
         return step
 
-    def _step_copies(self, tensors: Sequence[Tensor], values: NDArray[np.float64]) -> None:
+    def _step_copies(self, tensors: Sequence[Tensor], i: int, scalars: Scalars) -> None:
         param = tensors[0]
         if not is_flat([param]):
             param = param.contiguous()
@@ -90,19 +96,19 @@ class Fused(Backend):
             param,
             *(x if is_flat([param, x]) else torch.empty_like(param).copy_(x) for x in tensors[1:]),
         ]
-        table = self._tabulate([dense])
-        table["scalars"] = values
-        self.bind(table)()
+        table = self._tabulate([dense], np.array([True]))
+        table["scalars"] = self._table["scalars"][i]
+        self.bind(table)(scalars.rows[i : i + 1] if isinstance(scalars.rows, Tensor) else None, scalars.skip)
         for name, original, copy in zip(self.program.columns, tensors, dense, strict=True):
             if copy is not original and name in self.program.outputs:
                 original.copy_(copy)
 
-    def _tabulate(self, entries: Sequence[Sequence[Tensor]]) -> Table:
+    def _tabulate(self, entries: Sequence[Sequence[Tensor]], flat: NDArray[np.bool_]) -> Table:
+        """An entry that is not flat gets a row of no length."""
         table = np.zeros(len(entries), row_type(self.program, self.dtype))
-        if entries:
-            table["address"] = [list(map(Tensor.data_ptr, entry)) for entry in entries]
-            table["numel"] = [entry[0].nbytes // self.dtype.itemsize for entry in entries]
-            table["first_block"][1:] = np.cumsum(self.blocks(table))[:-1]
+        table["address"] = [list(map(Tensor.data_ptr, entry)) for entry in entries]
+        table["numel"] = flat * [entry[0].nbytes // self.dtype.itemsize for entry in entries]
+        table["first_block"][1:] = np.cumsum(self.blocks(table))[:-1]
         return table
 
 

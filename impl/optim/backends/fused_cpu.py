@@ -2,14 +2,14 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from truestep.impl import native
 from truestep.impl.optim.backends import codegen
-from truestep.impl.optim.backends.fused import Fused, Table
-from truestep.impl.optim.graph import Program
+from truestep.impl.optim.backends.fused import Fused, Launch, Table
+from truestep.impl.optim.tracing import Program
 
 # A thread claims this many elements at a time, so one that loses its core holds up only a little work.
 CLAIM = 1 << 16
@@ -30,16 +30,25 @@ class FusedCpu(Fused):
     @staticmethod
     @functools.cache
     def source(program: Program, dtype: torch.dtype) -> str:
-        root = "__builtin_sqrt" if dtype == torch.float64 else "__builtin_sqrtf"
-        functions = {"sqrt": root + "({})", "maximum": "maximum({}, {})"}
+        single = "f" * (dtype != torch.float64)
+        functions = {
+            "abs": f"__builtin_fabs{single}({{}})",
+            "maximum": "maximum({}, {})",
+            "minimum": "minimum({}, {})",
+            "sign": "sign({})",
+            "sqrt": f"__builtin_sqrt{single}({{}})",
+            "where": "({} ? {} : {})",
+        }
         return codegen.render("kernel.c.jinja", program, dtype, functions, block=FusedCpu.block, claim=CLAIM)
 
-    def bind(self, table: Table) -> Callable[[], None]:
+    def bind(self, table: Table) -> Launch:
         worker = native.load(self.source(self.program, self.dtype)).work
         blocks = int(self.blocks(table).sum())
         claims = max(1, blocks * self.block // CLAIM)
 
-        def call() -> None:
+        def call(scalars: Tensor | None = None, skip: Tensor | None = None) -> None:
+            if scalars is not None:
+                table["scalars"] = scalars.numpy()
             job = _Job(table.ctypes.data, len(table), blocks, 0)
             native.run_on_threads(worker, ctypes.addressof(job), min(torch.get_num_threads(), claims))
 

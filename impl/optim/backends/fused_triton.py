@@ -3,16 +3,16 @@
 import functools
 import hashlib
 import linecache
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from truestep.impl.errors import KernelUnavailable
-from truestep.impl.optim.backends import codegen
-from truestep.impl.optim.backends.fused import Fused, Table, row_type
-from truestep.impl.optim.graph import Program
+from truestep.impl.optim.backends import codegen, uploads
+from truestep.impl.optim.backends.fused import Fused, Launch, Table, row_type
+from truestep.impl.optim.tracing import Program
 
 KERNEL = "truestep_step"
 
@@ -27,7 +27,14 @@ class FusedTriton(Fused):
     @staticmethod
     @functools.cache
     def source(program: Program, dtype: torch.dtype) -> str:
-        functions = {"maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})", "sqrt": "tl.sqrt({})"}
+        functions = {
+            "abs": "tl.abs({})",
+            "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
+            "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
+            "sign": "(({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype))",
+            "sqrt": "tl.sqrt({})",
+            "where": "tl.where({}, {}, {})",
+        }
         if dtype != torch.float64:  # In float32, tl.sqrt and / are approximate on a GPU.
             functions |= {"sqrt": "tl.sqrt_rn({})", "div": "tl.div_rn({}, {})"}
         return codegen.render(
@@ -40,30 +47,35 @@ class FusedTriton(Fused):
             row_words=row_type(program, dtype).itemsize // 8,
         )
 
-    def bind(self, table: Table) -> Callable[[], None]:
+    def bind(self, table: Table) -> Launch:
         interpreted = self.device.type == "cpu"
         kernel = _kernel(self.source(self.program, self.dtype), interpreted)
-        words = torch.from_numpy(table.view(np.int64))
+        words = torch.from_numpy(table.view(np.int64).reshape(len(table), -1))
         owners = torch.from_numpy(np.repeat(np.arange(len(table), dtype=np.int32), self.blocks(table)))
+        numel = len(self.program.columns)
+        uploads.reserve(self.device, words.nbytes + owners.nbytes)
+        device_owners = uploads.upload(owners, self.device)
 
-        def interpret() -> None:
-            with np.errstate(all="ignore"):  # Lanes outside the mask compute on anything.
-                kernel[(len(owners),)](words, owners)
+        def run(blocks: int, device_words: Tensor) -> None:
+            if interpreted:
+                with np.errstate(all="ignore"):  # Lanes outside the mask compute on anything.
+                    kernel[(blocks,)](device_words, device_owners)
+            else:
+                with torch.cuda.device(self.device):
+                    kernel[(blocks,)](device_words, device_owners, **OPTIONS)
 
-        if interpreted:
-            return interpret
-        device_owners = self._upload(owners)
+        def launch(scalars: Tensor | None = None, skip: Tensor | None = None) -> None:
+            device_words = uploads.upload(words, self.device)
+            if scalars is not None:
+                first = (numel + 2) * 8 // scalars.itemsize
+                device_words.view(scalars.dtype)[:, first : first + scalars.shape[1]] = scalars
+            if skip is not None:  # Of a tensor with no length, every lane is masked.
+                device_words[:, numel].masked_fill_(skip, 0)
+            run(len(owners), device_words)
 
-        def launch(blocks: int = len(owners)) -> None:
-            with torch.cuda.device(self.device):
-                kernel[(blocks,)](self._upload(words), device_owners, **OPTIONS)
-
-        launch(0)  # Compiles and loads now, so that a failure comes before anything has changed.
+        if not interpreted:  # Compiles and loads now, so that a failure comes before anything has changed.
+            run(0, torch.empty_like(words, device=self.device))
         return launch
-
-    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Copy without waiting. The pinned copy is not reused until the transfer has read it."""
-        return tensor.pin_memory().to(self.device, non_blocking=True)
 
 
 def compile_for(source: str, capability: int) -> Any:

@@ -1,23 +1,16 @@
 """The reference back end: the rule as it is written, one tensor at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from truestep.impl.optim import eager
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.graph import OPERATORS, Node, Program
+from truestep.impl.optim.graph import Node
 from truestep.impl.optim.tensors import COMPUTE_DTYPE, pieces, real
-
-
-def _maximum(a: Any, b: Any) -> Tensor:
-    if not isinstance(a, Tensor):
-        a, b = b, a
-    return torch.maximum(a, b) if isinstance(b, Tensor) else torch.clamp_min(a, b)
-
-
-OPERATIONS: Mapping[str, Callable[..., Any]] = {**OPERATORS, "sqrt": torch.sqrt, "maximum": _maximum}
+from truestep.impl.optim.tracing import Program
 
 # Temporaries of this many elements stay in a CPU's cache, and come back from the allocator already mapped.
 CPU_PIECE = 1 << 17
@@ -26,16 +19,19 @@ CPU_PIECE = 1 << 17
 def run(
     program: Program,
     inputs: Mapping[str, Tensor],
-    scalars: Sequence[Any],
-    operations: Mapping[str, Callable[..., Any]],
+    scalars: Any,
+    operations: Mapping[str, Callable[..., Any]] = eager.OPERATIONS,
 ) -> dict[str, Tensor]:
     """Evaluate the program on real tensors, out of place."""
     values: dict[Node, Any] = dict(zip(program.scalars, scalars, strict=True))
+    dtype, device = inputs["param"].dtype, inputs["param"].device
     for node in program.nodes:
         if node.op == "input":
             values[node] = inputs[str(node.name)]
         else:
-            values[node] = operations[node.op](*[values[arg] for arg in node.args])
+            values[node] = eager.compute(
+                node.op, [values[arg] for arg in node.args], dtype, device, operations
+            )
             for dead in program.dead_after[node]:
                 del values[dead]
     return {name: values[node] for name, node in program.outputs.items()}
@@ -52,12 +48,12 @@ class Loop(Backend):
 
         return step
 
-    def _step(self, tensors: Mapping[str, Tensor], scalars: Sequence[float]) -> None:
+    def _step(self, tensors: Mapping[str, Tensor], scalars: Any) -> None:
         dtype = COMPUTE_DTYPE[tensors["param"].dtype]
         inputs = tensors
         if dtype != tensors["param"].dtype:
             inputs = {name: tensor.to(dtype) for name, tensor in tensors.items()}
-        new = run(self.program, inputs, scalars, OPERATIONS)
+        new = run(self.program, inputs, scalars)
         for name, node in self.program.outputs.items():
             if node.op == "input":  # Passed through unchanged: another output may be about to replace it.
                 new[name] = new[name].clone()

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from truestep.bench import environment
+from truestep.bench import contenders, environment, shapes
 from truestep.bench import sweep as bench
 from truestep.bench.suites.workloads import WORKLOADS
 from truestep.commands.verifying import Verification
 from truestep.impl import native
 from truestep.reports import console, files, junit, markdown, page, tables, terminal
-from truestep.verify import registry
+from truestep.verify.probe import request
 from truestep.verify.probe.findings import Verdict
 from truestep.verify.subject import usable_device
 
@@ -26,7 +26,8 @@ def execute(options: Namespace) -> Verdict:
     device = usable_device(options.device)
     verification = None if command == "bench" else Verification(options)
     if command != "verify":
-        entries, cases = registry.select(options.targets), _cases(options, device)
+        fields = contenders.fields(options.targets, request.assignments(options.set))
+        cases = _cases(options, device)
         native.compiler()
     found: dict[str, Any] = {
         "format": FORMAT,
@@ -49,7 +50,13 @@ def execute(options: Namespace) -> Verdict:
         try:
             with console.progress("bench") as progress:
                 found |= bench.sweep(
-                    entries, cases, device=device, effort=effort, seed=seed, progress=progress
+                    fields,
+                    cases,
+                    device=device,
+                    effort=effort,
+                    compiled=options.compile,
+                    seed=seed,
+                    progress=progress,
                 )
         except KeyboardInterrupt:
             if not verification:
@@ -78,4 +85,10 @@ def _cases(options: Namespace, device: str) -> list[bench.Case]:
     if options.command == "bench":
         dtypes = options.dtype or dtypes
         threads = options.threads or ([1, usual] if device == "cpu" else threads)
-    return list(dict.fromkeys(itertools.starmap(bench.Case, itertools.product(workloads, dtypes, threads))))
+    found = {workload: shapes.read(workload) for workload in workloads}
+    cases = [
+        bench.Case(*case, found[case[0]]) for case in dict.fromkeys(itertools.product(found, dtypes, threads))
+    ]
+    for case in cases:
+        case.check_room(device)
+    return cases

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from truestep.commands import workers
 from truestep.reports import console, files
 from truestep.verify import registry, results
@@ -32,7 +34,8 @@ class Verification:
             options.thorough,
             options.device,
         )
-        self._given = [Target.parse(text) for text in options.targets or [x.target for x in registry.ENTRIES]]
+        everything = [*(entry.target for entry in registry.ENTRIES), *registry.WITHOUT_ORACLE]
+        self._given = [Target.parse(text) for text in options.targets or everything]
         self._baseline = None
         if options.accept is not None and not (options.baseline and options.accept.strip()):
             raise CannotRun("--accept needs a reason, and a --baseline file to write to.")
@@ -50,9 +53,12 @@ class Verification:
             everything = sweep.resolve(pool, self._given, asked)
             targets = workers.shard(options, everything)
             entries = [entry for entry in registry.ENTRIES if entry.target in map(str, targets)]
-            peers = [Target("torch.optim", entry.name) for entry in entries if options.command == "run"]
+            shown = targets if options.command == "run" else []
+            peers = [Target("torch.optim", x.name) for x in shown if hasattr(torch.optim, x.name)]
             ours = replace(asked, sample=5) if options.quick else asked
-            probing = sweep.Sweep(pool, [*((x, ours) for x in targets), *((x, asked) for x in peers)])
+            probing = sweep.Sweep(
+                pool, [*((x, _witnessed(x, ours)) for x in targets), *((x, asked) for x in peers)]
+            )
             try:
                 if entries and not (asked.fixed or asked.factory):
                     with console.progress("oracle") as progress:
@@ -88,11 +94,18 @@ class Verification:
         return found
 
 
+def _witnessed(target: Target, asked: request.Request) -> request.Request:
+    """A built-in optimizer that has no oracle is held against torch's, unless the user names a reference."""
+    if str(target) in registry.WITHOUT_ORACLE and not (asked.spec or asked.against or asked.factory):
+        return replace(asked, against=Target("torch.optim", target.name))
+    return asked
+
+
 def _merged(subject: Subject, outcomes: list[results.Outcome], reproducers: Path) -> dict[str, Any]:
     """A built-in optimizer has been checked from outside, like any other, and against its witnesses."""
     found = probe_results.to_json(subject, reproducers)
     if own := [outcome for outcome in outcomes if outcome.claim.subject.entry.target == subject.target]:
         found["verdict"] = results.overall([subject.verdict, *(outcome.verdict for outcome in own)])
         found["findings"] = results.findings(own, reproducers) + found["findings"]
-        found["evidence"] = "its oracle and torch.optim"
+        found["evidence"] = "its oracle" + " and torch.optim" * bool(own[0].claim.subject.entry.peer)
     return found

@@ -21,6 +21,8 @@ static inline real load(stored x) { return x; }
 static inline stored store(real x) { return x; }
 
 static inline real maximum(real a, real b) { return (a > b) | (a != a) ? a : b; }
+static inline real minimum(real a, real b) { return (a < b) | (a != a) ? a : b; }
+static inline real sign(real x) { return x > 0 ? 1 : x < 0 ? -1 : 0; }
 
 static void step_span(
     stored *restrict param_ptr,
@@ -44,6 +46,7 @@ static void step_span(
         __builtin_prefetch((void *)((uintptr_t)(grad_ptr + offset) + AHEAD));
         __builtin_prefetch((void *)((uintptr_t)(exp_avg_ptr + offset) + AHEAD));
         __builtin_prefetch((void *)((uintptr_t)(exp_avg_sq_ptr + offset) + AHEAD));
+        _Pragma("GCC ivdep")
         _Pragma("GCC unroll 1")  /* Unrolled first, it would not always be vectorised. */
         for (int64_t i = offset; i < offset + LINE; i++) {
             real exp_avg = load(exp_avg_ptr[i]);

@@ -75,7 +75,7 @@ class AgainstOracle(_Reference):
     @functools.cached_property
     def _torch_defaults(self) -> dict[str, Any]:
         (entry,) = (entry for entry in registry.ENTRIES if entry.oracle == self.request.spec)
-        defaults = dict(signature.read(entry.peer, {}).defaults)
+        defaults = dict(signature.read(entry.peer or entry.cls, {}).defaults)
         return {name: value for name, value in defaults.items() if not signature.is_path_flag(name)}
 
     def shared(self) -> set[str]:

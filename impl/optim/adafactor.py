@@ -1,0 +1,78 @@
+"""Adafactor: Shazeer and Stern 2018, arXiv:1804.04235, with torch's use of lr and its floors."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from truestep.impl.optim.options import KINDS, Kind, Range
+from truestep.impl.optim.protocol import Group, Layout, defaults_from
+from truestep.impl.optim.stacks import StackOptimizer
+
+_KINDS: Mapping[str, Kind] = {
+    "lr": Range("learning rate", opening="Learning rate should be >= 0 but is"),
+    "beta2_decay": Range("beta2_decay", -math.inf, 0, True, opening="beta2_decay should be <= 0 but is"),
+    "eps": {
+        "eps1": Range("epsilon1", optional=True, opening="epsilon1 should be >= 0 but is"),
+        "eps2": Range("epsilon2", opening="epsilon2 should be >= 0 but is"),
+    },
+    "d": Range("d", low=1, high_allowed=True, opening="Clipping threshold d should be >= 1 but is"),
+    "weight_decay": Range("weight_decay", opening="weight_decay should be >= 0 but is"),
+    "maximize": KINDS["maximize"],
+}
+
+
+class Adafactor(StackOptimizer):
+    """As `torch.optim.Adafactor`. State: step, with row_var and col_var, or for a vector variance."""
+
+    _kinds = _KINDS
+    _counts_steps = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, defaults_from(locals()))
+
+    def _layout(self, group: Group, param: Tensor) -> Layout:
+        if param.dim() < 2:
+            return Layout(["step"], {"variance": tuple(param.shape)})
+        *others, rows, columns = param.shape
+        return Layout(["step"], {"row_var": (*others, rows, 1), "col_var": (*others, 1, columns)})
+
+    def _update(self, stack: Mapping[str, Tensor], h: Mapping[str, Any]) -> None:
+        param, grad = stack["param"], stack["grad"]
+        floor = torch.finfo(h["dtype"]).eps if h["eps1"] is None else h["eps1"]
+        weight = h["step"] ** h["beta2_decay"]
+        work = torch.mul(param, param, out=param.new_empty(param.shape))  # The one temporary of full size.
+        rate = _root_mean(work).clamp_(min=h["eps2"]) * min(h["lr"], h["step"] ** -0.5)
+
+        torch.mul(grad, grad, out=work)
+        if "variance" in stack:
+            work.copy_(stack["variance"].lerp_(work, weight))
+        else:
+            rows = stack["row_var"].lerp_(work.mean(-1, keepdim=True), weight)
+            columns = stack["col_var"].lerp_(work.mean(-2, keepdim=True), weight)
+            torch.mul(rows / rows.mean(-2, keepdim=True).clamp_(min=floor), columns, out=work)
+        update = work.clamp_(min=floor**2).rsqrt_().mul_(grad)
+        size = torch.linalg.vector_norm(update.view(len(update), -1), dim=1) / math.sqrt(update[0].numel())
+        rate /= (size.view_as(rate) / h["d"]).clamp_(min=1)
+        if h["weight_decay"]:
+            param.mul_(1 - h["lr"] * h["weight_decay"])
+        param.addcmul_(update, rate, value=1 if h["maximize"] else -1)
+
+
+def _root_mean(squares: Tensor) -> Tensor:
+    """One for each member of the stack, shaped to broadcast over it."""
+    return squares.view(len(squares), -1).mean(1).sqrt_().view(-1, *[1] * (squares.dim() - 1))

@@ -1,0 +1,101 @@
+"""Muon: Jordan et al. 2024, with the learning-rate scaling of Liu et al. 2025, arXiv:2502.16982."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from truestep.impl.optim.options import KINDS, Kind, Range
+from truestep.impl.optim.protocol import Group, Layout, defaults_from
+from truestep.impl.optim.stacks import StackOptimizer
+
+_KINDS: Mapping[str, Kind] = {
+    "lr": Range("learning rate", opening="Learning rate should be >= 0 but is"),
+    "weight_decay": Range("weight_decay", opening="weight decay should be >= 0 but is"),
+    "momentum": Range("momentum", opening="momentum should be >= 0 but is"),
+    "nesterov": KINDS["nesterov"],
+    "ns_coefficients": dict.fromkeys("abc", Range("Newton–Schulz coefficient", low=-math.inf)),
+    "eps": KINDS["eps"],
+    "ns_steps": Range("number of Newton–Schulz steps", high=100),
+}
+_LR_SCALES: Mapping[str, Callable[[int, int], float]] = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+}
+
+
+class Muon(StackOptimizer):
+    """As `torch.optim.Muon`, and with `foreach`, which batches equal shapes. State: momentum_buffer."""
+
+    _kinds = _KINDS
+    _counts_steps = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        foreach: bool | None = None,
+    ) -> None:
+        super().__init__(params, defaults_from(locals()))
+
+    def _read(self, group: Mapping[str, Any], **how: bool) -> dict[str, Any]:
+        values, adjustment = super()._read(group, **how), group.get("adjust_lr_fn")
+        if adjustment not in (None, *_LR_SCALES):
+            raise ValueError(
+                f"Adjust learning rate function {adjustment} is not supported. Use {' or '.join(_LR_SCALES)}."
+            )
+        if not values["ns_steps"].is_integer():
+            raise ValueError(f"Invalid ns_steps: {values['ns_steps']}. It must be a whole number.")
+        return values | {"lr_scale": _LR_SCALES[adjustment or "original"]}
+
+    def _check_param(self, param: Tensor) -> None:
+        if param.dim() != 2:
+            raise ValueError(
+                f"Muon only supports 2D parameters, and one has shape {tuple(param.shape)}. "
+                "Give the others to an optimizer such as AdamW."
+            )
+
+    def _problem(self, group: Group, param: Tensor) -> str | None:
+        return "it is no longer a matrix" if param.dim() != 2 else super()._problem(group, param)
+
+    def _layout(self, group: Group, param: Tensor) -> Layout:
+        return Layout([], {"momentum_buffer": tuple(param.shape)})
+
+    def _update(self, stack: Mapping[str, Tensor], h: Mapping[str, Any]) -> None:
+        param, grad = stack["param"], stack["grad"]
+        direction = stack["momentum_buffer"].lerp_(grad, 1 - h["momentum"])
+        if h["nesterov"]:
+            direction = grad.lerp(direction, h["momentum"])
+        rows, columns = param.shape[1:]
+        update = _orthogonalised(direction.mT, h).mT if rows > columns else _orthogonalised(direction, h)
+        if h["weight_decay"]:
+            param.mul_(1 - h["lr"] * h["weight_decay"])
+        param.add_(update, alpha=-h["lr"] * h["lr_scale"](rows, columns))
+
+
+def _orthogonalised(wide: Tensor, h: Mapping[str, Any]) -> Tensor:
+    """Newton–Schulz in bfloat16, as in torch, on a stack of matrices with no more rows than columns."""
+    # A CPU without bfloat16 instructions gets the same roundings sooner from its float32 products.
+    emulated = wide.is_cpu and not torch.cpu._is_avx512_bf16_supported()
+
+    def rounded(x: Tensor) -> Tensor:
+        return x.bfloat16().float() if emulated else x.bfloat16()
+
+    x = rounded(wide).contiguous()
+    x = rounded(x / rounded(torch.linalg.matrix_norm(x, keepdim=True).clamp_(min=h["eps"])))
+    for _ in range(int(h["ns_steps"])):
+        gram = rounded(x @ x.mT)
+        polynomial = rounded(torch.baddbmm(gram, gram, gram, beta=h["b"], alpha=h["c"]))
+        x = rounded(torch.baddbmm(x, polynomial, x, beta=h["a"]))
+    return x

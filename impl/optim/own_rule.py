@@ -1,0 +1,91 @@
+"""Turns a user's rule into an optimizer class."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from truestep.impl.optim import options
+from truestep.impl.optim.base import RuleOptimizer
+from truestep.impl.optim.graph import Node
+from truestep.impl.optim.protocol import defaults_from
+from truestep.impl.optim.tracing import GRAD_SCALE, Options, Rule, State, trace
+
+_FLAGS = {"maximize": False, **options.BACKEND_FLAGS, "capturable": False, "triton": False}
+_TAKEN = (*_FLAGS, "self", "params", "param_names", "step", GRAD_SCALE)
+_NEVER_NEGATIVE = ("lr", "eps", "weight_decay", "momentum")
+
+
+class _FromRule(RuleOptimizer):
+    @property
+    def _interpret_triton(self) -> bool:  # type: ignore[override]
+        return bool(self.defaults["triton"])
+
+
+def from_rule(**defaults: float | tuple[float, ...]) -> Callable[[Rule], type[Any]]:
+    """Decorates `rule(param, grad, state, h)`, which then names an optimizer class with these options.
+
+    The class also takes `maximize`, `capturable`, the back ends' flags, and `triton`, which is `fused` but
+    with the GPU's kernel interpreted on CPU tensors.
+    """
+    kinds = {name: _kind(name, default) for name, default in defaults.items()} | {"maximize": bool}
+    values = options.read(defaults, kinds, kinds)
+    if len(values) < sum(len(kind) if isinstance(kind, Mapping) else 1 for kind in kinds.values()):
+        raise ValueError("A tuple's parts are named as beta1 is after betas, and an option has such a name.")
+
+    def decorate(rule: Rule) -> type[Any]:
+        @functools.wraps(rule)
+        def descending(param: Node, grad: Node, state: State, h: Options) -> Mapping[str, Node]:
+            return rule(param, -grad if h.maximize else grad, state, h)
+
+        trace(descending, options.nonzero(values), frozenset())  # A mistake shows where the rule is defined.
+        signature = _signature(defaults)
+
+        def initialise(self: _FromRule, /, *args: Any, **kwargs: Any) -> None:
+            bound = signature.bind(self, *args, **kwargs)
+            bound.apply_defaults()
+            given = defaults_from(bound.arguments)
+            fused = {"fused": True} if given["triton"] else {}
+            _FromRule.__init__(self, bound.arguments["params"], given | fused)
+
+        initialise.__signature__ = signature  # type: ignore[attr-defined]
+        members = {name: getattr(rule, name) for name in ("__module__", "__qualname__", "__doc__")}
+        members |= {"__init__": initialise, "_rule": descending, "_kinds": kinds}
+        return type(rule.__name__, (_FromRule,), members)
+
+    return decorate
+
+
+def _signature(defaults: Mapping[str, Any]) -> inspect.Signature:
+    kind = inspect.Parameter
+    return inspect.Signature(
+        [
+            *(kind(name, kind.POSITIONAL_OR_KEYWORD) for name in ("self", "params")),
+            *(kind(name, kind.POSITIONAL_OR_KEYWORD, default=x) for name, x in defaults.items()),
+            *(kind(name, kind.KEYWORD_ONLY, default=x) for name, x in _FLAGS.items()),
+        ]
+    )
+
+
+def _kind(name: str, default: object) -> options.Kind:
+    if name in _TAKEN or name.startswith("_"):
+        raise ValueError(
+            f"A rule cannot have an option named {name!r}. These are taken: {', '.join(_TAKEN)}."
+        )
+    if isinstance(default, bool):
+        return bool
+    if isinstance(default, float | int):
+        return (
+            options.KINDS[name] if name in _NEVER_NEGATIVE else options.Range(f"{name} value", low=-math.inf)
+        )
+    if isinstance(default, tuple) and default:
+        part = (
+            options.Range("beta", high=1)
+            if name == "betas"
+            else options.Range(f"{name} value", low=-math.inf)
+        )
+        return {options.part_name(name, i): part for i in range(len(default))}
+    raise TypeError(
+        f"The default of {name} is {default!r}. It must be a bool, a number or a tuple of numbers."
+    )

@@ -1,0 +1,36 @@
+"""Optional: it needs `transformers`, and downloads distilgpt2 from the Hugging Face hub."""
+
+import inspect
+import os
+
+import pytest
+import torch
+
+from truestep.impl import optim
+
+pytestmark = pytest.mark.skipif(not os.environ.get("TRUESTEP_TEST_MODEL"), reason="run by make test-model")
+MODEL = "distilbert/distilgpt2"
+
+
+@pytest.mark.parametrize(("name", "lr"), [("AdamW", 5e-5), ("Adadelta", 0.02)])
+def test_distilgpt2_follows_torchs_loss_curve(name, lr):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(MODEL)(inspect.getsource(inspect.Signature.bind) * 9).input_ids
+    batches = torch.tensor(tokens[: 6 * 48]).view(6, 1, 48).repeat(5, 1, 1)
+
+    def curve(cls, **flags):
+        model = AutoModelForCausalLM.from_pretrained(MODEL).eval()  # Without dropout.
+        optimizer, losses = cls(model.parameters(), lr=lr, **flags), []
+        for batch in batches:
+            optimizer.zero_grad()
+            losses.append(model(batch, labels=batch).loss)
+            losses[-1].backward()
+            optimizer.step()
+        return torch.stack(losses).detach()
+
+    ours, theirs = curve(getattr(optim, name), fused=True), curve(getattr(torch.optim, name))
+    print(f"{name}: {ours[0]:.3f} to {ours[-1]:.3f}, at most {(ours - theirs).abs().max():.1e} from torch's")
+    assert len(ours) == 30
+    assert ours[-6:].mean() < ours[:6].mean() / 2
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * float(theirs[0]))

@@ -1,0 +1,80 @@
+"""The tutorial as it is printed, and what else `from_rule` promises."""
+
+import json
+import pickle
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+from truestep.impl import optim
+
+TUTORIAL = (Path(__file__).parents[1] / "docs/own-rule.md").read_text()
+CODE, COMMANDS = (re.search(f"```{kind}\n(.*?)```", TUTORIAL, re.DOTALL)[1] for kind in ("python", "sh"))
+PATHS = ["foreach", "fused", "differentiable", "capturable", "triton"]
+
+
+@optim.from_rule(lr=0.5, squash=False)
+def Counting(param, grad, state, h):
+    total = state.scalar("total", 1) + h.step
+    return {"total": total, "param": param - h.lr * total * (torch.tanh(grad) if h.squash else grad)}
+
+
+def test_the_tutorials_commands(python, tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "belief.py").write_text(CODE)
+    for line in COMMANDS.splitlines():
+        done = python("-m", *shlex.split(line), *["--quick"] * ("verify" in line))
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert "AdaBelief on many-small, float32, 1 thread: the fastest correct path is belief.py " in done.stdout
+    (subject,) = json.loads((tmp_path / "truestep-out/verify.json").read_text())["subjects"]
+    assert set(subject["paths"]) == {"loop", *PATHS}
+
+
+@pytest.mark.parametrize("flag", PATHS)
+def test_the_tutorials_rule_takes_the_papers_first_step(flag, param):
+    exec(CODE, made := {})
+    weight = param([1.0, 2.0], [3.0, -0.5])
+    optimizer = made["AdaBelief"]([weight], 0.09, eps=0, maximize=True, **{flag: True})
+    optimizer.step()
+    torch.testing.assert_close(weight, torch.tensor([1.1, 1.9]))
+    assert optimizer.backend().name == {
+        "fused": "fused-cpu",
+        "triton": "fused-triton",
+        "capturable": "loop",
+    }.get(flag, flag)
+
+
+def test_it_pickles_with_its_scalar_state(param):
+    optimizer = Counting([param(0.0)], fused=True)
+    optimizer.step()
+    twin = pickle.loads(pickle.dumps(optimizer))
+    (weight,) = twin.param_groups[0]["params"]
+    weight.grad = torch.ones(3)
+    twin.step()
+    assert weight.tolist() == [-0.5 * (2 + 4)] * 3
+
+
+def test_only_the_back_end_that_lacks_an_operation_refuses_it(param):
+    weight = param(0.0)
+    with pytest.raises(optim.StepRefused, match="Counting uses tanh"):
+        Counting([weight], squash=True, fused=True).step()
+    Counting([weight], squash=True, foreach=True).step()
+    torch.testing.assert_close(weight, -torch.ones(3).tanh())
+
+
+@pytest.mark.parametrize(
+    ("defaults", "error", "message"),
+    [
+        ({"lr": 0.1}, TypeError, "cannot use norm"),
+        ({"lr": -0.1}, ValueError, "learning rate"),
+        ({"lr": "0.1"}, TypeError, "default of lr"),
+        ({"fused": True}, ValueError, "option named 'fused'"),
+        ({"betas": (0.9, 0.9), "beta1": 0.5}, ValueError, "beta1"),
+    ],
+)
+def test_a_mistake_shows_where_the_rule_is_defined(defaults, error, message):
+    with pytest.raises(error, match=message):
+        optim.from_rule(**defaults)(lambda param, grad, state, h: {"param": param - grad / grad.norm()})
