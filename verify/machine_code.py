@@ -10,6 +10,7 @@ from truestep.impl.optim.backends import fused_triton
 from truestep.impl.optim.base import RuleOptimizer
 from truestep.verify.errors import Violation
 from truestep.verify.evidence import Evidence
+from truestep.verify.oracle import SCALAR_STATE
 from truestep.verify.scenario import Scenario
 from truestep.verify.subject import Subject
 from truestep.verify.trial import Trial, blaming
@@ -28,7 +29,7 @@ def compiles_well(subject: Subject, scenario: Scenario, evidence: Evidence) -> N
         trial.set_up(step)
         changes = trial.step()
     assert isinstance(trial.optimizer, RuleOptimizer)
-    written = len(changes[0].after)
+    written = len(changes[0].after.keys() - SCALAR_STATE)
     for capability in CAPABILITIES:
         with blaming(subject, f"compiling for sm_{capability}"):
             code = fused_triton.compile_for(trial.optimizer.kernel_source(), capability).asm

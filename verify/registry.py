@@ -104,7 +104,10 @@ ENTRIES = (
         optim.Rprop,
         torch.optim.Rprop,
         "rprop",
-        [{"lr": 0.07, "maximize": True, "etas": (0.3, 1.7), "step_sizes": (0.03, 0.15)}, {"lr": 0.0}],
+        [
+            {"lr": 0.07, "maximize": True, "etas": (0.3, 1.7), "step_sizes": (0.03, 0.15)},
+            {"lr": 1e-3, "step_sizes": (0.01, 50)},
+        ],
     ),
     Entry(
         optim.SGD,

@@ -55,9 +55,9 @@ class Recipe:
 
 def initial_state(program: Program, param: Tensor, options: Mapping[str, Any]) -> ParamState:
     """What `program` needs before a parameter's first step, but for the step count."""
-    state = {}
+    state: ParamState = {}
     for key in (*program.numbers, *program.state_keys):
-        value = evaluate(program.initial[key], options, {}) if key in program.initial else 0.0
+        value: Any = evaluate(program.initial[key], options, {}) if key in program.initial else 0.0
         if key in program.numbers:
             rounds = isinstance(value, Tensor) and not value.requires_grad
             state[key] = value.to(count_dtype(), copy=True) if rounds else value

@@ -43,6 +43,6 @@ def test_asv_times_a_steady_step_however_often_it_sets_up():
 
 
 def test_the_pytest_benchmark_suite_runs(python):
-    chosen = ["-k", "small and SGD", "--benchmark-disable"]
+    chosen = ["-k", "small and AdamW", "--benchmark-disable"]
     run = python("-m", "pytest", "--pyargs", "truestep.bench.pytest_suite", *chosen)
     assert "3 passed" in run.stdout, run.stdout + run.stderr

@@ -86,9 +86,8 @@ def _cases(options: Namespace, device: str) -> list[bench.Case]:
         dtypes = options.dtype or dtypes
         threads = options.threads or ([1, usual] if device == "cpu" else threads)
     found = {workload: shapes.read(workload) for workload in workloads}
-    cases = [
-        bench.Case(*case, found[case[0]]) for case in dict.fromkeys(itertools.product(found, dtypes, threads))
-    ]
+    distinct = dict.fromkeys(itertools.product(found, dtypes, threads))
+    cases = [bench.Case(workload, dtype, count, found[workload]) for workload, dtype, count in distinct]
     for case in cases:
         case.check_room(device)
     return cases

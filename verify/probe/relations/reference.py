@@ -103,8 +103,11 @@ class AgainstOracle(_Reference):
 
 class AgainstOther(_Reference):
     fault = "the step differs from the reference's"
+    needs_gradients = False
 
     def inapplicable(self) -> str | None:
+        if self.request.against and self.lab.driver.needs not in ("gradients", "sparse"):
+            return "it needs its own backward, a closure or a graph"
         return None if self.request.against else "no reference was given"
 
     @functools.cached_property
