@@ -38,3 +38,10 @@ def test_the_optimizers_load_without_the_tools_that_check_them(python):
     heavy = "{'hypothesis', 'pandas', 'rich', 'truestep.verify.oracle'}"
     run = python("-c", f"import sys, truestep.impl.optim; print({heavy} & sys.modules.keys())")
     assert run.stdout == "set()\n"
+
+
+def test_what_gpu_check_runs_needs_no_asv(python):
+    hidden = "import sys; sys.modules.update(dict.fromkeys(['asv', 'json5', 'platformdirs', 'safetensors', 'scipy']))"
+    bench = "['bench', 'truestep.impl.optim:Lion', '--workload', 'many-small', '--threads', '1']"
+    done = python("-c", f"{hidden}; from truestep.cli import main; sys.exit(main({bench}))")
+    assert done.returncode == 0, done.stderr

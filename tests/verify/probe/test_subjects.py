@@ -49,6 +49,12 @@ def test_each_fault_of_torchs_sgd_is_found_once(examine, status_of):
         assert (status_of(script), status_of(mended)) == (1, 0), script
 
 
+def test_lbfgs_is_driven_through_its_closure(examine):
+    subject = examine("torch.optim:LBFGS", "runs", "checkpoint")
+    assert subject.verdict_on("checkpoint")[0] == "pass"
+    assert subject.tallies["checkpoint"].moved
+
+
 def test_a_class_with_no_known_fault_passes_and_its_refusals_are_untested(examine):
     subject = examine("torch.optim:Muon")
     assert (subject.verdict, subject.evidence) == ("pass", "self-consistency")
