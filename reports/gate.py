@@ -106,6 +106,6 @@ def _reasons(result: Result) -> list[str]:
         if case["reason"] and case["presence"] != "neither":
             lines.append(f"{case['name']}: {case['reason']}.")
         elif case["verdict"] == "undecided" and case["resolution"] is not None:
-            reached = f"±{100 * case['resolution']:.3g}%"
+            reached = f"±{100 * case['resolution']:,.1f}%"
             lines.append(f"{case['name']}: measuring ended at a resolution of {reached}.")
     return lines

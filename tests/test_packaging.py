@@ -41,7 +41,8 @@ def test_the_optimizers_load_without_the_tools_that_check_them(python):
 
 
 def test_what_gpu_check_runs_needs_no_asv(python):
-    hidden = "import sys; sys.modules.update(dict.fromkeys(['asv', 'json5', 'platformdirs', 'safetensors', 'scipy']))"
+    absent = ["asv", "json5", "platformdirs", "safetensors", "scipy"]
+    hidden = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
     bench = "['bench', 'truestep.impl.optim:Lion', '--workload', 'many-small', '--threads', '1']"
     done = python("-c", f"{hidden}; from truestep.cli import main; sys.exit(main({bench}))")
     assert done.returncode == 0, done.stderr
