@@ -90,6 +90,8 @@ class Agreement:
         except Exception as error:
             cause = str(error).strip().partition("\n")[0].removesuffix(".")
             raise Unchecked(f"it raised {type(error).__name__}: {cause}") from None
+        if any(param.grad is None for param in self._params):
+            raise Unchecked("its step clears .grad, so repeated steps would have nothing to do")
         return optimizer, step
 
     def reset(self) -> None:

@@ -55,6 +55,8 @@ def bare_passes(
     grads: Sequence[Tensor], written: Sequence[Sequence[Tensor]]
 ) -> dict[str, Callable[[], object]]:
     """Several ways to move the bytes, since machines differ in which is quickest. Tensors must be dense."""
+    # Aliases keep the memory alive, even if a contender swaps a tensor's `.data`.
+    grads, *written = ([tensor.detach() for tensor in column] for column in (grads, *written))
 
     @torch.no_grad()
     def with_torch() -> None:

@@ -43,6 +43,12 @@ OPTIMIZERS = """
         def fused(self, mean):
             raise RuntimeError("needs CUDA")
 
+    class Clears(Signs):
+        def step(self):
+            super().step()
+            if self.defaults["fused"]:
+                self.zero_grad()
+
     def model():
         return torch.nn.Sequential(torch.nn.Linear(40, 30), torch.nn.Linear(30, 7))
 
@@ -80,6 +86,7 @@ def bench(tmp_path, monkeypatch, capsys):
         ("Tail", "float32", 1, "fault"),
         ("OnePercent", "float32", 1, "fault"),
         ("GpuOnly", "float32", 3, "untested"),
+        ("Clears", "float32", 3, "untested"),
     ],
 )
 def test_a_path_gets_a_time_only_if_it_agrees_with_the_plainest(bench, name, dtype, status, verdict):
