@@ -44,13 +44,14 @@ def _correctness(results: tables.Results) -> dict[str, Any]:
     by_oracle = checks["property"] == "oracle"
     checks["column"] = checks["dtype"].where(by_oracle, checks["property"].replace(_PROPERTY_HEADINGS))
     merged = tables.cells(checks, ["optimizer", "path", "column"]).reset_index()
+    others = checks.loc[~by_oracle, "column"].unique()
     rows: dict[str, dict[str, dict[str, Any]]] = {}
     for cell in merged.to_dict("records"):
         rows.setdefault(cell["optimizer"], {}).setdefault(cell["path"], {})[cell["column"]] = cell
     return {
         "rows": rows,
         "dtypes": list(checks.loc[by_oracle, "column"].unique()),
-        "others": list(checks.loc[~by_oracle, "column"].unique()),
+        "others": sorted(others, key=lambda column: column not in _PROPERTY_HEADINGS.values()),
         "interpreted": bool(checks["interpreted"].any()),
         "passed": int((checks["verdict"] == "pass").sum()),
         "count": len(checks),

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -22,6 +23,12 @@ def _own_caches(tmp_path_factory):
         patch.setenv(kernel_cache.VARIABLE, str(root / "kernels"))
         patch.setenv("TRITON_CACHE_DIR", str(root / "triton"))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _children_hear_ctrl_c():
+    """A shell starts a background job with SIGINT ignored, which its children would inherit."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
@@ -94,8 +101,9 @@ def python(tmp_path):
 
     def run(*arguments, **variables):
         command = [sys.executable, *map(str, arguments)]
+        own = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
         return subprocess.run(
-            command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True, timeout=500
+            command, cwd=tmp_path, env=own | variables, capture_output=True, text=True, timeout=500
         )
 
     return run

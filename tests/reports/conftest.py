@@ -10,6 +10,10 @@ from truestep.verify.checks import checks_for
 from truestep.verify.evidence import Evidence
 
 
+def result(library, backend, *figures):
+    return Result(library, backend, "the oracle", *figures)
+
+
 @pytest.fixture
 def results(entries, subject, tmp_path):
     """Makes the contents of a result file for SGD, in which each claim of `failing` has that verdict."""
@@ -24,19 +28,19 @@ def results(entries, subject, tmp_path):
                 outcome = dataclasses.replace(outcome, reason=reason, scenario=check.fixed[0])
             outcomes.append(outcome)
         timed = [
-            Result("truestep", "fused-cpu", "pass", None, 0.010, 0.009, 0.011, 9, 2.5, 9e9, 10e9, 0, None),
-            Result("torch", "loop", "pass", None, 1.5, 1.5, 1.5, 3, 0.025 / 1.5, 6e7, 10e9, 4_000_000, None),
-            Result("torch", "foreach", "pass", None, 0.025, 0.02, 0.03, 9, 1.0, 3.6e9, 10e9, 2_000_000, 3),
-            Result("torch", "fused", "fault", reason),
+            result("truestep", "fused-cpu", "pass", None, 0.010, 0.009, 0.011, 9, 2.5, 9e9, 10e9, 0, None),
+            result("torch", "loop", "pass", None, 1.5, 1.5, 1.5, 3, 0.025 / 1.5, 6e7, 10e9, 4_000_000, None),
+            result("torch", "foreach", "pass", None, 0.025, 0.02, 0.03, 9, 1.0, 3.6e9, 10e9, 2_000_000, 3),
+            result("torch", "fused", "fault", reason),
         ]
         if own_timing != "pass":
-            timed[0] = Result("truestep", "fused-cpu", own_timing, reason)
+            timed[0] = result("truestep", "fused-cpu", own_timing, reason)
         case = {"optimizer": "SGD", "workload": "resnet50", "dtype": "float32", "threads": 2}
         return {
             "environment": environment.describe("cpu", 4242),
             "subjects": [_merged(subject(target=entries["SGD"].target), outcomes, tmp_path)],
             "checks": list(map(verification.row, outcomes)),
-            "timings": [case | dataclasses.asdict(result) for result in timed],
+            "timings": [case | dataclasses.asdict(each) for each in timed],
             "cold_start_seconds": {"SGD": 0.31},
         }
 

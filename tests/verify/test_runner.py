@@ -30,7 +30,7 @@ def ascends(param, grad, state, h):
 @pytest.mark.parametrize(
     ("scenarios", "reason"),
     [
-        ([], "0 of 0 examples"),
+        ([], "no example applies"),
         ([Scenario("float32", (Param((5,)),), ({"lr": 0.0},))], "no parameter moved"),
         ([Scenario("float32", (Param((0,)), Param((5,), missing=(0, 1, 2))))], "no parameter moved"),
         ([Scenario("float16", (Param((500,), grads="ordinary"),), ({"lr": 1e9},))], "could be judged"),
@@ -121,7 +121,8 @@ def test_an_infinite_error_is_valid_json(claim):
 
 
 def test_targets():
-    names = ["Adadelta", "Adagrad", "Adam", "AdamW", "SGD"]
+    names = ["Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "ASGD"]
+    names += ["Lion", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD"]
     for targets in ([], ["truestep.impl.optim"], ["truestep.impl.optim", "truestep.impl.optim:SGD"]):
         assert [entry.name for entry in registry.select(targets)] == names
     assert [entry.name for entry in registry.select(["truestep.impl.optim:Adam"])] == ["Adam"]
