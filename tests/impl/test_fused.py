@@ -1,6 +1,9 @@
 """The two kernels, bit for bit. Triton's runs in its interpreter."""
 
 import os
+import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -126,3 +129,16 @@ def test_the_generated_source_reads_as_its_snapshot(build, backend, param):
     if os.environ.get("TRUESTEP_UPDATE_SNAPSHOTS"):
         snapshot.write_text(optimizer.kernel_source(), encoding="utf-8")
     assert optimizer.kernel_source() == snapshot.read_text(encoding="utf-8")
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="It reads gcc's report.")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_main_loop_is_vectorised(entry, dtype, param):
+    optimizer = entry.cls([param(dtype=dtype)], **entry.variants[0], fused=True)
+    for _ in range(2):
+        optimizer.step()
+    source = optimizer.kernel_source()
+    command = ["gcc", *native.FLAGS, "-fopt-info-vec", "-S", "-o", os.devnull, "-xc", "-"]
+    report = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stderr
+    tail = source[: source.index("for (int64_t i = offset; i < n;")].count("\n")
+    assert any(int(line) <= tail for line in re.findall(r":(\d+):\d+: optimized: loop vectorized", report))

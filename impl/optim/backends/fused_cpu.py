@@ -37,7 +37,7 @@ class FusedCpu(Fused):
             "minimum": "minimum({}, {})",
             "sign": "sign({})",
             "sqrt": f"__builtin_sqrt{single}({{}})",
-            "where": "({} ? {} : {})",
+            "where": "choose({}, {}, {})",
         }
         return codegen.render("kernel.c.jinja", program, dtype, functions, block=FusedCpu.block, claim=CLAIM)
 

@@ -3,8 +3,9 @@
 
 typedef float stored;
 typedef float real;
+typedef uint32_t word;
 
-enum { BLOCK = 64, CLAIM = 65536 / BLOCK, LINE = 64 / sizeof(stored), AHEAD = 1024 };
+enum { BLOCK = 64, CLAIM = 65536 / BLOCK, LINE = 64 / sizeof(stored), AHEAD = 2048 };
 
 typedef struct {
     stored *param_ptr, *grad_ptr, *exp_avg_ptr, *exp_avg_sq_ptr;
@@ -20,9 +21,16 @@ typedef struct {
 static inline real load(stored x) { return x; }
 static inline stored store(real x) { return x; }
 
-static inline real maximum(real a, real b) { return (a > b) | (a != a) ? a : b; }
-static inline real minimum(real a, real b) { return (a < b) | (a != a) ? a : b; }
-static inline real sign(real x) { return x > 0 ? 1 : x < 0 ? -1 : 0; }
+/* By masks, since compilers turn several `?:` into branches that they then cannot vectorise. */
+static inline real choose(int condition, real a, real b) {
+    union { real f; word u; } x = {.f = a}, y = {.f = b};
+    const word mask = -(word)condition;
+    x.u = (x.u & mask) | (y.u & ~mask);
+    return x.f;
+}
+static inline real maximum(real a, real b) { return choose((a > b) | (a != a), a, b); }
+static inline real minimum(real a, real b) { return choose((a < b) | (a != a), a, b); }
+static inline real sign(real x) { return choose(x > 0, 1, choose(x < 0, -1, 0)); }
 
 static void step_span(
     stored *restrict param_ptr,
