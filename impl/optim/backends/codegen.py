@@ -20,7 +20,8 @@ from truestep.impl.optim.tracing import Program
 _C_WORDS = "auto case char const default do double enum extern float goto inline int long register restrict"
 _C_WORDS += " short signed sizeof static struct switch typedef union unsigned void volatile"
 _TEMPLATE_WORDS = "bits block i load mask maximum n offset offsets owners real row store stored table tl"
-_TEMPLATE_WORDS += " choose from_bits half minimum sign to_bits two word AHEAD BLOCK CLAIM LINE Job Row linux unix"
+_TEMPLATE_WORDS += " choose from_bits half minimum sign to_bits two word"
+_TEMPLATE_WORDS += " AHEAD BLOCK CLAIM LINE Job Row linux unix"
 _INFIX = SYMBOLS.keys() - {"pow"}
 _RESERVED = frozenset([*keyword.kwlist, *_C_WORDS.split(), *_TEMPLATE_WORDS.split(), "sqrt", "sqrtf"])
 
