@@ -74,7 +74,7 @@ def bare_passes(
             ],
             dtype=np.int64,
         )
-        for name, ahead in (("C", 0), ("C with prefetch", 2048)):
+        for name, ahead in (("C", 0), ("C with near prefetch", 256), ("C with prefetch", 2048)):
             library = native.load(f"#define WRITTEN {len(written)}\n#define AHEAD {ahead}{_SOURCE}")
             passes[name] = functools.partial(_in_c, library, parts, (grads, written))
     else:

@@ -5,7 +5,14 @@ typedef float stored;
 typedef float real;
 typedef uint32_t word;
 
-enum { BLOCK = 64, CLAIM = 65536 / BLOCK, LINE = 64 / sizeof(stored), AHEAD = 2048 };
+enum { BLOCK = 64, CLAIM = 65536 / BLOCK, LINE = 64 / sizeof(stored) };
+
+/* Bytes to prefetch ahead. On AMD's CPUs, which alone have SSE4A, a long reach costs up to a fifth of the speed. */
+#ifdef __SSE4A__
+enum { AHEAD = 256 };
+#else
+enum { AHEAD = 2048 };
+#endif
 
 typedef struct {
     stored *param_ptr, *grad_ptr, *exp_avg_ptr, *exp_avg_sq_ptr;
