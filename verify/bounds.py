@@ -18,7 +18,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -136,6 +136,12 @@ class Bounded:
 
     def __repr__(self) -> str:
         return f"Bounded({self.value!r}, {self.error!r}, {self.precision!r})"
+
+    def __getitem__(self, key: Any) -> Bounded:
+        value, error, unrounded = (
+            np.broadcast_to(each, self.value.shape)[key] for each in (self.value, self.error, self._unrounded)
+        )
+        return Bounded(value, error, self.precision, floor=self._floor, unrounded=unrounded)
 
     def __neg__(self) -> Bounded:
         return Bounded(-self.value, self.error, self.precision, unrounded=self._unrounded)
@@ -331,6 +337,55 @@ def average(old: Bounded, new: Bounded, decay: float, *, square: bool = False) -
         judged = judged & (old.value >= 0)
     error = np.where(judged, error, math.inf)
     return _rounded(kept + added, error, old.precision, floor=0.0 if square else -math.inf)
+
+
+@np.errstate(all="ignore")
+def summed(terms: Bounded, lengths: NDArray[np.int64] | None = None) -> Bounded:
+    """Sums in any order: of consecutive runs of `lengths` along the first axis, or else of the last axis.
+
+    If each term was divided by the number of terms, the bound also covers dividing the sum instead.
+    """
+    model = _model(terms)
+    parts = (terms.value, np.abs(terms.value), np.broadcast_to(terms.error, terms.value.shape))
+    if lengths is None:
+        count = np.asarray(terms.value.shape[-1])
+        value, mass, error = (part.sum(axis=-1) for part in parts)
+    else:
+        count = lengths.reshape(-1, *[1] * (terms.value.ndim - 1))
+        value, mass, error = totals = np.zeros((3, len(lengths), *terms.value.shape[1:]))
+        occupied = np.flatnonzero(lengths)
+        for total, part in zip(totals, parts, strict=True):
+            total[occupied] = np.add.reduceat(part, (np.cumsum(lengths) - lengths)[occupied])
+
+    # Whatever the order, a partial sum lies between the sum of the negative terms and that of the positive
+    # ones, so each addition rounds at most `reach` plus the roundings before it. None underflows.
+    reach = (mass + np.abs(value)) / 2 + error
+    additions = np.maximum(count - 1, 0)
+    error = error + np.expm1(additions * (math.log1p(model._unit) + _OWN_UNIT)) * reach
+    judged = (reach + error) * count <= model._largest
+    return Bounded(value, np.where(judged, error, math.inf), terms.precision, floor=_sign_floor(terms))
+
+
+@np.errstate(all="ignore")
+def stored_as(x: Bounded, dtype: str, *, stochastic: bool = False) -> Bounded:
+    """`x` once it is stored in `dtype`, whatever type computed it.
+
+    It is rounded to nearest or, with `stochastic`, to the representable number on either side.
+    """
+    target = Precision(dtype)
+    if not stochastic:
+        unrounded = x._unrounded if target._register == _model(x)._register else x.error
+        return Bounded(x.value, x.error, target, unrounded=unrounded).stored()
+    size = np.abs(x.value)
+    low, high = size - x.error, size + x.error
+    below, above = spacing(low, dtype), spacing(high, dtype)
+    error = np.maximum(size - np.floor(low / below) * below, np.ceil(high / above) * above - size)
+    return Bounded(x.value, np.where(high <= target._storage.largest, error, math.inf), target)
+
+
+def spacing(values: Array, dtype: str) -> Array:
+    """The gap between the numbers of `dtype` around each value. At a power of two it is the wider gap."""
+    return _ulp(np.abs(np.asarray(values, dtype=np.float64)), Precision(dtype)._storage)
 
 
 @np.errstate(all="ignore")

@@ -1,3 +1,5 @@
+import functools
+import itertools
 import math
 import operator
 from fractions import Fraction
@@ -20,6 +22,9 @@ from truestep.verify.bounds import (
     scalar,
     share,
     sign_of_product,
+    spacing,
+    stored_as,
+    summed,
 )
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -152,6 +157,11 @@ def test_scalar_terms_are_rounded_after_the_host_has_combined_them():
         exact([300.0], Precision("float16", "each")) * 300 / 300,
         (exact([300.0], Precision("float16")) * 300).stored(),
         filled((1,), 1e5, Precision("float16")),
+        summed(exact([3e38, -3e38, 3e38], SINGLE)),
+        summed(exact([math.inf, -math.inf], SINGLE), np.array([2])),
+        stored_as(exact([1e5], SINGLE), "float16"),
+        stored_as(exact([65505.0], SINGLE), "float16", stochastic=True),
+        stored_as(exact([math.nan], SINGLE), "float16", stochastic=True),
     ],
 )
 def test_what_cannot_be_judged_has_an_infinite_error(result):
@@ -184,6 +194,51 @@ def test_a_filled_tensor_holds_what_torch_would_store(value, dtype):
     tensor = filled((2,), value, Precision(dtype))
     assert np.all(share(torch.full((2,), value, dtype=getattr(torch, dtype)).double().numpy(), tensor) <= 1)
     assert value > 1 or not tensor.error.any()
+
+
+def test_indexing_keeps_all_that_is_known():
+    whole = Bounded([0.0, 4.0], 1.0, SINGLE).sqrt() + 1e-8
+    assert (1 / whole[:1]).error == (1 / whole).error[0] < math.inf
+    assert whole[1].stored().error == whole.stored().error[1]
+
+
+def test_a_sum_covers_every_order():
+    terms = samples(np.random.default_rng(0), "float32", 1500).numpy().reshape(300, 5)
+    expected = summed(exact(terms, SINGLE))
+    for order in itertools.permutations(terms.T):
+        assert np.nanmax(share(functools.reduce(operator.add, order), expected)) <= ONE
+
+
+def test_the_worst_order_reaches_the_bound_of_a_sum():
+    assert 0.999 < share(1.0, summed(exact([1.0] + [2.0**-24] * 9, SINGLE))) <= ONE
+
+
+def test_runs_of_no_terms_or_one_are_summed_exactly():
+    result = summed(exact([[1.0], [2.0], [4.0]], SINGLE), np.array([0, 1, 0, 2, 0]))
+    assert list(result.value[:, 0]) == [0, 1, 0, 6, 0]
+    assert list(np.flatnonzero(result.error)) == [3]
+
+
+@pytest.mark.parametrize("target", EXPONENTS)
+@pytest.mark.parametrize("source", ["float32", "float64"])
+def test_a_result_may_be_stored_in_another_type(source, target):
+    rng = np.random.default_rng(0)
+    a, b = samples(rng, source), samples(rng, source)
+    expected = stored_as(exact(a.numpy(), Precision(source)) * exact(b.numpy(), Precision(source)), target)
+    assert np.nanmax(share((a * b).to(getattr(torch, target)).double().numpy(), expected)) <= ONE
+
+
+def test_stochastic_rounding_reaches_the_further_neighbour():
+    ulp = 2.0**-10
+    x = Bounded([1 + ulp / 4, -1 - ulp / 4, 1, 1, 2.0**-26], [0, 0, 0, 1e-7, 0], SINGLE)
+    errors = [0.75 * ulp, 0.75 * ulp, 0, ulp, 0.75 * 2.0**-24]
+    assert list(stored_as(x, "float16", stochastic=True).error) == errors
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_spacing_agrees_with_numpy(dtype):
+    values = np.array([0, 1e-7, 0.3, 1, -1, -2.5, 1000], dtype=dtype)
+    np.testing.assert_array_equal(spacing(values, dtype), np.spacing(np.abs(values)))
 
 
 def test_share():
