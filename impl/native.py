@@ -29,7 +29,7 @@ FLAGS = (
     "-fPIC",
     "-shared",
 )
-_REMEDY = "Install gcc or clang (Debian: apt install gcc), point CC at one, or leave out fused=True."
+_REMEDY = "Install gcc or clang (Debian: apt install gcc), point CC at one, or pass fused=False."
 
 
 def compiler() -> list[str]:

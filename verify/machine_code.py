@@ -3,9 +3,12 @@
 import re
 import subprocess
 import tempfile
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
+from truestep.impl import triton_runtime
 from truestep.impl.optim.backends import fused_triton
 from truestep.impl.optim.base import RuleOptimizer
 from truestep.verify.errors import Violation
@@ -32,21 +35,27 @@ def compiles_well(subject: Subject, scenario: Scenario, evidence: Evidence) -> N
     written = len(changes[0].after.keys() - SCALAR_STATE)
     for capability in CAPABILITIES:
         with blaming(subject, f"compiling for sm_{capability}"):
-            code = fused_triton.compile_for(trial.optimizer.kernel_source(), capability).asm
-        ptx, sass = code["ptx"], _disassemble(code["cubin"])
-        if inexact := _INEXACT.search(ptx):
-            raise Violation(f"the code for sm_{capability} has the inexact instruction {inexact[0]}")
+            source = trial.optimizer.kernel_source()
+            code = triton_runtime.compile_for(source, fused_triton.SIGNATURE, capability).asm
+        accesses = wide_accesses(code, capability)
         block_bytes = fused_triton.FusedTriton.block * getattr(torch, scenario.dtype).to_real().itemsize
-        per_tensor = block_bytes // (16 * 32 * fused_triton.OPTIONS["num_warps"])
+        per_tensor = block_bytes // (16 * 32 * triton_runtime.OPTIONS["num_warps"])
         for instruction, tensors in (("LDG", written + 1), ("STG", written)):
-            found = len(re.findall(_WIDE_ACCESS.format(instruction), sass))
-            if found < tensors * per_tensor:
+            if (found := accesses[instruction]) < tensors * per_tensor:
                 raise Violation(
                     f"the code for sm_{capability} has {found} 128-bit {instruction} instructions, "
                     f"where a block of {tensors} tensors needs {tensors * per_tensor}"
                 )
         evidence.judged += 1
     evidence.moved += changes[0].moved
+
+
+def wide_accesses(code: Mapping[str, Any], capability: int) -> dict[str, int]:
+    """How many 128-bit loads ("LDG") and stores ("STG") compiled code has. Raises if it is inexact."""
+    if inexact := _INEXACT.search(code["ptx"]):
+        raise Violation(f"the code for sm_{capability} has the inexact instruction {inexact[0]}")
+    sass = _disassemble(code["cubin"])
+    return {name: len(re.findall(_WIDE_ACCESS.format(name), sass)) for name in ("LDG", "STG")}
 
 
 def _disassemble(cubin: bytes) -> str:

@@ -63,7 +63,7 @@ KINDS: Mapping[str, Kind] = {
 }
 
 # A schedule that ends at zero can round to just below it (LinearLR reaches -1e-17).
-_SCHEDULER_ROUNDING = 1e-12
+SCHEDULER_ROUNDING = 1e-12
 
 
 def part_name(name: str, index: int) -> str:
@@ -126,7 +126,7 @@ def _number(
         raise TypeError(f"Invalid {allowed.label}: {value!r} is a {type(plain).__name__}. Pass {allowed}.")
     slack = 0.0
     if stepping and name == "lr":
-        slack = math.inf if learned else _SCHEDULER_ROUNDING  # An outer loop may take it below zero.
+        slack = math.inf if learned else SCHEDULER_ROUNDING  # An outer loop may take it below zero.
     if not allowed.admits(float(plain), slack):
         opening = allowed.opening or f"Invalid {allowed.label}"
         raise ValueError(f"{opening}: {plain}. {name} must be {allowed}.")

@@ -1,6 +1,5 @@
 """Spells a program out as source code, for the C and Triton templates."""
 
-import functools
 import keyword
 import re
 from collections import Counter
@@ -8,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import torch
 
+from truestep.impl import templates
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.graph import COMPARISONS, SYMBOLS, Node
 from truestep.impl.optim.tensors import COMPUTE_DTYPE
@@ -78,10 +77,11 @@ def render(
             names[node] = identifier(f"new_{output_of[node]}" if node in output_of else node.name or "term")
             statements.append((names[node], text))
 
-    return _template(template).render(
+    return templates.render(
+        Path(__file__).with_name(template),
         title=re.sub(r"\W", "_", program.name),
-        dtype=_name(dtype),
-        compute=_name(COMPUTE_DTYPE[dtype]),
+        dtype=templates.dtype_name(dtype),
+        compute=templates.dtype_name(COMPUTE_DTYPE[dtype]),
         pointers=list(pointers.values()),
         scalars=[(names[node], _comment(formula(node)) if node.args else "") for node in program.scalars],
         loads=[(names[node], pointers[str(node.name)]) for node in inputs],
@@ -93,15 +93,3 @@ def render(
 
 def _comment(text: str) -> str:
     return text.replace("*/", "* /")
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-@functools.cache
-def _template(name: str) -> jinja2.Template:
-    environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
-    )
-    return environment.from_string(Path(__file__).with_name(name).read_text(encoding="utf-8"))

@@ -1,0 +1,137 @@
+"""The fused CUDA back end: Triton kernels over all tables at once. On the CPU, they are interpreted.
+
+Backward sorts the lookups by row with torch's stable sort, and gives each row to one program. There are no
+atomic operations, so the order of every sum is fixed.
+"""
+
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.impl import templates, triton_runtime
+from truestep.impl.embedding import lowering, rounding, rules
+from truestep.impl.embedding.backend import Update, Work
+from truestep.impl.optim.backends.uploads import upload
+from truestep.impl.optim.tracing import Program
+
+_TILE = 2048
+"""Elements that a program holds at a time: sixteen for each thread."""
+_LONG_RUN = 32
+"""A row with more occurrences than this gets a program of its own, which adds many of them at a time."""
+
+
+class Launch(NamedTuple):
+    source: str
+    programs: int
+    arguments: tuple[Any, ...]
+
+
+def forward(work: Work) -> Tensor:
+    output = work.empty(*work.lookups.shape)
+    _run(work, forward_launches(work, output))
+    return output
+
+
+def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tensor | None) -> None:
+    launches = backward_launches(work, grad, update, sample_grad)
+    if work.device.type != "cpu":  # Compiles both first, so that a failure comes before any row has changed.
+        _run(work, [launch._replace(programs=0) for launch in launches])
+    _run(work, launches)
+
+
+def forward_launches(work: Work, output: Tensor) -> list[Launch]:
+    if not (count := len(work.lookups.offsets) - 1):
+        return []
+    tile = _tile(work, output, steps=1 if len(work.lookups.indices) < 2 * count else 4)
+    arguments = (*_shared_arguments(work, None, output), count)
+    return [Launch(_source("forward", None, **tile), -(-count // tile["items"]), arguments)]
+
+
+def backward_launches(work: Work, grad: Tensor, update: Update | None, sample_grad: Tensor | None) -> list[Launch]:
+    lookups, settings = work.lookups, work.settings
+    if not len(lookups.indices):
+        return []
+    shared = _shared_arguments(work, update, grad)
+    owners = torch.repeat_interleave(lookups.offsets.diff(), output_size=len(lookups.indices))
+    rows = shared[0][:, 2]
+    keys = (rows.cumsum(0) - rows)[shared[1][:, 0]][owners] + lookups.indices
+    if sum(rows for rows, _ in settings.tables) < 2**31:  # Half the passes of a radix sort.
+        keys = keys.int()
+    keys, order = keys.sort(stable=True)
+    counts = keys.unique_consecutive(return_counts=True)[1]
+    ends = counts.cumsum(0)
+    runs, long = torch.stack([ends - counts, ends], dim=1), counts > _LONG_RUN
+
+    values = [settings.max_gradient or 0.0, *(update.scalars if update else ())]
+    scalars = upload(torch.tensor(values, dtype=grad.dtype, device="cpu"), work.device)
+    switches = {"clipped": bool(settings.max_gradient), "wants_sample_grad": sample_grad is not None}
+    switches |= {"updates": update is not None, "stochastic": bool(update and update.keys)}
+    launches = []
+    for chosen, steps in ((runs[long], _TILE), (runs[~long], 1)):
+        if len(chosen):
+            tile = _tile(work, grad, steps)
+            source = _source("backward", settings.program, **tile, **switches)
+            arguments = (*shared, len(chosen), chosen, order, owners, scalars, _or(sample_grad, grad))
+            launches.append(Launch(source, -(-len(chosen) // tile["items"]), arguments))
+    return launches
+
+
+def _run(work: Work, launches: list[Launch]) -> None:
+    for source, programs, arguments in launches:
+        triton_runtime.launch(source, work.device, programs, *arguments)
+
+
+def _shared_arguments(work: Work, update: Update | None, pooled: Tensor) -> tuple[Tensor, ...]:
+    """The tables; each bag's table and place in the output; and the batch."""
+    lookups = work.lookups
+    tables = upload(torch.from_numpy(work.table_words(update.keys if update else None)), work.device)
+    segments = upload(torch.from_numpy(lookups.segments.view(np.int64).reshape(-1, 5)), work.device)
+    count = len(lookups.offsets) - 1
+    table, first, _, place, stride = segments.repeat_interleave(segments[:, 2], 0, output_size=count).unbind(1)
+    bags = torch.stack([table, place + (torch.arange(count, device=work.device) - first) * stride], dim=1)
+    return tables, bags, lookups.indices, lookups.offsets, _or(work.sample_weights, pooled), pooled
+
+
+def _or(tensor: Tensor | None, unread: Tensor) -> Tensor:
+    return unread if tensor is None else tensor
+
+
+def _tile(work: Work, pooled: Tensor, steps: int) -> dict[str, Any]:
+    """What both templates are told. A program takes `items` bags or rows, and `steps` entries of each."""
+    dims = work.settings.feature_dims
+    width = 1 << (max(dims) - 1).bit_length()
+    steps = max(1, min(steps, 64, _TILE // width))
+    # The table of addresses hides alignment from the compiler, which would then move one element at a time.
+    vector = 16 // work.dtype.itemsize
+    aligned = not any(x.data_ptr() % 16 for x in (*work.weights, *work.state, pooled))
+    return {
+        "dtype": templates.dtype_name(work.dtype),
+        "width": width,
+        "steps": steps,
+        "items": max(1, min(128, _TILE // (steps * width))),
+        "vector": vector if aligned and not any(dim % vector for dim in dims) else 1,
+        "weighted": work.sample_weights is not None,
+        "mean": work.settings.pooling == "mean",
+    }
+
+
+@functools.cache
+def _source(direction: str, program: Program | None, **values: Any) -> str:
+    if program:
+        functions = {"sqrt": "tl.sqrt({})", "where": "tl.where({}, {}, {})"}
+        if values["dtype"] != "float64":  # In float32, tl.sqrt and / are approximate on a GPU.
+            functions |= {"sqrt": "tl.sqrt_rn({})", "div": "tl.div_rn({}, {})"}
+        values["rule"] = lowering.lower(program, functions, functions)
+        values["rowwise"] = rules.ROW_STATE in program.state_keys
+    return templates.render(
+        Path(__file__).with_name(f"{direction}.triton.jinja"),
+        kernel=triton_runtime.KERNEL,
+        reductions=rules.REDUCTIONS,
+        multipliers=rounding.MULTIPLIERS,
+        stride=rounding.STRIDE,
+        **values,
+    )

@@ -1,0 +1,89 @@
+"""The reference back end: ordinary torch operations, table by table."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from truestep.impl.embedding import rounding
+from truestep.impl.embedding.backend import Update, Work
+from truestep.impl.embedding.rules import ROW_STATE
+from truestep.impl.optim import eager
+from truestep.impl.optim.backends import loop
+
+_OPERATIONS = {
+    **eager.OPERATIONS,
+    "sum_over_row": lambda x: x.sum(1, keepdim=True),
+    "mean_over_row": lambda x: x.mean(1, keepdim=True),
+}
+
+
+class _Segment(NamedTuple):
+    table: int
+    positions: slice
+    lengths: Tensor
+    bags: Tensor
+    """A view of the output or of its gradient, with a row for each bag."""
+
+
+def forward(work: Work) -> Tensor:
+    output = work.empty(*work.lookups.shape)
+    for table, positions, lengths, bags in _segments(work, output):
+        rows = work.weights[table][work.lookups.indices[positions]].to(output.dtype)
+        bags.copy_(_scaled(work, _sums(_weighted(work, rows, positions), lengths), lengths))
+    return output
+
+
+def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tensor | None) -> None:
+    if limit := work.settings.max_gradient:
+        grad = grad.clamp(-limit, limit)
+    looked_up: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for table, positions, lengths, bags in _segments(work, grad):
+        indices, each = work.lookups.indices[positions], _scaled(work, bags, lengths).repeat_interleave(lengths, 0)
+        if sample_grad is not None:
+            sample_grad[positions] = (each * work.weights[table][indices]).sum(1)
+        looked_up[table].append((indices, _weighted(work, each, positions)))
+    if update is None:
+        return
+    for table, parts in looked_up.items():
+        indices, grads = (torch.cat(column) for column in zip(*parts, strict=True))
+        indices, order = indices.sort(stable=True)
+        rows, counts = indices.unique_consecutive(return_counts=True)
+        _step(work, update, table, rows, _sums(grads[order], counts))
+
+
+def _step(work: Work, update: Update, table: int, rows: Tensor, grad: Tensor) -> None:
+    program, weights = work.settings.program, work.weights[table]
+    inputs = {"param": weights[rows].to(grad.dtype), "grad": grad}
+    state = {key: work.state[table] for key in program.state_keys}
+    if ROW_STATE in state:
+        state[ROW_STATE] = state[ROW_STATE][:, None]
+    new = loop.run(program, inputs | {key: x[rows] for key, x in state.items()}, update.scalars, _OPERATIONS)
+    if update.keys:
+        new["param"] = rounding.dithered(new["param"], weights.dtype, update.keys[table], rows)
+    for key, tensor in {"param": weights, **state}.items():
+        tensor[rows] = new[key].to(tensor.dtype)
+
+
+def _segments(work: Work, output: Tensor) -> Iterator[_Segment]:
+    lookups = work.lookups
+    for (table, first, bags, place, stride), *span in zip(lookups.segments.tolist(), *lookups.spans(), strict=True):
+        view = output.view(-1)[place:].as_strided((bags, work.settings.tables[table][1]), (stride, 1))
+        yield _Segment(table, slice(*map(int, span)), lookups.offsets[first : first + bags + 1].diff(), view)
+
+
+def _sums(rows: Tensor, lengths: Tensor) -> Tensor:
+    """Unlike `index_add_`, this adds in one order on a GPU too."""
+    if not len(rows):
+        return rows.new_zeros(len(lengths), rows.shape[1])
+    return torch.segment_reduce(rows, "sum", lengths=lengths, initial=0)
+
+
+def _weighted(work: Work, rows: Tensor, positions: slice) -> Tensor:
+    return rows if work.sample_weights is None else rows * work.sample_weights[positions, None]
+
+
+def _scaled(work: Work, bags: Tensor, lengths: Tensor) -> Tensor:
+    return bags / lengths.clamp(min=1)[:, None] if work.settings.pooling == "mean" else bags

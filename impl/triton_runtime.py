@@ -1,0 +1,65 @@
+"""Turns generated Triton source into a kernel: launched on a GPU, interpreted on the CPU, or only compiled."""
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from truestep.impl.errors import KernelUnavailable
+
+KERNEL = "truestep_step"
+"""The function that every source defines."""
+
+# Triton's defaults for these differ between versions. With no FMA and no flush to zero, a GPU rounds as
+# the interpreter and the C kernel do.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+
+def launch(source: str, device: torch.device, programs: int, *arguments: Any) -> None:
+    if device.type == "cpu":
+        with np.errstate(all="ignore"):  # Lanes outside the mask compute on anything.
+            load(source, True)[(programs,)](*arguments)
+    else:
+        with torch.cuda.device(device):
+            load(source, False)[(programs,)](*arguments, **OPTIONS)
+
+
+def compile_for(source: str, signature: Mapping[str, str], capability: int) -> Any:
+    """Compile a kernel's source for a CUDA compute capability such as 90. This needs no GPU."""
+    triton = _triton()
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
+    code = triton.compiler.ASTSource(load(source, False), dict(signature), attrs=aligned)
+    target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
+    return triton.compile(code, target=target, options=OPTIONS)
+
+
+@functools.cache
+def load(source: str, interpreted: bool) -> Any:
+    """The source as a launchable kernel. Triton keeps what it compiles in its own cache.
+
+    The wrapper is chosen here and not by TRITON_INTERPRET, since the interpreter would read a table of
+    device addresses as host memory.
+    """
+    triton = _triton()
+    name = f"<truestep kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # For inspect.
+    namespace: dict[str, Any] = {"__name__": "truestep_kernel"}
+    exec(compile(source, name, "exec"), namespace)
+    wrap = triton.runtime.interpreter.InterpretedFunction if interpreted else triton.JITFunction
+    return wrap(namespace[KERNEL])
+
+
+def _triton() -> Any:
+    try:
+        import triton
+        import triton.runtime.interpreter
+    except ImportError as error:
+        raise KernelUnavailable(
+            f"Fused CUDA kernels need Triton, which cannot be imported ({error}). On Linux, run "
+            "`pip install triton`; elsewhere, pass fused=False."
+        ) from None
+    return triton
