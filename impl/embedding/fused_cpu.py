@@ -6,7 +6,7 @@ then visits each row once, in the order of memory.
 
 import functools
 import math
-import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from truestep.impl.errors import StepRefused
 from truestep.impl.optim.tracing import Program
 
 _BAGS_A_TASK = 256
+_LARGE_TABLE = 1 << 20
 _ELEMENTS_A_THREAD = 1 << 15
 """With less work than this for each, more threads cost more than they save."""
 
@@ -39,7 +40,7 @@ def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tenso
     lookups, settings = work.lookups, work.settings
     if not len(lookups.indices):
         return
-    worker = native.load(backward_source(settings.program, work.dtype)).work
+    worker = native.load(backward_source(settings.program, work.dtype, _large_dims(settings.tables))).work
     tables = work.table_words(update.keys if update else None)
     order = np.argsort(lookups.segments["table"], kind="stable")
     segments, (begins, ends) = lookups.segments[order], lookups.spans()
@@ -69,11 +70,12 @@ def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tenso
 
 @functools.cache
 def forward_source(dtype: torch.dtype) -> str:
-    return templates.render(Path(__file__).with_name("forward.c.jinja"), dtype=templates.dtype_name(dtype), hint=os.environ.get("FH",3), ahead=os.environ.get("FA",16))
+    return templates.render(Path(__file__).with_name("forward.c.jinja"), dtype=templates.dtype_name(dtype))
 
 
 @functools.cache
-def backward_source(program: Program, dtype: torch.dtype) -> str:
+def backward_source(program: Program, dtype: torch.dtype, dims: tuple[int, ...]) -> str:
+    """The kernel takes any dimension, and has code of its own for each of `dims`."""
     sqrt = "__builtin_sqrt" if dtype == torch.float64 else "__builtin_sqrtf"
     return templates.render(
         Path(__file__).with_name("backward.c.jinja"),
@@ -83,8 +85,16 @@ def backward_source(program: Program, dtype: torch.dtype) -> str:
         reductions=rules.REDUCTIONS,
         sqrt=sqrt,
         multipliers=rounding.MULTIPLIERS,
-        stride=rounding.STRIDE, hint=os.environ.get("BH",3), ahead=os.environ.get("BA",8)
+        stride=rounding.STRIDE,
+        dims=dims,
     )
+
+
+@functools.lru_cache
+def _large_dims(tables: tuple[tuple[int, int], ...]) -> tuple[int, ...]:
+    """The commonest among the large tables. Each saves a tenth of their time, and adds to the compiler's."""
+    counts = Counter(dim for rows, dim in tables if rows * dim >= _LARGE_TABLE and dim <= 512)
+    return tuple(sorted(dim for dim, _ in counts.most_common(3)))
 
 
 def _batch(work: Work, tables: Integers, segments: NDArray[Any], pooled: Tensor, tasks: int) -> list[int]:
