@@ -48,11 +48,12 @@ gpu-check:
 	status=0; \
 	$(ON_GPU) verify --quick --device $(DEVICE) --out $(GPU_OUT) $(ARGS) || status=$$?; \
 	$(ON_GPU) bench --workload gpt2 --device $(DEVICE) --out $(GPU_OUT) $(ARGS) || status=$$?; \
+	$(ON_GPU) bench truestep.impl.embedding --device $(DEVICE) --out $(GPU_OUT)/embedding || status=$$?; \
 	$(ON_GPU) bench --compile --workload truestep.bench.suites.workloads:few_large --device $(DEVICE) \
 		--out $(GPU_OUT)/compiled $(ARGS) || status=$$?; \
 	exit $$status
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,fbgemm]'
 	touch $@

@@ -22,7 +22,7 @@ def render(results: tables.Results) -> str:
             if own := [cause for cause in faults if cause.finding["property"] == name]:
                 failure = ElementTree.SubElement(case, "failure", message=own[0].finding["summary"])
                 failure.text = "\n\n".join(map(_entry, own))
-            elif subject["verdict"] == "untested" and name == "runs":  # Skips alone would show as green.
+            elif subject["verdict"] == "untested" and name == next(iter(rows)):  # Skips alone show as green.
                 ElementTree.SubElement(case, "error", message=_why_untested(subject))
             elif reason:
                 ElementTree.SubElement(case, "skipped", message=reason)

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from truestep.reports import findings, tables, text
+from truestep.reports import findings, parts, tables, text
 from truestep.verify.bounds import LIMIT
 
 _PROPERTY_HEADINGS = {"loop": "against the loop", "torch.optim": "against torch.optim"}
@@ -22,6 +22,7 @@ def render(results: tables.Results) -> str:
         stale=results.get("stale", []),
         correctness=_correctness(results) if "checks" in results else None,
         speed=_speed(results) if "timings" in results else None,
+        parts=list(parts.sections(results)),
         environment=results["environment"],
         limit=LIMIT,
     )

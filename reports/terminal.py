@@ -8,11 +8,21 @@ import pandas as pd
 from rich.console import Console
 from rich.text import Text
 
-from truestep.reports import findings, tables
+from truestep.reports import findings, parts, tables
 from truestep.reports.console import COLOURS, output, print_table
 from truestep.verify.bounds import LIMIT
 
-_LEFT = ("optimizer", "path", "workload", "over torch's", "target", "verdict", "paths", "evidence")
+_LEFT: tuple[str, ...] = (
+    "optimizer",
+    "path",
+    "workload",
+    "over torch's",
+    "target",
+    "verdict",
+    "paths",
+    "evidence",
+)
+_LEFT += ("case", "contender", "over")
 
 
 def show(results: tables.Results, *, brief: bool) -> None:
@@ -48,6 +58,9 @@ def show(results: tables.Results, *, brief: bool) -> None:
             for case, rows in timings.groupby(tables.CASE, sort=False):
                 _print(console, tables.case_title(*case), tables.shown(rows))
         notes += [*tables.untimed(results), tables.cold_start(results)]
+    for section in parts.sections(results):
+        _print(console, section.title, section.table)
+        notes += section.notes
     for line in filter(None, [*notes, tables.machine(results)]):
         console.print(line, soft_wrap=True)
     verdict = tables.verdict(results)

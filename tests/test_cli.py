@@ -13,7 +13,7 @@ import torch
 
 from truestep import cli, commands
 from truestep.impl import optim
-from truestep.verify import registry, runner
+from truestep.verify import parts, registry, runner
 from truestep.verify import sweep as verify
 from truestep.verify.checks import checks_for
 from truestep.verify.probe import sweep
@@ -29,6 +29,7 @@ def _outside_the_checkout(tmp_path, monkeypatch):
 def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
     monkeypatch.setattr(registry, "ENTRIES", [entries["Adagrad"]])
     monkeypatch.setattr(registry, "WITHOUT_ORACLE", ())
+    monkeypatch.setattr(parts, "TARGETS", {})
     assert cli.main(["run", "--workload", "many-small", "--seed", "7", "--out", "new/folder"]) == 0
     shown = capfd.readouterr()
     assert shown.err == ""

@@ -48,21 +48,29 @@ class Evidence:
         if seen.keys() != expected.keys():
             raise Violation(f"the step left {sorted(seen)}, where {witness} has {sorted(expected)}")
         for key, right in expected.items():
-            shares = bounds.share(seen[key], right)
-            judged = int(np.count_nonzero(~np.isnan(shares)))
-            self.judged += judged
-            self.unjudged += shares.size - judged
-            if not judged:
-                continue
-            at = int(np.nanargmax(shares))
-            if record or shares[at] > bounds.LIMIT:
-                self.worst_share = max(self.worst_share or 0.0, float(shares[at]))
-            if shares[at] > bounds.LIMIT:
-                got, want = float(seen[key][at]), float(right.value[at])
-                raise Violation(
-                    f"{key!r} of {locate(at)} is {got!r}, where {witness} has {want!r}: "
-                    f"the error is {abs(got - want):.3g} and its bound {right.error[at]:.3g}"
-                )
+            self.hold(
+                seen[key], right, lambda at, key=key: f"{key!r} of {locate(at)}", witness, record=record
+            )
+
+    def hold(
+        self, seen: Array, right: Bounded, locate: Callable[..., str], witness: str, *, record: bool = True
+    ) -> None:
+        """Raise a Violation unless each of a vector's values is within the limit."""
+        shares = bounds.share(seen, right)
+        judged = int(np.count_nonzero(~np.isnan(shares)))
+        self.judged += judged
+        self.unjudged += shares.size - judged
+        if not judged:
+            return
+        at = int(np.nanargmax(shares))
+        if record or shares[at] > bounds.LIMIT:
+            self.worst_share = max(self.worst_share or 0.0, float(shares[at]))
+        if shares[at] > bounds.LIMIT:
+            got, want = float(seen[at]), float(right.value[at])
+            raise Violation(
+                f"{locate(at)} is {got!r}, where {witness} has {want!r}: "
+                f"the error is {abs(got - want):.3g} and its bound {right.error[at]:.3g}"
+            )
 
 
 def flat(tensor: Tensor) -> Array:

@@ -19,6 +19,7 @@ FLAGS: Mapping[str, Mapping[str, bool]] = {
     "fused-cpu": {"fused": True},
     "fused-triton": {"fused": True},
 }
+NO_TRITON = "Triton is not installed; it exists for Linux only"
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from typing import TypeVar
 
 import torch
 from hypothesis.configuration import set_hypothesis_home_dir
@@ -20,6 +21,8 @@ from truestep.verify.errors import CannotRun
 from truestep.verify.progress import Progress, silent
 from truestep.verify.registry import ENTRIES, Entry
 from truestep.verify.results import Outcome
+
+Result = TypeVar("Result")
 
 
 def default_jobs() -> int:
@@ -40,22 +43,36 @@ def sweep(
 ) -> None:
     """Add to `outcomes` as they come, in the order of `checks_for`. They do not depend on `jobs`."""
     tasks = [
-        (entry.name, index) for entry in entries for index in range(len(_checks(entry.name, device, depth)))
+        (f"the check {check.claim}", functools.partial(_run, device, depth, seed, entry.name, index))
+        for entry in entries
+        for index, check in enumerate(_checks(entry.name, device, depth))
     ]
+    in_workers(tasks, outcomes, jobs, progress)
+
+
+def in_workers(
+    tasks: Sequence[tuple[str, Callable[[], Result]]], results: list[Result], jobs: int, progress: Progress
+) -> None:
+    """Call each named task in a worker, and add what it returns to `results`, in order."""
+    if not tasks:
+        return
     progress("starting", 0, len(tasks))
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_start_worker)
+    pool, done = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), initializer=_start_worker), 0
     try:
         with _interrupts_held():
-            results: Iterable[Outcome] = pool.map(functools.partial(_run, device, depth, seed), tasks)
-        for outcome in results:
-            outcomes.append(outcome)
-            progress(str(outcome.claim), len(outcomes), len(tasks))
+            futures = [pool.submit(task) for _, task in tasks]
+        for done, future in enumerate(futures):
+            results.append(future.result())
+            progress(tasks[done][0], done + 1, len(tasks))
     except BrokenProcessPool:
-        name, index = tasks[len(outcomes)]
         raise CannotRun(
-            f"A worker process died at or near the check {_checks(name, device, depth)[index].claim}. "
+            f"A worker process died at or near {tasks[done][0]}. "
             "It was killed, ran out of memory, or crashed in a kernel. --jobs 1 names the exact check."
         ) from None
+    except BaseException:
+        for worker in pool._processes.values():  # A task may take a minute, and nobody waits for it.
+            worker.kill()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -66,8 +83,7 @@ def _checks(name: str, device: str, depth: str) -> list[Check]:
     return list(checks_for(entry, device, depth))
 
 
-def _run(device: str, depth: str, seed: int, task: tuple[str, int]) -> Outcome:
-    name, index = task
+def _run(device: str, depth: str, seed: int, name: str, index: int) -> Outcome:
     return runner.run(_checks(name, device, depth)[index], seed)
 
 

@@ -31,8 +31,12 @@ def problems(saved: Mapping[str, Any], own: Mapping[str, Tensor], prefix: str) -
     found = []
     for key, value in saved.items():
         if key in own and not (isinstance(value, Tensor) and value.shape == own[key].shape):
-            given = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-            found.append(f"{prefix}{key} must have shape {tuple(own[key].shape)}, but the checkpoint has {given}")
+            given = (
+                f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            )
+            found.append(
+                f"{prefix}{key} must have shape {tuple(own[key].shape)}, but the checkpoint has {given}"
+            )
         elif key == "format" and value.item() != FORMAT:
             return [f"{prefix}format is {value.item()}, and this release reads {FORMAT}. Upgrade truestep"]
     kinds = [sorted({key.rpartition("_")[0] for key in keys if "sum_" in key}) for keys in (saved, own)]

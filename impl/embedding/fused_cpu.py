@@ -32,7 +32,9 @@ def forward(work: Work) -> Tensor:
     output = work.empty(*work.lookups.shape)
     tables, tasks = work.table_words(), _pieces(work.lookups.segments)
     job = np.array(_batch(work, tables, tasks, output, len(tasks)), np.int64)
-    native.run_on_threads(native.load(forward_source(work.dtype)).work, job.ctypes.data, _threads(work, len(tasks)))
+    native.run_on_threads(
+        native.load(forward_source(work.dtype)).work, job.ctypes.data, _threads(work, len(tasks))
+    )
     return output
 
 
@@ -54,7 +56,9 @@ def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tenso
     threads, cost = _threads(work, len(lookups.indices)), counts * widths
     parts = np.ceil(cost * threads / cost.sum() / (1 if threads == 1 else 0.75)).astype(np.int64)
     largest_first = np.argsort(-cost / np.maximum(parts, 1), kind="stable")
-    tasks = np.array([(firsts[t], runs[t], k, parts[t]) for t in largest_first for k in range(parts[t])], np.int64)
+    tasks = np.array(
+        [(firsts[t], runs[t], k, parts[t]) for t in largest_first for k in range(parts[t])], np.int64
+    )
 
     most = int(_rounded_up(counts.max() + 1, 8))
     packed = int(((np.minimum(bags, counts) + 1) * widths).max()) * grad.itemsize

@@ -51,7 +51,9 @@ def forward_launches(work: Work, output: Tensor) -> list[Launch]:
     return [Launch(_source("forward", None, **tile), -(-count // tile["items"]), arguments)]
 
 
-def backward_launches(work: Work, grad: Tensor, update: Update | None, sample_grad: Tensor | None) -> list[Launch]:
+def backward_launches(
+    work: Work, grad: Tensor, update: Update | None, sample_grad: Tensor | None
+) -> list[Launch]:
     lookups, settings = work.lookups, work.settings
     if not len(lookups.indices):
         return []
@@ -91,7 +93,9 @@ def _shared_arguments(work: Work, update: Update | None, pooled: Tensor) -> tupl
     tables = upload(torch.from_numpy(work.table_words(update.keys if update else None)), work.device)
     segments = upload(torch.from_numpy(lookups.segments.view(np.int64).reshape(-1, 5)), work.device)
     count = len(lookups.offsets) - 1
-    table, first, _, place, stride = segments.repeat_interleave(segments[:, 2], 0, output_size=count).unbind(1)
+    table, first, _, place, stride = segments.repeat_interleave(segments[:, 2], 0, output_size=count).unbind(
+        1
+    )
     bags = torch.stack([table, place + (torch.arange(count, device=work.device) - first) * stride], dim=1)
     return tables, bags, lookups.indices, lookups.offsets, _or(work.sample_weights, pooled), pooled
 

@@ -83,7 +83,9 @@ def prepare(
         kept_before = np.concatenate([[0], good.cpu().numpy().cumsum()])
         skipped, bounds, indices = len(indices) - int(kept_before[-1]), kept_before[bounds], indices[good]
         sample_weights = None if sample_weights is None else sample_weights[good]
-    return Lookups(indices, torch.from_numpy(bounds).to(device), bounds, segments, shape, skipped), sample_weights
+    return Lookups(
+        indices, torch.from_numpy(bounds).to(device), bounds, segments, shape, skipped
+    ), sample_weights
 
 
 def _check_vector(name: str, tensor: object, device: torch.device) -> None:
@@ -107,13 +109,18 @@ def _batch_sizes(settings: Settings, offsets: int, given: Sequence[Sequence[int]
             )
         return np.full((features, 1), (offsets - 1) // features, np.int64)
     name = "batch_size_per_feature_per_rank"
-    if len(given) != features or len({len(row) if hasattr(row, "__len__") else 0 for row in given} - {0}) != 1:
+    if (
+        len(given) != features
+        or len({len(row) if hasattr(row, "__len__") else 0 for row in given} - {0}) != 1
+    ):
         raise ValueError(f"{name} must hold {features} lists of one length, one for each feature.")
     sizes = [[whole(f"{name}[{f}][{r}]", x, 0) for r, x in enumerate(row)] for f, row in enumerate(given)]
     if not all(sizes):
         raise ValueError(f"{name}[{sizes.index([])}] is empty. It needs a size for each rank.")
     if (bags := sum(map(sum, sizes))) + 1 != offsets:
-        raise ValueError(f"{name} adds up to {bags} bags, so offsets needs {bags + 1} positions, not {offsets}.")
+        raise ValueError(
+            f"{name} adds up to {bags} bags, so offsets needs {bags + 1} positions, not {offsets}."
+        )
     return np.array(sizes, np.int64)
 
 
@@ -143,7 +150,9 @@ def _check_offsets(settings: Settings, bounds: Integers, first_bags: Integers, c
     raise ValueError(f"Offset {bounds[at]} at position {at}, for {owner}, is wrong: {cause}.")
 
 
-def _check_sample_weights(settings: Settings, weights: Tensor, starts: Integers, device: torch.device) -> None:
+def _check_sample_weights(
+    settings: Settings, weights: Tensor, starts: Integers, device: torch.device
+) -> None:
     _check_vector("per_sample_weights", weights, device)
     if not weights.is_floating_point():
         raise TypeError(f"per_sample_weights must be floating point, not {weights.dtype}.")

@@ -17,7 +17,11 @@ from truestep.impl.optim.choice import choose_backend
 from truestep.impl.optim.options import SCHEDULER_ROUNDING
 from truestep.impl.optim.tensors import COMPUTE_DTYPE
 
-_BACKENDS: Mapping[str, Backend] = {"reference": reference, "fused-cpu": fused_cpu, "fused-triton": fused_triton}
+_BACKENDS: Mapping[str, Backend] = {
+    "reference": reference,
+    "fused-cpu": fused_cpu,
+    "fused-triton": fused_triton,
+}
 
 
 class TableBatchedEmbedding(nn.Module):
@@ -125,7 +129,9 @@ class TableBatchedEmbedding(nn.Module):
             return choose_backend([self.weight_0.device], fused=True).name  # type: ignore[list-item]
         except StepRefused:
             device = self.weight_0.device
-            raise StepRefused(f"There are no kernels for {device}. Move the module, or pass fused=False.") from None
+            raise StepRefused(
+                f"There are no kernels for {device}. Move the module, or pass fused=False."
+            ) from None
 
     def forward(
         self,
@@ -136,11 +142,15 @@ class TableBatchedEmbedding(nn.Module):
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> Tensor:
         call = _look_up_eagerly if torch.compiler.is_compiling() else _look_up
-        return call(self, indices, offsets, per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank)
+        return call(
+            self, indices, offsets, per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank
+        )
 
     def extra_repr(self) -> str:
         found = self._settings
-        return f"{list(found.tables)}, optimizer={found.optimizer!r}, lr={self.lr:g}, pooling={found.pooling!r}"
+        return (
+            f"{list(found.tables)}, optimizer={found.optimizer!r}, lr={self.lr:g}, pooling={found.pooling!r}"
+        )
 
     def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """The weights and state, as kernels assume them. A user may have swapped one, or its `.data`."""
@@ -165,7 +175,9 @@ class TableBatchedEmbedding(nn.Module):
     def _next_update(self, dtype: torch.dtype) -> Update:
         (lr, seed, updates), found = self._progress, self._settings
         stochastic = found.stochastic_rounding and dtype != COMPUTE_DTYPE[dtype]
-        return Update(found.scalars(lr), rounding.table_keys(seed, updates, len(found.tables)) if stochastic else None)
+        return Update(
+            found.scalars(lr), rounding.table_keys(seed, updates, len(found.tables)) if stochastic else None
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `.to()` and `.half()` call. The state moves with the tables, and keeps its precision."""
@@ -218,7 +230,9 @@ class TableBatchedEmbedding(nn.Module):
 
 class _Tables(list[Tensor]):
     def __setitem__(self, *_: Any) -> NoReturn:
-        raise TypeError("Replacing an item of this list would not reach the module. Write table.copy_(values).")
+        raise TypeError(
+            "Replacing an item of this list would not reach the module. Write table.copy_(values)."
+        )
 
 
 def _look_up(module: TableBatchedEmbedding, *inputs: Any) -> Tensor:
@@ -226,7 +240,9 @@ def _look_up(module: TableBatchedEmbedding, *inputs: Any) -> Tensor:
     dtype = weights[0].dtype
     batch, sample_weights = lookups.prepare(module._settings, weights[0].device, *inputs)
     if sample_weights is not None:
-        sample_weights = sample_weights.to(COMPUTE_DTYPE[dtype], copy=True, memory_format=torch.contiguous_format)
+        sample_weights = sample_weights.to(
+            COMPUTE_DTYPE[dtype], copy=True, memory_format=torch.contiguous_format
+        )
     work = Work(module._settings, weights, state, batch, sample_weights)
     output: Tensor = _Lookup.apply(module.trainable, sample_weights, module, work)
     module.skipped_indices += batch.skipped
@@ -239,7 +255,9 @@ _look_up_eagerly = torch._disable_dynamo(_look_up)
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, trainable: Tensor, sample_weights: Any, module: TableBatchedEmbedding, work: Work) -> Tensor:
+    def forward(
+        ctx: Any, trainable: Tensor, sample_weights: Any, module: TableBatchedEmbedding, work: Work
+    ) -> Tensor:
         ctx.module, ctx.work, ctx.placed = module, work, (work.dtype, work.device)
         return _BACKENDS[module.backend].forward(work)
 
@@ -253,7 +271,9 @@ class _Lookup(torch.autograd.Function):
             raise StepRefused("The tables were moved or converted between forward and backward.")
         update = module._next_update(work.dtype) if ctx.needs_input_grad[0] else None
         sample_grad = work.empty(len(work.lookups.indices)) if ctx.needs_input_grad[1] else None
-        _BACKENDS[module.backend].backward(work, grad.to_dense().resolve_neg().contiguous(), update, sample_grad)
+        _BACKENDS[module.backend].backward(
+            work, grad.to_dense().resolve_neg().contiguous(), update, sample_grad
+        )
         if update:
             module._progress = module._progress._replace(updates=module._progress.updates + 1)
             torch.autograd.graph.increment_version([*weights, *state])

@@ -41,7 +41,10 @@ def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tenso
         grad = grad.clamp(-limit, limit)
     looked_up: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for table, positions, lengths, bags in _segments(work, grad):
-        indices, each = work.lookups.indices[positions], _scaled(work, bags, lengths).repeat_interleave(lengths, 0)
+        indices, each = (
+            work.lookups.indices[positions],
+            _scaled(work, bags, lengths).repeat_interleave(lengths, 0),
+        )
         if sample_grad is not None:
             sample_grad[positions] = (each * work.weights[table][indices]).sum(1)
         looked_up[table].append((indices, _weighted(work, each, positions)))
@@ -57,7 +60,7 @@ def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tenso
 def _step(work: Work, update: Update, table: int, rows: Tensor, grad: Tensor) -> None:
     program, weights = work.settings.program, work.weights[table]
     inputs = {"param": weights[rows].to(grad.dtype), "grad": grad}
-    state = {key: work.state[table] for key in program.state_keys}
+    state = dict.fromkeys(program.state_keys, work.state[table])
     if ROW_STATE in state:
         state[ROW_STATE] = state[ROW_STATE][:, None]
     new = loop.run(program, inputs | {key: x[rows] for key, x in state.items()}, update.scalars, _OPERATIONS)
@@ -69,7 +72,9 @@ def _step(work: Work, update: Update, table: int, rows: Tensor, grad: Tensor) ->
 
 def _segments(work: Work, output: Tensor) -> Iterator[_Segment]:
     lookups = work.lookups
-    for (table, first, bags, place, stride), *span in zip(lookups.segments.tolist(), *lookups.spans(), strict=True):
+    for (table, first, bags, place, stride), *span in zip(
+        lookups.segments.tolist(), *lookups.spans(), strict=True
+    ):
         view = output.view(-1)[place:].as_strided((bags, work.settings.tables[table][1]), (stride, 1))
         yield _Segment(table, slice(*map(int, span)), lookups.offsets[first : first + bags + 1].diff(), view)
 

@@ -74,7 +74,9 @@ def whole(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
     except TypeError:
         raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
     if not least <= number <= most:
-        raise ValueError(f"{name} must be {least} or more{', and fit 63 bits' * (number > most)}, not {number}.")
+        raise ValueError(
+            f"{name} must be {least} or more{', and fit 63 bits' * (number > most)}, not {number}."
+        )
     return number
 
 
@@ -100,7 +102,9 @@ def table_shapes(tables: Any) -> tuple[tuple[int, int], ...]:
         if not isinstance(shape, Collection) or len(shape) != 2:
             raise TypeError(f"Table {number} must be a pair (rows, dim), not {shape!r}.")
         rows, dim = shape
-        shapes.append((whole(f"The rows of table {number}", rows, 1), whole(f"The dim of table {number}", dim, 1)))
+        shapes.append(
+            (whole(f"The rows of table {number}", rows, 1), whole(f"The dim of table {number}", dim, 1))
+        )
     if not shapes:
         raise ValueError(f"tables must be a list of at least one (rows, dim), not {tables!r}.")
     return tuple(shapes)

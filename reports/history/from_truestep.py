@@ -10,6 +10,10 @@ from truestep.reports import text
 from truestep.reports.history.row import Result, Rows, Run, Status, hardware, number, seconds
 
 _STATUS: Mapping[str, Status] = {"pass": "ok", "fault": "failed", "untested": "skipped"}
+_NAMES = (
+    "{library} {optimizer} {backend}({workload}, {dtype}, threads={threads})",
+    "{contender} {part}({case}, threads={threads})",
+)
 
 
 def recognises(data: Mapping[str, Any]) -> bool:
@@ -41,8 +45,8 @@ def _verdicts(data: Mapping[str, Any]) -> Iterator[Result]:
 
 
 def _timings(data: Mapping[str, Any]) -> Iterator[Result]:
-    for row in data.get("timings", []):
-        name = "{library} {optimizer} {backend}({workload}, {dtype}, threads={threads})".format_map(row)
+    for row in [*data.get("timings", []), *data.get("part_timings", [])]:
+        name = _NAMES["part" in row].format_map(row)
         value, low, high = (number(row[key]) for key in ("seconds", "seconds_low", "seconds_high"))
         verdict, note = row["verdict"], str(row["reason"] or "")
         yield Result(name, _STATUS[verdict], value, low, high, "seconds", verdict=verdict, note=note)

@@ -63,6 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     record = command("record", "Record how optimizers step, before an upgrade.")
     changes = command("changes", "Say which optimizers step otherwise than in a record, and by how much.")
     selftest = command("selftest", "Run the verifier on optimizers with planted faults, and on sound ones.")
+    replay = command("replay", "Replay results that were recorded from other projects against the built-ins.")
+    replay.add_argument("files", nargs="+", type=Path, metavar="FILE", help="a recordings file")
+    run.set_defaults(embedding=[])
     run.set_defaults(targets=[], thorough=False, shard=(1, 1), set=[], factory=None, against=None, spec=None)
     run.set_defaults(quick=True, baseline=None, accept=None, junit=None, markdown=None, compile=False)
     for each in (record, changes, selftest):
@@ -75,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     record.add_argument("targets", nargs="+", metavar="TARGET", help=anyones)
     bench.add_argument("targets", nargs="*", metavar="TARGET", help=f"{anyones} (default: the built-in ones)")
     changes.add_argument("file", type=Path, metavar="FILE", help="what `truestep record` wrote")
-    for each in (run, verify, bench):
+    for each in (run, verify, bench, replay):
         each.add_argument("--device", default="cpu", metavar="D", help="cpu (default), cuda or cuda:N")
     for each in (run, verify, bench, selftest):
         each.add_argument(
@@ -83,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     for each in (run, verify, bench, record):
         each.add_argument("--out", **_OUT)
-    for each in (run, verify, bench, record, changes, selftest):
+    for each in (run, verify, bench, record, changes, selftest, replay):
         each.add_argument("--json", type=Path, metavar="FILE", help="where to write the result file")
     for each in (run, verify, record, changes, selftest):
         add = each.add_argument
@@ -113,6 +116,13 @@ def _parser() -> argparse.ArgumentParser:
             help="a function (cls, params, **options) that builds the optimizer",
         )
     add = verify.add_argument
+    add(
+        "--embedding",
+        action="append",
+        default=[],
+        metavar="TARGET",
+        help="check this class as table-batched embeddings, or FBGEMM's with `fbgemm`; repeatable",
+    )
     add("--against", metavar="TARGET", help="compare with this optimizer")
     add("--spec", metavar="NAME", help="compare with an oracle, such as adamw, lion or sgd")
     add("--baseline", type=Path, metavar="FILE", help="accepted faults, which do not fail the run")

@@ -17,7 +17,7 @@ from truestep.impl.optim.backends import (
     fused_triton,
     loop,
 )
-from truestep.verify import runner
+from truestep.verify import drawing, runner
 from truestep.verify.checks import checks_for
 
 C, TRITON = fused_cpu.FusedCpu, fused_triton.FusedTriton
@@ -133,7 +133,7 @@ def test_a_wrong_lowering_is_caught(mistake, entries, monkeypatch):
         pytest.importorskip("triton")
     mistake.plant(monkeypatch)
     monkeypatch.setattr(foreach, "schedule", functools.cache(foreach_schedule.schedule.__wrapped__))
-    monkeypatch.setattr(runner, "SHRINK_ATTEMPTS", 1)
+    monkeypatch.setattr(drawing, "SHRINK_ATTEMPTS", 1)
     (check,) = (
         x for x in checks_for(entries[mistake.caught_by.split()[0]]) if str(x.claim) == mistake.caught_by
     )

@@ -9,7 +9,7 @@ import inspect
 import pytest
 
 from truestep.impl.optim import rules
-from truestep.verify import runner
+from truestep.verify import drawing, runner
 from truestep.verify.checks import checks_for
 
 MISTAKES = {
@@ -112,7 +112,7 @@ def test_a_wrong_rule_is_caught_by_both_witnesses(name, mistake, entries, monkey
     planted = {}
     exec(source.replace(place, place.replace(right, wrong)), planted)
     monkeypatch.setattr(entry.cls, "_rule", planted[entry.cls._rule.__name__])
-    monkeypatch.setattr(runner, "SHRINK_ATTEMPTS", 1)
+    monkeypatch.setattr(drawing, "SHRINK_ATTEMPTS", 1)
     claims = [f"{name} (loop): oracle, float32", f"{name} (loop): torch.optim"]
     outcomes = [runner.run(check) for check in checks_for(entry) if str(check.claim) in claims]
     assert [outcome.verdict for outcome in outcomes] == ["fault"] * (2 if entry.peer else 1)

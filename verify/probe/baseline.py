@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from truestep.verify.errors import CannotRun, did_you_mean
-from truestep.verify.probe.findings import PROPERTIES, Subject
+from truestep.verify.probe.findings import PART_PROPERTIES, PROPERTIES, Subject
 
 HEADER = "format 1"
 
@@ -94,8 +94,8 @@ def _parse(number: int, line: str) -> list[Accepted]:
     if len(words) != 2 or ":" not in words[0] or extra.strip():
         raise ValueError(f"expected `module:Class ID  # reason`, but found {line!r}.")
     name, _, trigger = words[1].partition("/")
-    if name not in PROPERTIES:
-        raise ValueError(f"there is no property {name!r}.{_hint(name, list(PROPERTIES))}")
+    if name not in (known := [*PROPERTIES, *PART_PROPERTIES]):
+        raise ValueError(f"there is no property {name!r}.{_hint(name, known)}")
     if not reason.strip():
         raise ValueError("an accepted fault needs a reason. Add `  # why` at the end.")
     return [

@@ -29,6 +29,9 @@ PROPERTIES = (
 )
 """In the order in which they are checked. A cause is reported under the first that shows it."""
 
+PART_PROPERTIES = ("oracle", "torch", "rounding", "bad-input", "machine-code")
+"""Those that only the parts other than dense optimizers have."""
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -88,6 +91,7 @@ class Subject:
     findings: list[Finding] = field(default_factory=list)
     finished: bool = False
     wants_reference: bool = False
+    properties: tuple[str, ...] = PROPERTIES
 
     def add(self, new: Finding) -> None:
         """A fault replaces those of its property that were a special case of it."""

@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from truestep.verify.probe.findings import PROPERTIES, Finding, Subject
+from truestep.verify.probe.findings import Finding, Subject
 
 
 def to_json(subject: Subject, reproducers: Path) -> dict[str, Any]:
     properties = []
-    for name in PROPERTIES:
+    for name in subject.properties:
         verdict, reason = subject.verdict_on(name)
         counts = {
             key: getattr(subject.tallies.get(name), key, 0) for key in ("examples", "discarded", "moved")

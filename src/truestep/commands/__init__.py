@@ -8,6 +8,7 @@ from truestep.verify.probe.findings import Verdict
 # Loaded on demand: `gate` and `report` need no torch, and the others no asv.
 _COMMANDS = {
     "gate": "gate.execute",
+    "replay": "replay.execute",
     "report": "report.execute",
     "selftest": "selftest.execute",
     "record": "upgrades.record",

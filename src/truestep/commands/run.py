@@ -1,19 +1,13 @@
 """`run`, `verify` and `bench`."""
 
-import itertools
 import json
 from argparse import Namespace
 from typing import Any
 
-import torch
-
-from truestep.bench import contenders, environment, shapes
-from truestep.bench import sweep as bench
-from truestep.bench.suites.workloads import WORKLOADS
+from truestep.bench import environment
+from truestep.commands.timing import Timing
 from truestep.commands.verifying import Verification
-from truestep.impl import native
-from truestep.reports import console, files, junit, markdown, page, tables, terminal
-from truestep.verify.probe import request
+from truestep.reports import files, junit, markdown, page, tables, terminal
 from truestep.verify.probe.findings import Verdict
 from truestep.verify.subject import usable_device
 
@@ -22,17 +16,14 @@ FORMAT = 1
 
 def execute(options: Namespace) -> Verdict:
     """Whatever is wrong with the request is found before the long work starts."""
-    command, seed = options.command, options.seed
+    command = options.command
     device = usable_device(options.device)
     verification = None if command == "bench" else Verification(options)
-    if command != "verify":
-        fields = contenders.fields(options.targets, request.assignments(options.set))
-        cases = _cases(options, device)
-        native.compiler()
+    timing = None if command == "verify" else Timing(options, device)
     found: dict[str, Any] = {
         "format": FORMAT,
         "command": command,
-        "environment": environment.describe(device, seed),
+        "environment": environment.describe(device, options.seed),
     }
     page_path = options.out / ("index.html" if command == "run" else f"{command}.html")
     outputs = [(page_path, page.render), (options.json or options.out / f"{command}.json", _json)]
@@ -45,19 +36,9 @@ def execute(options: Namespace) -> Verdict:
     if verification:
         found |= verification.run()
         interrupted = verification.interrupted
-    if command != "verify" and not interrupted:
-        effort = bench.QUICK if command == "run" else bench.CAREFUL
+    if timing and not interrupted:
         try:
-            with console.progress("bench") as progress:
-                found |= bench.sweep(
-                    fields,
-                    cases,
-                    device=device,
-                    effort=effort,
-                    compiled=options.compile,
-                    seed=seed,
-                    progress=progress,
-                )
+            found |= timing.run()
         except KeyboardInterrupt:
             if not verification:
                 raise
@@ -77,17 +58,3 @@ def execute(options: Namespace) -> Verdict:
 
 def _json(results: tables.Results) -> str:
     return json.dumps(results, indent=1, allow_nan=False) + "\n"
-
-
-def _cases(options: Namespace, device: str) -> list[bench.Case]:
-    workloads, usual = options.workload or WORKLOADS, torch.get_num_threads()
-    dtypes, threads = ["float32"], [usual]
-    if options.command == "bench":
-        dtypes = options.dtype or dtypes
-        threads = options.threads or ([1, usual] if device == "cpu" else threads)
-    found = {workload: shapes.read(workload) for workload in workloads}
-    distinct = dict.fromkeys(itertools.product(found, dtypes, threads))
-    cases = [bench.Case(workload, dtype, count, found[workload]) for workload, dtype, count in distinct]
-    for case in cases:
-        case.check_room(device)
-    return cases

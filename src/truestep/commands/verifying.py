@@ -9,7 +9,7 @@ import torch
 
 from truestep.commands import workers
 from truestep.reports import console, files
-from truestep.verify import registry, results
+from truestep.verify import parts, registry, results
 from truestep.verify import sweep as built_in
 from truestep.verify.errors import CannotRun
 from truestep.verify.probe import request, sweep
@@ -35,7 +35,13 @@ class Verification:
             options.device,
         )
         everything = [*(entry.target for entry in registry.ENTRIES), *registry.WITHOUT_ORACLE]
-        self._given = [Target.parse(text) for text in options.targets or everything]
+        if not (fixed or options.factory or options.against or options.spec):
+            everything += parts.TARGETS.values()
+        given = [Target.parse(text) for text in options.targets or ([] if options.embedding else everything)]
+        self._given = [target for target in given if not parts.named_by(target)]
+        self._parts = list(dict.fromkeys(filter(None, map(parts.named_by, given))))
+        if not self._given and (fixed or options.factory or options.against or options.spec):
+            raise CannotRun("--set, --factory, --against and --spec apply only to optimizers.")
         self._baseline = None
         if options.accept is not None and not (options.baseline and options.accept.strip()):
             raise CannotRun("--accept needs a reason, and a --baseline file to write to.")
@@ -50,7 +56,7 @@ class Verification:
         options, asked = self._options, self._request
         outcomes: list[results.Outcome] = []
         with workers.pool(options) as pool:
-            everything = sweep.resolve(pool, self._given, asked)
+            everything = sweep.resolve(pool, self._given, asked) if self._given else []
             targets = workers.shard(options, everything)
             entries = [entry for entry in registry.ENTRIES if entry.target in map(str, targets)]
             shown = targets if options.command == "run" else []
@@ -59,10 +65,14 @@ class Verification:
             probing = sweep.Sweep(
                 pool, [*((x, _witnessed(x, ours)) for x in targets), *((x, asked) for x in peers)]
             )
+            depth = "thorough" if asked.thorough else "fixed" if options.quick else "usual"
+            names, embeddings = (workers.shard(options, x) for x in (self._parts, options.embedding))
+            others = parts.Sweep(names, embeddings, options.timeout, asked.device, asked.seed, depth)
             try:
+                with console.progress("parts") as progress:
+                    others.run(pool.jobs, progress)
                 if entries and not (asked.fixed or asked.factory):
                     with console.progress("oracle") as progress:
-                        depth = "thorough" if asked.thorough else "fixed" if options.quick else "usual"
                         built_in.sweep(
                             entries,
                             outcomes,
@@ -72,11 +82,13 @@ class Verification:
                             jobs=pool.jobs,
                             progress=progress,
                         )
-                with console.progress("verify") as progress:
-                    probing.run(progress)
+                if targets:
+                    with console.progress("verify") as progress:
+                        probing.run(progress)
             except KeyboardInterrupt:
                 self.interrupted = True
         subjects, theirs = probing.subjects[: len(targets)], probing.subjects[len(targets) :]
+        subjects = [*subjects, *others.subjects]
 
         found: dict[str, Any] = {}
         if baseline := self._baseline:
@@ -84,7 +96,7 @@ class Verification:
                 files.write(baseline.path, baseline.accepting(subjects, options.accept))
                 baseline = Baseline.read(baseline.path)
             subjects = list(map(baseline.applied_to, subjects))
-            found["stale"] = baseline.stale(subjects, list(map(str, everything)))
+            found["stale"] = baseline.stale(subjects, [*map(str, everything), *self._other_targets()])
         reproducers = options.out / "reproducers"
         found["subjects"] = [_merged(subject, outcomes, reproducers) for subject in subjects]
         if theirs:
@@ -92,6 +104,12 @@ class Verification:
         if outcomes:
             found["checks"] = list(map(results.row, outcomes))
         return found
+
+    def _other_targets(self) -> list[str]:
+        return [
+            *(parts.TARGETS[name] for name in self._parts),
+            *map(parts.embedding_target, self._options.embedding),
+        ]
 
 
 def _witnessed(target: Target, asked: request.Request) -> request.Request:

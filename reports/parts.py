@@ -1,0 +1,59 @@
+"""The timings of the parts that are not dense optimizers, as tables of text."""
+
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from truestep.reports import tables, text
+
+_TITLES = {
+    "embedding": "Embeddings: forward, backward and update of 8 tables of 200,000 rows, for 2,048 bags of 20",
+}
+
+
+class Section(NamedTuple):
+    title: str
+    table: pd.DataFrame
+    notes: list[str]
+
+
+def sections(results: tables.Results) -> Iterator[Section]:
+    rows = results.get("part_timings", [])
+    for part in dict.fromkeys(row["part"] for row in rows):
+        own = [row for row in rows if row["part"] == part]
+        table = pd.DataFrame(map(_shown, own))
+        yield Section(_TITLES[part], table.loc[:, (table != "").any()], _notes(own))
+
+
+def _shown(row: Mapping[str, Any]) -> dict[str, str]:
+    seconds, rate, extra = row["seconds"], row["bytes_per_second"], row["peak_extra_bytes"]
+    time = tables.NO_TIME.get(row["verdict"])
+    return {
+        "case": row["case"],
+        "threads": str(row["threads"]),
+        "contender": row["contender"],
+        "time": time
+        or f"{text.quantity(seconds, 'seconds')} ±{(row['seconds_high'] - row['seconds_low']) / 2 / seconds:.0%}",
+        "speed-up": f"{row['speedup']:.2f}×" if row["speedup"] else "",
+        "over": row["baseline"] or "",
+        "GB/s": f"{rate / 1e9:.1f}" if rate else "",
+        "of limit": f"{rate / row['limit_bytes_per_second']:.0%}" if rate else "",
+        "extra MB": f"{extra / 1e6:.1f}" if extra else "",
+    }
+
+
+def _notes(rows: list[Mapping[str, Any]]) -> list[str]:
+    notes = [f"No time for {x['contender']} on {x['case']}: {x['reason']}." for x in rows if x["reason"]]
+    groups: dict[tuple[str, int, str], list[float]] = {}
+    for row in rows:
+        if row["counts"] and row["speedup"]:
+            groups.setdefault((row["contender"], row["threads"], row["baseline"]), []).append(row["speedup"])
+    for (contender, threads, baseline), speedups in groups.items():
+        if len(speedups) > 2:
+            notes.append(
+                f"On {text.counted(threads, 'thread')}, {contender} is {statistics.geometric_mean(speedups):.2f}× as "
+                f"fast as {baseline} in the geometric mean of {len(speedups)} cases, and {min(speedups):.2f}× at least."
+            )
+    return notes
