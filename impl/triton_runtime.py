@@ -1,4 +1,4 @@
-"""Turns generated Triton source into a kernel: launched on a GPU, interpreted on the CPU, or only compiled."""
+"""Generated Triton source as a kernel: launched on a GPU, interpreted on the CPU, or only compiled."""
 
 import functools
 import hashlib

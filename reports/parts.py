@@ -29,13 +29,14 @@ def sections(results: tables.Results) -> Iterator[Section]:
 
 def _shown(row: Mapping[str, Any]) -> dict[str, str]:
     seconds, rate, extra = row["seconds"], row["bytes_per_second"], row["peak_extra_bytes"]
-    time = tables.NO_TIME.get(row["verdict"])
+    if not (time := tables.NO_TIME.get(row["verdict"])):
+        spread = (row["seconds_high"] - row["seconds_low"]) / 2 / seconds
+        time = f"{text.quantity(seconds, 'seconds')} ±{spread:.0%}"
     return {
         "case": row["case"],
         "threads": str(row["threads"]),
         "contender": row["contender"],
-        "time": time
-        or f"{text.quantity(seconds, 'seconds')} ±{(row['seconds_high'] - row['seconds_low']) / 2 / seconds:.0%}",
+        "time": time,
         "speed-up": f"{row['speedup']:.2f}×" if row["speedup"] else "",
         "over": row["baseline"] or "",
         "GB/s": f"{rate / 1e9:.1f}" if rate else "",
@@ -52,8 +53,9 @@ def _notes(rows: list[Mapping[str, Any]]) -> list[str]:
             groups.setdefault((row["contender"], row["threads"], row["baseline"]), []).append(row["speedup"])
     for (contender, threads, baseline), speedups in groups.items():
         if len(speedups) > 2:
+            mean = statistics.geometric_mean(speedups)
             notes.append(
-                f"On {text.counted(threads, 'thread')}, {contender} is {statistics.geometric_mean(speedups):.2f}× as "
-                f"fast as {baseline} in the geometric mean of {len(speedups)} cases, and {min(speedups):.2f}× at least."
+                f"On {text.counted(threads, 'thread')}, {contender} is {mean:.2f}× as fast as {baseline} in "
+                f"the geometric mean of {len(speedups)} cases, and {min(speedups):.2f}× at least."
             )
     return notes

@@ -1,4 +1,4 @@
-"""Runs Hypothesis as every check here does: seeded, silent, without a database, and with bounded shrinking."""
+"""Runs Hypothesis as every check here does: seeded, silent, with no database and bounded shrinking."""
 
 import contextlib
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Runs one example in a child process, so that a kernel that crashes, hangs or spoils the heap is a finding."""
+"""Runs one example in a child process, so that a crash, a hang or a spoilt heap is only a finding."""
 
 import multiprocessing
 import signal

@@ -30,9 +30,7 @@ class Report(Subject):
         return "pass" if self.finished and tested and not gaps else "untested"
 
     def __str__(self) -> str:
-        lines = [
-            f"{self.target}: {self.verdict}, in {self.examples} examples of which {self.discarded} were discarded"
-        ]
+        lines = [f"{self.target}: {self.verdict}; {self.examples} examples, {self.discarded} discarded"]
         return "\n".join([*lines, *(f"{x.kind} {x.id}: {x.summary}" for x in self.findings)])
 
     def count(self, name: str, evidence: Evidence, inapplicable: str | None = None) -> None:

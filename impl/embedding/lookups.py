@@ -5,7 +5,7 @@ outputs are evenly spaced. Without pooling, each index is a bag of its own. The 
 private copies, so nothing that the caller does before `backward` can send a kernel outside a table.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -109,14 +109,10 @@ def _batch_sizes(settings: Settings, offsets: int, given: Sequence[Sequence[int]
             )
         return np.full((features, 1), (offsets - 1) // features, np.int64)
     name = "batch_size_per_feature_per_rank"
-    if (
-        len(given) != features
-        or len({len(row) if hasattr(row, "__len__") else 0 for row in given} - {0}) != 1
-    ):
+    ranks = [len(row) if isinstance(row, Sized) else 0 for row in given] if isinstance(given, Sized) else []
+    if len(ranks) != features or len(set(ranks)) != 1 or not ranks[0]:
         raise ValueError(f"{name} must hold {features} lists of one length, one for each feature.")
     sizes = [[whole(f"{name}[{f}][{r}]", x, 0) for r, x in enumerate(row)] for f, row in enumerate(given)]
-    if not all(sizes):
-        raise ValueError(f"{name}[{sizes.index([])}] is empty. It needs a size for each rank.")
     if (bags := sum(map(sum, sizes))) + 1 != offsets:
         raise ValueError(
             f"{name} adds up to {bags} bags, so offsets needs {bags + 1} positions, not {offsets}."
@@ -201,7 +197,7 @@ def _segments(settings: Settings, bags: Integers, places: Integers, strides: Any
 
 def _before(counts: Integers) -> Integers:
     """The sum of all that come before each, in row-major order."""
-    return counts.cumsum().reshape(counts.shape) - counts
+    return np.asarray(counts.cumsum().reshape(counts.shape) - counts)
 
 
 def _fixed(settings: Settings, sizes: Integers) -> tuple[NDArray[Any], tuple[int, ...]]:

@@ -26,7 +26,7 @@ class Lowered:
     scalars: list[str]
 
     def elementwise(self, *results: Node) -> list[Statement]:
-        """What one pass over a row must compute for `results`, once the values for the whole row are known."""
+        """What one pass over a row must compute for `results`, once the row's single values are known."""
         needed = set(results)
         for node in reversed(self.program.nodes):
             if node in needed and node not in self.per_row:

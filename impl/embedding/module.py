@@ -166,7 +166,7 @@ class TableBatchedEmbedding(nn.Module):
                 alike = (x.shape, x.dtype, x.device, x.layout) == (shape, dtype, first.device, torch.strided)
                 if not (alike and x.is_contiguous() and x.untyped_storage().nbytes() >= x.nbytes):
                     raise StepRefused(
-                        f"{name} must be contiguous {dtype} of shape {shape} on {first.device}, but it has been "
+                        f"{name} must be contiguous {dtype} of shape {shape} on {first.device}, but was "
                         f"replaced by {x.dtype} of shape {tuple(x.shape)} on {x.device}. Set it with copy_."
                     )
                 tensors.append(x)
@@ -191,7 +191,7 @@ class TableBatchedEmbedding(nn.Module):
             new = tensor.to(like.device, wide) if narrowed else fn(tensor)
             return new if new is tensor else pages.prefer_huge(new, filled=True)
 
-        super()._apply(convert, recurse)
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -244,13 +244,13 @@ def _look_up(module: TableBatchedEmbedding, *inputs: Any) -> Tensor:
             COMPUTE_DTYPE[dtype], copy=True, memory_format=torch.contiguous_format
         )
     work = Work(module._settings, weights, state, batch, sample_weights)
-    output: Tensor = _Lookup.apply(module.trainable, sample_weights, module, work)
+    output: Tensor = _Lookup.apply(module.trainable, sample_weights, module, work)  # type: ignore[no-untyped-call]
     module.skipped_indices += batch.skipped
     return output.to(module._output_dtype or dtype)
 
 
 # Unlike torch.compiler.disable, this imports the compiler only when it is called.
-_look_up_eagerly = torch._disable_dynamo(_look_up)
+_look_up_eagerly = torch._disable_dynamo(_look_up)  # type: ignore[attr-defined]
 
 
 class _Lookup(torch.autograd.Function):

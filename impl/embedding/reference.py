@@ -60,7 +60,7 @@ def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tenso
 def _step(work: Work, update: Update, table: int, rows: Tensor, grad: Tensor) -> None:
     program, weights = work.settings.program, work.weights[table]
     inputs = {"param": weights[rows].to(grad.dtype), "grad": grad}
-    state = dict.fromkeys(program.state_keys, work.state[table])
+    state = {program.state_keys[0]: work.state[table]} if work.state else {}
     if ROW_STATE in state:
         state[ROW_STATE] = state[ROW_STATE][:, None]
     new = loop.run(program, inputs | {key: x[rows] for key, x in state.items()}, update.scalars, _OPERATIONS)

@@ -27,7 +27,8 @@ def paths(device: str) -> list[str]:
 
 
 def build(path: str, *arguments: Any, **options: Any) -> TableBatchedEmbedding:
-    module = TableBatchedEmbedding(*arguments, **options, fused=path != "reference")
+    options["fused"] = path != "reference"
+    module = TableBatchedEmbedding(*arguments, **options)
     module._interpret_triton = path == INTERPRETED
     if module.backend != path.split()[0]:  # A verdict must be about the back end that it names.
         raise CannotRun(f"The back end {path} was asked for, but {module.backend} was chosen.")

@@ -132,7 +132,7 @@ class EmbeddingCheck:
         """Cases that no seed can miss."""
         optimizers, seed, quick = self._optimizers(self._lacks), self._seed, DEPTHS[self._depth] < 1
         if name == "oracle":
-            yield from strategies.each_option(optimizers, seed, rotate=quick or self._small)
+            yield from strategies.each_option(optimizers, self._lacks, seed, rotate=quick or self._small)
         for number, optimizer in enumerate(optimizers):
             plain = strategies.plainest(optimizer, seed)
             if name == "rounding":
@@ -161,7 +161,7 @@ class EmbeddingCheck:
             return not any(x <= options.of(tried) for x in lacks)
 
         needed = ("stochastic", case.settings.dtype) if name == "rounding" else ()
-        for option in [*reversed(options.OPTIONS)] * 2:
+        for option in list(options.OPTIONS)[::-1] * 2:
             if option in options.of(case) and option not in needed:
                 simpler = options.OPTIONS[option].drop(case)
                 case, reason = (allowed(simpler) and failure(simpler)) or (case, reason)

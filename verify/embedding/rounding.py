@@ -1,14 +1,16 @@
 """A statistical test of stochastic rounding.
 
 Where the exact result lies a share p of the way between two neighbours, the upper one must be taken with
-probability p. So each residual, 1 or 0 less p, has mean zero, and so has the product of two of them. Bernstein's
-inequality bounds their sums whatever the p, which makes a false alarm rarer than one run in ten million.
+probability p. So each residual, 1 or 0 less p, has mean zero, and so has the product of two of them.
+Bernstein's inequality bounds their sums whatever the p, so under one run in a million has a false alarm.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from truestep.verify import bounds
 from truestep.verify.bounds import Array
@@ -51,13 +53,12 @@ def unbiased(build: Build, device: str, case: Case, evidence: Evidence) -> None:
                 f"rounding is biased for {what}: {ups[known & chosen].mean():.1%} of {count} went away from "
                 f"zero, where {shares[known & chosen].mean():.1%} should"
             )
-    for axis, what in enumerate(("steps", "tables", "rows", "columns")):
-        ends = (slice(None, -1), slice(1, None))
-        r, v, d = (
-            [np.moveaxis(x, axis, 0)[end] for end in ends] for x in (residuals, variances + doubts, doubts)
-        )
-        if not _plausible(r[0] * r[1], v[0] * v[1], d[0] * d[1], overlapping=True):
-            raise Violation(f"rounding is not independent: neighbouring {what} get related noise")
+    # Noise may push away from zero, upward, or to the further neighbour. Seen another way, it would cancel.
+    for direction in (1, np.sign(values), np.sign(0.5 - shares)):
+        for axis, what in enumerate(("steps", "tables", "rows", "columns")):
+            r, v, d = (np.moveaxis(x, axis, 0) for x in (direction * residuals, variances + doubts, doubts))
+            if not _plausible(r[:-1] * r[1:], v[:-1] * v[1:], d[:-1] * d[1:], overlapping=True):
+                raise Violation(f"rounding is not independent: neighbouring {what} get related noise")
     evidence.judged += int(known.sum())
     evidence.unjudged += int((~known).sum())
     evidence.moved += bool(ups[known].any())
@@ -87,7 +88,7 @@ def _observed(trial: Trial) -> tuple[Array, Array, Array, Array]:
     return values, np.abs(values) / gaps - below, bounds.LIMIT * errors / gaps, ups
 
 
-def _groups(values: Array, shares: Array) -> Iterator[tuple[str, Array]]:
+def _groups(values: Array, shares: Array) -> Iterator[tuple[str, NDArray[np.bool_]]]:
     """A bias in one of them could cancel that in another."""
     tiny = np.abs(values) < 2.0**-14
     for kind, among in {
@@ -97,7 +98,7 @@ def _groups(values: Array, shares: Array) -> Iterator[tuple[str, Array]]:
         "all": values != 0,
     }.items():
         yield f"{kind} values", among
-        for low, high in zip(_SHARES, _SHARES[1:], strict=False):
+        for low, high in itertools.pairwise(_SHARES):
             yield (
                 f"{kind} values {low:.0%} to {high:.0%} of the way",
                 among & (low <= shares) & (shares < high),

@@ -28,8 +28,8 @@ class StockTorch(nn.Module):
             raise NotImplementedError(f"torch.optim has no {optimizer}.")
         self._features, self._pooling = feature_table_map or range(len(tables)), pooling
         self._limit, mode = max_gradient, "mean" if pooling == "mean" else "sum"
-        self.weights = [nn.Parameter(torch.zeros(shape, dtype=dtype, device=device)) for shape in tables]
-        self._bags = [nn.EmbeddingBag(*x.shape, mode=mode, sparse=True, _weight=x) for x in self.weights]
+        zeros = (torch.zeros(shape, dtype=dtype, device=device) for shape in tables)
+        self._bags = [nn.EmbeddingBag.from_pretrained(x, False, mode=mode, sparse=True) for x in zeros]
         self.weights, self.state = [bag.weight for bag in self._bags], []
         for weight in self.weights:
             stepper: Any = torch.optim.SGD([weight], lr)
@@ -55,6 +55,8 @@ class StockTorch(nn.Module):
 
 
 def _step(optimizer: torch.optim.Optimizer, weight: Tensor) -> None:
+    assert weight.grad is not None
+    weight.grad = weight.grad.coalesce()  # Adagrad would do this itself. SGD would step once per occurrence.
     with torch.sparse.check_sparse_tensor_invariants(False):
         optimizer.step()
     weight.grad = None

@@ -10,8 +10,8 @@ from truestep.bench import contenders, parts, shapes, sweep
 from truestep.bench.suites.workloads import WORKLOADS
 from truestep.impl import native
 from truestep.reports import console
+from truestep.verify import parts as built_in
 from truestep.verify.errors import CannotRun
-from truestep.verify.parts import TARGETS, named_by
 from truestep.verify.probe import request
 from truestep.verify.probe.target import Target
 
@@ -21,7 +21,7 @@ class Timing:
 
     def __init__(self, options: Namespace, device: str) -> None:
         self._options, self._device, self._quick = options, device, options.command == "run"
-        named = {text: named_by(Target.parse(text)) for text in options.targets}
+        named = {text: built_in.named_by(Target.parse(text)) for text in options.targets}
         optimizers = [text for text, part in named.items() if not part]
         dtypes, self._threads = ["float32"], [torch.get_num_threads()]
         if not self._quick:
@@ -32,7 +32,7 @@ class Timing:
         narrowed = options.workload or options.set or options.compile or dtypes != ["float32"]
         if narrowed and named and not optimizers:
             raise CannotRun(f"--workload, --dtype, --set and --compile do not apply to {options.targets[0]}.")
-        self._parts = [part for part in TARGETS if part in named.values() or not (named or narrowed)]
+        self._parts = [part for part in built_in.TARGETS if part in named.values() or not (named or narrowed)]
         self._fields, self._cases = [], []
         if optimizers or not named:
             self._fields = contenders.fields(optimizers, request.assignments(options.set))

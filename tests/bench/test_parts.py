@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+import truestep
+from truestep import cli
+from truestep.bench import embedding, sweep
+from truestep.bench.comparison import Effort
+from truestep.bench.suites import embedding as suite
+from truestep.bench.suites import lookups
+from truestep.impl.embedding import TableBatchedEmbedding
+from truestep.verify.embedding import fbgemm
+
+
+@pytest.fixture(autouse=True)
+def _small(monkeypatch):
+    for module in (lookups, embedding):
+        for name, value in {"TABLES": 2, "ROWS": 500, "BATCH": 64}.items():
+            monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(lookups, "DIMS", (8,))
+    monkeypatch.setattr(fbgemm, "installed", lambda: False)
+    monkeypatch.setattr(sweep, "CAREFUL", Effort(0.01, 2))
+    lookups.batches.cache_clear()
+    yield
+    lookups.batches.cache_clear()
+
+
+def bench(target, folder):
+    status = cli.main(["bench", target, "--threads", "1", "--out", str(folder)])
+    return status, json.loads((folder / "bench.json").read_text())["part_timings"]
+
+
+def test_embeddings_are_timed_beside_torch_and_reach_the_reports(tmp_path, capsys):
+    status, rows = bench("truestep.impl.embedding", tmp_path)
+    assert (status, len(rows), {row["verdict"] for row in rows}) == (0, 10, {"pass"})
+    ours, theirs = rows[:2]
+    assert (ours["baseline"], ours["speedup"]) == ("torch", theirs["seconds"] / ours["seconds"])
+    assert "rowwise_adagrad, dim 8, zipf" in capsys.readouterr().out
+    assert "rowwise_adagrad, dim 8, zipf" in (tmp_path / "bench.html").read_text()
+    assert len(truestep.read_results(tmp_path / "bench.json")) == 10
+
+
+def test_a_wrong_embedding_gets_no_time(tmp_path, monkeypatch):
+    def hasty(tables, optimizer, lr, **options):
+        return TableBatchedEmbedding(tables, optimizer, lr * 1.001, **options)
+
+    monkeypatch.setattr(embedding, "TableBatchedEmbedding", hasty)
+    status, rows = bench("truestep.impl.embedding", tmp_path)
+    assert status == 1
+    assert {(row["verdict"], row["seconds"]) for row in rows if row["counts"]} == {("fault", None)}
+
+
+def test_asv_steps_one_module_however_often_it_sets_up():
+    case, cases = ("adagrad", 8, "zipf", "cpu"), suite.Embedding()
+    cases.setup(*case)
+    first = cases.step
+    cases.time_step(*case)
+    cases.setup(*case)
+    assert cases.step is first
+    suite._steady.cache_clear()

@@ -1,0 +1,58 @@
+import ctypes
+import mmap
+import platform
+
+import pytest
+import torch
+
+from truestep.bench import footprint
+from truestep.impl.embedding import TableBatchedEmbedding
+from truestep.verify.embedding import options, properties, strategies
+from truestep.verify.evidence import Evidence
+
+X86 = platform.machine() == "x86_64"
+CPUS = ["cc", *(["cc -mno-avx512f", "cc -mno-avx"] if X86 else [])]
+
+
+def fenced(tensor):
+    """A copy that ends where memory does, so that going past it crashes."""
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, size + mmap.PAGESIZE)
+    end = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + size
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
+    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=size - tensor.nbytes)
+    return copy.view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("compiler", CPUS)
+@pytest.mark.parametrize(("optimizer", "dtype"), [("adagrad", "float16"), ("rowwise_adagrad", "bfloat16")])
+def test_each_vector_width_is_right_and_stays_inside_the_tables(compiler, optimizer, dtype, monkeypatch):
+    def build(*arguments, **given):
+        module = TableBatchedEmbedding(*arguments, **given)
+        for tensor in module.weights + module.state:
+            tensor.data = fenced(tensor)
+        return module
+
+    monkeypatch.setenv("CC", compiler)
+    case = strategies.plainest(optimizer)
+    for name in ("duplicates", "weighted", "max_norm", "max_gradient", "stochastic", dtype):
+        case = options.OPTIONS[name].add(case)
+    case = options.configured(case, tables=((9, 3), (5, 147)))
+    properties.matches_oracle(build, "cpu", case, evidence := Evidence())
+    assert (evidence.moved, evidence.unjudged) == (1, 0)
+
+
+def test_the_code_for_a_large_tables_dimension_is_right():
+    case = options.configured(strategies.crowded("rowwise_adagrad", 0), tables=((30000, 36), (50, 64)))
+    properties.matches_oracle(TableBatchedEmbedding, "cpu", case, evidence := Evidence())
+    assert (evidence.moved, evidence.unjudged) == (1, 0)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_extra_memory_does_not_grow_with_the_table(fused):
+    def peak(rows):
+        module = TableBatchedEmbedding([(rows, 7)], "adagrad", fused=fused)
+        inputs = torch.arange(64), torch.arange(0, 65, 4)
+        return footprint.measure(lambda: module(*inputs).sum().backward(), "cpu").peak_extra_bytes
+
+    assert 0 < peak(64) == peak(100_000)

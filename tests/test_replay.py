@@ -1,0 +1,95 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from truestep import cli
+
+RECORDINGS = Path(__file__).parent / "data" / "recordings"
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    """Replays a file's contents. Returns the status, each case's result, and what was printed."""
+
+    def run(contents):
+        (tmp_path / "file.json").write_text(contents if isinstance(contents, str) else json.dumps(contents))
+        status = cli.main(
+            ["replay", str(tmp_path / "file.json"), "--json", str(found := tmp_path / "found.json")]
+        )
+        cases = json.loads(found.read_text())["files"][0]["cases"] if found.exists() else []
+        return status, {case["name"]: case["verdict"] for case in cases}, "".join(capsys.readouterr())
+
+    return run
+
+
+def recorded(file, *names):
+    contents = json.loads((RECORDINGS / f"{file}.json").read_text())
+    return contents | {"cases": [case for case in contents["cases"] if case["name"] in names or not names]}
+
+
+def others(verdicts):
+    return {name: verdict for name, verdict in verdicts.items() if verdict != "same"}
+
+
+def test_fbgemms_cases_replay(replay):
+    status, verdicts, _ = replay(recorded("fbgemm_tbe"))
+    flagged = ["rowwise_l2_unshared", "rowwise_decouple_unshared", "rowwise_max_norm"]
+    assert (status, len(verdicts), others(verdicts)) == (0, 54, dict.fromkeys(flagged, "departs"))
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "said"),
+    [
+        ("adagrad_weighted", ("upstream", "weights", 1, 2, 3), "table 1's weights at [2, 3]"),
+        ("adagrad_weighted", ("upstream", "state", 0, 0, 0), "table 0's state"),
+        ("adagrad_weighted", ("upstream", "steps", 1, "output", 0, 0), "output of step 2"),
+        ("adagrad_weighted", ("upstream", "steps", 0, "per_sample_weights_grad", 0), "weights' gradient"),
+        ("rowwise_max_norm", ("formula", "weights", 0, 0, 0), "table 0's weights"),
+    ],
+)
+def test_one_changed_number_of_fbgemms_names_its_case(replay, name, place, said):
+    contents = recorded("fbgemm_tbe", "sgd_sum", name)
+    values = contents["cases"][1]
+    for key in place[:-1]:
+        values = values[key]
+    values[place[-1]] += 1e-4
+    status, verdicts, shown = replay(contents)
+    assert (status, others(verdicts)) == (1, {name: "differs"})
+    assert name in shown
+    assert said in shown
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"tolerance": float("inf")}, "'tolerance'"),
+        ({"optimizer": "ADAM"}, "'ADAM'"),
+        ({"steps": []}, "0 steps"),
+        ({"weights": [[[1.0]], [["x"]]]}, "not made of numbers"),
+        ({"lr": None}, "lr must be a number"),
+        ({"upstream": {}}, "'steps' is missing"),
+    ],
+)
+def test_a_damaged_case_is_no_verdict(replay, change, said):
+    contents = recorded("fbgemm_tbe", "sgd_sum", "sgd_mean")
+    contents["cases"][0] |= change
+    status, verdicts, shown = replay(contents)
+    assert (status, verdicts) == (2, {"sgd_sum": "unreadable", "sgd_mean": "same"})
+    assert said in shown
+
+
+@pytest.mark.parametrize(
+    ("contents", "status", "said"),
+    [
+        ('{"cases": [', 2, "is not JSON"),
+        ([], 2, "no recordings file"),
+        ({"upstream": "jax", "cases": []}, 2, "'jax'"),
+        ({"upstream": "fbgemm", "cases": [3]}, 2, "case 1"),
+        ({"upstream": "fbgemm", "cases": []}, 3, "nothing to replay"),
+    ],
+)
+def test_a_file_with_nothing_to_replay_is_no_pass(replay, contents, status, said):
+    found, _, shown = replay(contents)
+    assert found == status
+    assert said in shown
