@@ -93,3 +93,29 @@ def test_a_file_with_nothing_to_replay_is_no_pass(replay, contents, status, said
     found, _, shown = replay(contents)
     assert found == status
     assert said in shown
+
+
+def test_paddles_cases_replay_and_each_departure_has_its_reason(replay):
+    status, verdicts, shown = replay(recorded("paddle_backward"))
+    assert (status, len(verdicts), set(others(verdicts).values())) == (0, 66, {"departs"})
+    assert all(name.startswith("append_") or name == "no_grad_by_name" for name in others(verdicts))
+    assert "append_callbacks: pairs come in the order of creation, which 3.3.1 reverses; callbacks" in shown
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "change"),
+    [
+        ("third_order", "pir", lambda x: x["values"]["k"][0].__setitem__(0, x["values"]["k"][0][0] + 1e-6)),
+        ("unreachable_input", "pir", lambda x: x["values"].update(g=[0.0, 0.0])),
+        ("append_all", "pir", lambda x: x["values"].update({"w1@GRAD": None})),
+        ("append_list_order", "pir", lambda x: x["pair_order"].reverse()),
+        ("append_list_by_name", "legacy", lambda x: x["values"]["w1@GRAD"].reverse()),
+        ("bad_target_gradient_shape", "pir", lambda x: x.update(error="KeyError")),
+        ("default_ones", "pir", lambda x: x.update(error="ValueError")),
+    ],
+)
+def test_a_changed_result_of_paddles_names_its_case(replay, name, version, change):
+    contents = recorded("paddle_backward", name, "broadcast")
+    change(next(case for case in contents["cases"] if case["name"] == name)[version])
+    status, verdicts, _ = replay(contents)
+    assert (status, others(verdicts)) == (1, {name: "differs"})

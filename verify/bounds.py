@@ -36,6 +36,10 @@ DIFFERENCE_ERROR = DIFFERENCE_STEP**2 * 1e4 / 6 + 1e3 * 2.0**-53 / DIFFERENCE_ST
 """How far such a difference can be from the derivative: h**2 / 6 times a third derivative of up to 1e4, plus
 a hundred roundings of values up to 10, divided by h."""
 
+REORDERING_ERROR = 2.0**-53 * 1e3
+"""How far two float64 runs of a short program can part when they add the same terms in another order, as a share
+of the largest value in it: a hundred roundings, each magnified up to ten times."""
+
 
 class _Format(NamedTuple):
     unit: float  # unit roundoff: half an ulp of 1

@@ -1,7 +1,10 @@
 """The two ways in which a check ends early, and a hint for a misspelt request."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+from truestep.impl.errors import KernelUnavailable
 
 
 class CannotRun(Exception):
@@ -10,6 +13,23 @@ class CannotRun(Exception):
 
 class Violation(AssertionError):
     """The subject has been shown to be wrong."""
+
+
+@contextlib.contextmanager
+def blaming(what: str, *, may_decline: bool = False) -> Iterator[None]:
+    """An error on valid input is a fault. Only NotImplementedError says that the case does not apply."""
+    try:
+        yield
+    except KernelUnavailable:
+        raise
+    except Exception as error:
+        if may_decline and isinstance(error, NotImplementedError):
+            from hypothesis.errors import UnsatisfiedAssumption  # Not in every pytest run of every user.
+
+            raise UnsatisfiedAssumption(str(error)) from None
+        raise Violation(
+            f"{what} raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        ) from None
 
 
 def did_you_mean(wanted: str, names: Iterable[str], cutoff: float = 0.6) -> str:

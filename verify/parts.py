@@ -15,6 +15,7 @@ from truestep.verify.report import Report
 
 TARGETS: Mapping[str, str] = {
     "embedding": "truestep.impl.embedding:TableBatchedEmbedding",
+    "static": "truestep.impl.static:Program",
 }
 
 

@@ -1,14 +1,16 @@
 import json
 
 import pytest
+import torch
 
 import truestep
 from truestep import cli
 from truestep.bench import embedding, sweep
 from truestep.bench.comparison import Effort
 from truestep.bench.suites import embedding as suite
-from truestep.bench.suites import lookups
+from truestep.bench.suites import lookups, models, programs
 from truestep.impl.embedding import TableBatchedEmbedding
+from truestep.impl.static import execution
 from truestep.verify.embedding import fbgemm
 
 
@@ -58,3 +60,24 @@ def test_asv_steps_one_module_however_often_it_sets_up():
     cases.setup(*case)
     assert cases.step is first
     suite._steady.cache_clear()
+
+
+def test_programs_are_timed_beside_eager_autograd_unless_wrong(tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "MODELS", {"tiny MLP": models.MODELS["tiny MLP"]})
+    status, rows = bench("truestep.impl.static", tmp_path)
+    assert (status, [(row["contender"], row["baseline"]) for row in rows]) == (
+        0,
+        [("truestep", "eager"), ("eager", "eager")],
+    )
+    monkeypatch.setitem(execution._BINDINGS, torch.ops.aten.relu.default, torch.abs)
+    status, rows = bench("truestep.impl.static", tmp_path)
+    assert (status, rows[0]["seconds"]) == (1, None)
+
+
+def test_the_asv_cases_of_programs_run():
+    run, build = programs.Run(), programs.Build()
+    run.setup("tiny MLP")
+    run.time_forward_and_backward("tiny MLP")
+    build.setup(4)
+    build.time_record_and_differentiate(4)
+    assert len(run.step()) == 9

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from truestep.impl import triton_runtime
 from truestep.verify.embedding.case import Case
-from truestep.verify.embedding.trial import Build, Trial, blaming
-from truestep.verify.errors import Violation
+from truestep.verify.embedding.trial import Build, Trial
+from truestep.verify.errors import Violation, blaming
 from truestep.verify.evidence import Evidence
 from truestep.verify.machine_code import wide_accesses
 

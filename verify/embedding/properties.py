@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from truestep.verify.bounds import Array, Bounded
 from truestep.verify.embedding.case import Case
 from truestep.verify.embedding.stock import StockTorch
-from truestep.verify.embedding.trial import Build, Step, Trial, bits, blaming, same_bits
-from truestep.verify.errors import Violation
+from truestep.verify.embedding.trial import Build, Step, Trial, bits, same_bits
+from truestep.verify.errors import Violation, blaming
 from truestep.verify.evidence import Evidence
 from truestep.verify.oracle import embedding as oracle
 from truestep.verify.subject import using_threads

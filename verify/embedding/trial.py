@@ -1,19 +1,16 @@
 """Drives one implementation through a case, and keeps what each step did."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from hypothesis.errors import UnsatisfiedAssumption
 from torch import Tensor
 
-from truestep.impl.errors import KernelUnavailable
 from truestep.verify.bounds import Array
 from truestep.verify.embedding.case import Case
-from truestep.verify.errors import CannotRun, Violation
+from truestep.verify.errors import CannotRun, Violation, blaming
 from truestep.verify.evidence import flat
 from truestep.verify.oracle.embedding import Batch, Settings
 
@@ -150,21 +147,6 @@ def same_bits(a: Tables, b: Tables) -> bool:
 
 def bits(values: Array) -> Any:
     return values.view(np.int64)
-
-
-@contextlib.contextmanager
-def blaming(what: str, *, may_decline: bool = False) -> Iterator[None]:
-    """An error on valid input is a fault. Only NotImplementedError says that the case does not apply."""
-    try:
-        yield
-    except KernelUnavailable:
-        raise
-    except Exception as error:
-        if may_decline and isinstance(error, NotImplementedError):
-            raise UnsatisfiedAssumption(str(error)) from None
-        raise Violation(
-            f"{what} raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        ) from None
 
 
 def _values(tensor: Tensor) -> Array:

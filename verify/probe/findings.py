@@ -29,7 +29,16 @@ PROPERTIES = (
 )
 """In the order in which they are checked. A cause is reported under the first that shows it."""
 
-PART_PROPERTIES = ("oracle", "torch", "rounding", "bad-input", "machine-code")
+PART_PROPERTIES = (
+    "oracle",
+    "torch",
+    "rounding",
+    "bad-input",
+    "machine-code",
+    "autograd",
+    "differences",
+    "training",
+)
 """Those that only the parts other than dense optimizers have."""
 
 

@@ -11,7 +11,7 @@ from truestep.impl.errors import KernelUnavailable
 from truestep.verify.errors import CannotRun, Violation
 from truestep.verify.replay.recorded import Fields, Malformed, Result
 
-_UPSTREAMS = {"fbgemm": "fbgemm"}
+_UPSTREAMS = {"fbgemm": "fbgemm", "paddle": "paddle"}
 """The module that replays a file, by how its "upstream" begins."""
 
 
@@ -45,7 +45,8 @@ class Recording:
         for number, case in enumerate(contents["cases"], 1):
             if not (isinstance(case, dict) and "name" in case):
                 raise CannotRun(f'{path}: case {number} is not an object with a "name".')
-        title = f"{upstream} {contents.get('version', '')}".strip()
+        version = contents.get("version", "")
+        title = f"{upstream} {' and '.join(map(str, version.values())) if isinstance(version, dict) else version}".strip()
         return cls(path, title, Fields(contents), importlib.import_module(f"{__name__}.{module}"))
 
     def results(self, device: str = "cpu") -> Iterator[Result]:

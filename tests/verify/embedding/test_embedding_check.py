@@ -105,7 +105,8 @@ def test_inexact_machine_code_is_caught(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("end", "message"), [(os.abort, "died of SIGABRT"), (lambda: os.read(os.pipe()[0], 1), "within 1 s")]
+    ("end", "message"),
+    [(lambda: os.kill(os.getpid(), 9), "died of SIGKILL"), (lambda: os.read(os.pipe()[0], 1), "within 1 s")],
 )
 def test_a_crash_or_a_hang_is_a_finding(end, message):
     with pytest.raises(Violation, match=message):

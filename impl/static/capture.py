@@ -1,0 +1,213 @@
+"""Decides which torch calls are recorded.
+
+A call with a Variable is. One on real tensors alone runs at once, so that modules can be built and feeds made
+inside a guard. If its result is random or depends on a parameter, how it was made is kept, and is recorded
+once a Variable meets it. Inside a module's forward, such calls are recorded at once.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from truestep.impl.static import context, recorder, tensors
+from truestep.impl.static.core import Core
+from truestep.impl.static.sizes import SYMBOLIC
+from truestep.impl.static.variable import Variable
+
+_NEED_NUMBERS = {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__contains__", "__array__"}
+_NEED_NUMBERS |= {"item", "tolist", "numpy", "is_nonzero", "equal", "allclose", "data_ptr"}
+_NEED_AUTOGRAD = {"backward", "grad", "register_hook", "retain_grad", "__deepcopy__", "__reduce_ex__"}
+_ABOUT_FORM = {
+    "shape",
+    "size",
+    "dim",
+    "ndim",
+    "dtype",
+    "device",
+    "numel",
+    "stride",
+    "layout",
+    "requires_grad",
+}
+_ABOUT_FORM |= {"is_floating_point", "is_cuda", "is_nested", "grad_fn", "is_leaf", "_version", "__hash__"}
+
+
+@dataclass(eq=False)
+class _Recipe:
+    func: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    """Among the arguments, a `_Result` stands for an earlier result."""
+    with_grad: bool
+
+
+@dataclass(eq=False)
+class _Result:
+    recipe: _Recipe
+    item: int
+
+
+class Capture(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, core, name = kwargs or {}, context.main(), _name(func)
+        leaves = pytree.arg_tree_leaves(*args, **kwargs)
+        if any(isinstance(x, (Variable, *SYMBOLIC)) for x in leaves):
+            return record(func, args, kwargs)
+        if name in _ABOUT_FORM:
+            return func(*args, **kwargs)
+        real = [x for x in leaves if isinstance(x, Tensor)]
+        varies = _is_random(name) or any(tensors.is_state(x) or tensors.facts(x).recipe for x in real)
+        if (varies and context.local.modules) or any(_overwritten(core, x) for x in real):
+            return record(func, args, kwargs)
+        return _run_now(func, args, kwargs, name, varies)
+
+
+def record(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    name = _name(func)
+    if name in _ABOUT_FORM and func.__name__ != "__set__":
+        with torch._C.DisableTorchFunction():
+            return func(*args, **kwargs)
+    core = owner(pytree.arg_tree_leaves(*args, **kwargs))
+    with building(core):
+        args, kwargs = pytree.tree_map_only(Tensor, functools.partial(as_variable, core), (args, kwargs))
+        first = next((x for x in pytree.arg_tree_leaves(*args, **kwargs) if isinstance(x, Variable)), None)
+        if first is not None:
+            if name in _NEED_NUMBERS:
+                raise recorder.needs_numbers("`if`" if name == "__bool__" else name.strip("_"), first.name)
+            if name in _NEED_AUTOGRAD or (name, func.__name__) == ("data", "__set__"):
+                if func.__name__ == "__get__":
+                    return None
+                raise TypeError(
+                    f"{name} cannot be used on {first.name}. Programs have gradients and append_backward."
+                )
+            if name in ("requires_grad", "requires_grad_"):
+                first.stop_gradient = not [*args[1:], *kwargs.values(), True][0]
+                return first
+            if name in ("detach", "data"):
+                return recorder.append(core, torch.ops.aten.detach.default, [first], {})
+            if name == "detach_":
+                first.stop_gradient = True
+                return first
+            if name in ("__len__", "__iter__") and isinstance(
+                first.shape[:1] and first.shape[0], torch.SymInt
+            ):
+                raise TypeError(
+                    f"The length of {first.name} is free, and Python needs a number. Use its shape[0]."
+                )
+        with recorder.Recorder(core), core.sizes.inside_torch():
+            return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def building(core: Core) -> Iterator[None]:
+    """torch's Python dispatcher has the forms of composite operations that take symbolic sizes."""
+    with torch._C.DisableTorchFunction(), enable_python_dispatcher(), core.all_or_nothing():
+        yield
+
+
+@contextlib.contextmanager
+def users_turn() -> Iterator[None]:
+    """Inside `building`, for a callback, whose torch calls are seen as any others."""
+    with torch._C._EnableTorchFunction():
+        yield
+
+
+def owner(values: Sequence[Any]) -> Core:
+    """The program being built: the guard's, or outside any, that of the first Variable."""
+    first = next((x for x in values if isinstance(x, Variable)), None)
+    return context.main() if context.guards() or first is None else first._core
+
+
+def as_variable(core: Core, tensor: Tensor) -> Variable:
+    if isinstance(tensor, Variable) and tensor._core is not core:
+        raise ValueError(f"{tensor.name} belongs to another program. Use it inside that one's program_guard.")
+    if isinstance(tensor.grad_fn, BackwardCFunction):
+        raise NotImplementedError(
+            f"{tensor.name or 'A tensor'} comes from a custom autograd function, whose "
+            f"{type(tensor.grad_fn).__name__} cannot be recorded. Write it with torch operations."
+        )
+    if isinstance(tensor, Variable):
+        return tensor
+    if (
+        id(tensor) not in core.lifted
+        and not tensors.is_state(tensor)
+        and (made := tensors.facts(tensor).recipe)
+    ):
+        core.put(core.lifted, id(tensor), (tensor, _cooked(core, made)))
+    return tensors.lift(core, tensor)
+
+
+def _cooked(core: Core, wanted: _Result) -> Variable:
+    """Record the calls that made a real tensor, each once however often it is used."""
+    pending = [wanted.recipe]
+    while pending:
+        recipe = pending[-1]
+        earlier = (
+            x.recipe for x in pytree.tree_leaves((recipe.args, recipe.kwargs)) if isinstance(x, _Result)
+        )
+        if missing := [x for x in earlier if x not in core.cooked]:
+            pending += missing
+        elif pending.pop() not in core.cooked:
+            given = (recipe.args, recipe.kwargs)
+            args, kwargs = pytree.tree_map_only(_Result, lambda x: core.cooked[x.recipe][x.item], given)
+            if _writes(_name(recipe.func)):
+                args = (record(torch.clone, args[:1], {}), *args[1:])
+            with torch.set_grad_enabled(recipe.with_grad):
+                result = record(recipe.func, args, kwargs)
+            core.put(core.cooked, recipe, pytree.tree_leaves(args[0] if result is None else result))
+    return core.cooked[wanted.recipe][wanted.item]  # type: ignore[no-any-return]
+
+
+def _run_now(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str, varies: bool) -> Any:
+    def kept(x: Tensor) -> Any:
+        return (
+            x
+            if tensors.is_state(x)
+            else tensors.facts(x).recipe or (x.detach().clone() if x is target else x)
+        )
+
+    target = args[0] if args and isinstance(args[0], Tensor) and _writes(name) else None
+    if target is not None and tensors.is_state(target):  # It is being initialised.
+        return func(*args, **kwargs)
+    given = pytree.tree_map_only(Tensor, kept, (args, kwargs)) if varies else None
+    result = func(*args, **kwargs)
+    recipe = given and _Recipe(func, *given, torch.is_grad_enabled())
+    inputs = {id(x) for x in pytree.arg_tree_leaves(*args, **kwargs)}
+    for item, x in enumerate(pytree.tree_leaves(result if target is None else target)):
+        if isinstance(x, Tensor) and (x is target or id(x) not in inputs) and name != "grad":
+            known = tensors.facts(x)
+            known.temporary |= x is not target
+            known.recipe = recipe and _Result(recipe, item)
+    return result
+
+
+def _overwritten(core: Core, tensor: Tensor) -> bool:
+    """Whether the program has written to it, so that its real numbers are no longer its value."""
+    variable = core.lifted.get(id(tensor), (None, None))[1]
+    return variable is not None and tensors.source(variable) not in (None, variable._node)
+
+
+def _name(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    return str(func.__self__.__name__ if name in ("__get__", "__set__") else name)
+
+
+def _writes(name: str) -> bool:
+    augmented = name.startswith("__i") and name not in ("__int__", "__index__", "__invert__", "__iter__")
+    return augmented or name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+@functools.cache
+def _is_random(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() and name[0] != "_" else None
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, x).tags for x in overloads)

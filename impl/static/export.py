@@ -1,0 +1,95 @@
+"""Cuts the part that some results need out of a program's graph."""
+
+import keyword
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from truestep.impl.static.core import Core, ancestors, name_of
+
+aten = torch.ops.aten
+VIEWS = (aten.view.default, aten._unsafe_view.default)
+
+
+def needed(
+    core: Core, results: Sequence[fx.Node], fed: Collection[fx.Node] = ()
+) -> tuple[list[fx.Node], dict[fx.Node, fx.Node]]:
+    """The nodes in order. A size is read from data that is at hand anyway, by the node that the dict gives."""
+
+    def is_size(node: fx.Node) -> bool:
+        return node.target is aten.sym_size.int
+
+    nodes = ancestors(results, lambda node: () if is_size(node) else node.all_input_nodes)
+    at_hand = {*fed, *(node for node in nodes if node.op == "placeholder")}
+    measured = [x for x in core.size_nodes.values() if is_size(x) and x.args[0] in at_hand]
+    by_symbol = {node.meta["val"].node.expr: node for node in measured}
+    sizes = {node: by_symbol.get(node.meta["val"].node.expr, node) for node in nodes if is_size(node)}
+    return sorted({*nodes, *(node.all_input_nodes[0] for node in sizes.values())}), sizes
+
+
+def copied(
+    nodes: Sequence[fx.Node], sizes: dict[fx.Node, fx.Node], graph: fx.Graph, copies: dict[fx.Node, Any]
+) -> None:
+    """Add the operations to `graph`, where `copies` already has what they start from."""
+    for node in nodes:
+        if node.target is aten.alias.default:
+            copies[node] = copies[node.all_input_nodes[0]]
+        elif node not in copies:
+            like = sizes.get(node, node)
+            args, kwargs = fx.map_arg((like.args, like.kwargs), copies.__getitem__)
+            # A real kernel may lay its result out otherwise than the fake one did. Nothing is written in place.
+            target = aten.reshape.default if like.target in VIEWS else like.target
+            copies[node] = graph.create_node(like.op, target, args, kwargs, name=node.name)  # type: ignore[arg-type]
+
+
+def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModule:
+    updates = core.updates if update else {}
+    nodes, sizes = needed(core, [*fetched, *updates, *updates.values()])
+    graph, root, copies = fx.Graph(), nn.Module(), {}
+    taken = {*dir(fx.GraphModule), *dir(root), "torch", "self"}
+    for node in sorted((x for x in nodes if x.op != "call_function"), key=lambda x: x.op != "placeholder"):
+        name = re.sub(r"\W|^(?=\d)", "_", name_of(node), flags=re.ASCII)
+        while name in taken or keyword.iskeyword(name):
+            name += "_"
+        taken.add(name)
+        if isinstance(tensor := node.meta.get("tensor"), nn.Parameter):
+            root.register_parameter(name, tensor)
+        elif tensor is not None:
+            root.register_buffer(name, tensor)
+        copies[node] = graph.create_node(node.op, name)
+    copied(nodes, sizes, graph, copies)
+    results = [copies[node] for node in fetched]
+    if updates:  # A result may be a view of what is about to be written.
+        results = [
+            graph.call_function(aten.clone.default, (x,)) if _shows(y, updates) else x
+            for x, y in zip(results, fetched, strict=True)
+        ]
+    new = {
+        node: graph.call_function(aten.clone.default, (copies[x],)) if _shows(x, updates) else copies[x]
+        for node, x in updates.items()
+    }
+    for node, value in new.items():
+        pair = tuple(graph.call_function(aten.detach.default, (x,)) for x in (copies[node], value))
+        graph.call_function(aten.copy_.default, pair)
+    graph.output(tuple(results))
+    return fx.GraphModule(root, graph)
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node whose memory this one may be a view of."""
+    while getattr(node.target, "is_view", False) or getattr(node.target, "__name__", "") in (
+        "getitem",
+        "_unsafe_view.default",
+    ):
+        parent = node.all_input_nodes[0]
+        if getattr(node.target, "__name__", "") == "getitem" and not getattr(parent.target, "is_view", False):
+            break
+        node = parent
+    return node
+
+
+def _shows(node: fx.Node, written: Collection[fx.Node]) -> bool:
+    return base_of(node) in written

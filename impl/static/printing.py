@@ -1,0 +1,50 @@
+"""A program as text, with a line for each operation."""
+
+import operator
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from truestep.impl.static.core import Core, is_stopped, name_of
+from truestep.impl.static.variable import describe
+
+
+def listing(core: Core) -> str:
+    def spell(x: Any) -> str:
+        if isinstance(x, fx.Node):
+            return name_of(x) if isinstance(x.meta["val"], Tensor) else core.sizes.spell(x.meta["val"])
+        return f"[{', '.join(map(spell, x))}]" if isinstance(x, list | tuple) else repr(x)
+
+    def typed(node: fx.Node) -> str:
+        return f"{name_of(node)}: {describe(core, node.meta['val'])}"
+
+    lines = [f"initialise {name}: {describe(core, tensor)}" for name, tensor, _ in core.initializers.values()]
+    for node in core.graph.nodes:
+        value: Any = node.meta.get("val")
+        if node.op != "call_function":
+            lines.append(
+                f"{_kind(node)} {typed(node)}"
+                + "  # stop_gradient" * (is_stopped(node) and _kind(node) in ("data", "parameter"))
+            )
+        elif isinstance(value, Tensor | tuple | list) and node.target is not operator.getitem:
+            items = (
+                [x for x in node.users if x.target is operator.getitem]
+                if isinstance(value, tuple | list)
+                else [node]
+            )
+            arguments = [*map(spell, node.args), *(f"{key}={spell(x)}" for key, x in node.kwargs.items())]
+            again = f"  # {name_of(node.meta['origin'])} again" if "origin" in node.meta else ""
+            name = str(node.target).removeprefix("aten.").removesuffix(".default")
+            lines.append(f"{', '.join(map(typed, items))} = {name}({', '.join(arguments)}){again}")
+    lines += [f"write {name_of(new)} to {name_of(node)}" for node, new in core.updates.items()]
+    for optimizer, (_, pairs) in core.optimizers.items():
+        lines.append(f"step {type(optimizer).__name__} with {', '.join(name_of(grad) for _, grad in pairs)}")
+    return "\n".join(lines)
+
+
+def _kind(node: fx.Node) -> str:
+    if (tensor := node.meta.get("tensor")) is None:
+        return "data"
+    if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
+        return "parameter"
+    return "buffer" if node.meta["state"] else "constant"

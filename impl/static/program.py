@@ -1,0 +1,77 @@
+"""A program as users hold it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from truestep.impl.static import capture, execution, export, printing, tensors
+from truestep.impl.static.core import Core
+from truestep.impl.static.values import Values, listed, node_of
+from truestep.impl.static.variable import Variable, variable_of
+
+
+class Program:
+    """Operations that were recorded under `program_guard`, to be read, differentiated and run."""
+
+    def __init__(self) -> None:
+        self._core = Core(self)
+        self._plans: dict[Any, execution.Plan] = {}
+
+    @property
+    def graph(self) -> fx.Graph:
+        """For reading only."""
+        return self._core.graph
+
+    def __getitem__(self, name: str) -> Variable:
+        (node,) = self._nodes(name, "The key")
+        variable = tensors.lift(self._core, node.meta["tensor"]) if "tensor" in node.meta else None
+        return variable_of(self._core, node) if variable is None else variable
+
+    def __str__(self) -> str:
+        return printing.listing(self._core)
+
+    def parameters(self) -> list[Tensor]:
+        """The real tensors, in the order of their creation, as an optimizer takes them."""
+        return [node.meta["tensor"] for node in self._parameters()]
+
+    def run(
+        self, feed: Mapping[Any, Any] | None = None, fetch: Values | None = None, *, update: bool = True
+    ) -> list[Tensor]:
+        """Compute `fetch` from `feed`. With `update`, also write the buffers and step the optimizers."""
+        core = self._core
+        with execution.unrecorded():
+            fed = execution.feeds(core, feed or {})
+            fetched = self._nodes(fetch, "fetch")
+            key = (core.version, tuple(fed), tuple(fetched), update)
+            if key not in self._plans:
+                self._plans = {old: plan for old, plan in self._plans.items() if old[0] == core.version}
+                self._plans[key] = execution.Plan(core, list(fed), fetched, update)
+            if update:
+                execution.initialize(core)
+            return self._plans[key](list(fed.values()))
+
+    def export(self, fetch: Values, *, update: bool = True) -> fx.GraphModule:
+        """A module that takes the data that `fetch` needs, in the order of declaration, and returns a tuple.
+
+        It shares the parameters and buffers. With `update` it writes the buffers. It steps no optimizer.
+        """
+        with torch._C.DisableTorchFunction():
+            return export.module(self._core, self._nodes(fetch, "fetch"), update)
+
+    def _parameters(self) -> list[fx.Node]:
+        nodes = [node for node in self.graph.find_nodes(op="get_attr") if node.meta["state"]]
+        own = [
+            x
+            for x in nodes
+            if isinstance(x.meta["tensor"], torch.nn.Parameter) or x.meta["tensor"].requires_grad
+        ]
+        return sorted(own, key=lambda node: tensors.facts(node.meta["tensor"]).rank)
+
+    def _nodes(self, values: Any, role: str) -> list[fx.Node]:
+        values = listed(values)
+        if all(type(x) is Variable and x._core is self._core and x._view is None for x in values):
+            return [x._node for x in values]  # The usual case, on every run.
+        with capture.building(self._core):
+            return [node_of(self._core, value, role) for value in values]

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+import torch
+
+from truestep import cli
+from truestep.impl.static import backward, derive, recorder
+from truestep.verify import drawing
+from truestep.verify.static import built_in
+
+
+def test_the_helpers_pass(tmp_path):
+    assert cli.main(["verify", "truestep.impl.static", "--seed", "3", "--out", str(tmp_path)]) == 0
+    (subject,) = json.loads((tmp_path / "verify.json").read_text())["subjects"]
+    assert [(x["verdict"], x["discarded"]) for x in subject["properties"]] == [("pass", 0)] * 3
+
+
+def detached_results(patch):
+    append = recorder.append
+
+    def forgetful(core, op, args, kwargs):
+        if op is torch.ops.aten.tanh_backward.default:
+            args = (args[0], append(core, torch.ops.aten.detach.default, [args[1]], {}))
+        return append(core, op, args, kwargs)
+
+    patch.setattr(recorder, "append", forgetful)
+
+
+def no_grad_set_ignored(patch):
+    patch.setattr(backward, "derive", lambda *given, **more: derive.derive(*given[:3], (), **more))
+
+
+def only_the_first_target(patch):
+    def first(core, seeds, *rest, **more):
+        return derive.derive(core, dict([next(iter(seeds.items()))]), *rest, **more)
+
+    patch.setattr(backward, "derive", first)
+
+
+def masks_drawn_again(patch):
+    patch.setattr(derive, "_draws", lambda node: False)
+
+
+@pytest.mark.parametrize(
+    ("plant", "found"),
+    [
+        (detached_results, {"autograd", "differences"}),
+        (no_grad_set_ignored, {"autograd"}),
+        (only_the_first_target, {"autograd", "differences"}),
+        (masks_drawn_again, {"training"}),
+    ],
+)
+def test_a_planted_fault_is_caught(plant, found, monkeypatch):
+    monkeypatch.setattr(drawing, "SHRINK_ATTEMPTS", 1)
+    plant(monkeypatch)
+    report = built_in.examine("fx", "cpu", 0, "quick")
+    assert {finding.property for finding in report.findings} == found, report
+    with pytest.raises(SystemExit, match="1"):
+        exec(report.findings[0].script, {})
+    monkeypatch.undo()
+    with pytest.raises(SystemExit, match="0"):
+        exec(report.findings[0].script, {})

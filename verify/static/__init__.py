@@ -1,0 +1,1 @@
+"""Checks the backward helpers against eager autograd, finite differences and eager training."""
