@@ -11,7 +11,7 @@ from truestep.bench.race import Call, Race
 from truestep.bench.suites import models
 from truestep.verify import bounds
 from truestep.verify.errors import blaming
-from truestep.verify.evidence import Evidence
+from truestep.verify.evidence import Evidence, flat
 from truestep.verify.static.properties import hold
 
 
@@ -36,6 +36,6 @@ def _checked(model: nn.Sequential, x: Tensor, checkpoint_every: int) -> Call:
     for name, seen, right, exact in zip(
         ["the loss", *dict(model.named_parameters())], found, narrow, wide, strict=True
     ):
-        error = (right - exact).abs().max().item() + bounds.spacing(right.abs().max().item(), "float32")
+        error = (right - exact).abs().max().item() + bounds.spacing(flat(right), "float32").max()
         hold(Evidence(), name, seen, right, float(error), "eager autograd")
     return step  # type: ignore[no-any-return]

@@ -21,23 +21,13 @@ from torch.utils import _pytree as pytree
 from truestep.impl.static import context, recorder, tensors
 from truestep.impl.static.core import Core
 from truestep.impl.static.sizes import SYMBOLIC
-from truestep.impl.static.variable import Variable
+from truestep.impl.static.variable import Variable, variable_of
 
 _NEED_NUMBERS = {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__contains__", "__array__"}
 _NEED_NUMBERS |= {"item", "tolist", "numpy", "is_nonzero", "equal", "allclose", "data_ptr"}
 _NEED_AUTOGRAD = {"backward", "grad", "register_hook", "retain_grad", "__deepcopy__", "__reduce_ex__"}
-_ABOUT_FORM = {
-    "shape",
-    "size",
-    "dim",
-    "ndim",
-    "dtype",
-    "device",
-    "numel",
-    "stride",
-    "layout",
-    "requires_grad",
-}
+_ABOUT_FORM = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "stride", "layout"}
+_ABOUT_FORM |= {"requires_grad"}
 _ABOUT_FORM |= {"is_floating_point", "is_cuda", "is_nested", "grad_fn", "is_leaf", "_version", "__hash__"}
 
 
@@ -66,7 +56,8 @@ class Capture(TorchFunctionMode):
             return func(*args, **kwargs)
         real = [x for x in leaves if isinstance(x, Tensor)]
         varies = _is_random(name) or any(tensors.is_state(x) or tensors.facts(x).recipe for x in real)
-        if (varies and context.local.modules) or any(_overwritten(core, x) for x in real):
+        overwritten = any(_overwritten(core, x) and not tensors.is_state(x) for x in real)
+        if overwritten or (varies and context.local.modules):
             return record(func, args, kwargs)
         return _run_now(func, args, kwargs, name, varies)
 
@@ -97,12 +88,6 @@ def record(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             if name == "detach_":
                 first.stop_gradient = True
                 return first
-            if name in ("__len__", "__iter__") and isinstance(
-                first.shape[:1] and first.shape[0], torch.SymInt
-            ):
-                raise TypeError(
-                    f"The length of {first.name} is free, and Python needs a number. Use its shape[0]."
-                )
         with recorder.Recorder(core), core.sizes.inside_torch():
             return func(*args, **kwargs)
 
@@ -169,18 +154,19 @@ def _cooked(core: Core, wanted: _Result) -> Variable:
 
 def _run_now(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str, varies: bool) -> Any:
     def kept(x: Tensor) -> Any:
-        return (
-            x
-            if tensors.is_state(x)
-            else tensors.facts(x).recipe or (x.detach().clone() if x is target else x)
-        )
+        if not tensors.is_state(x):
+            return tensors.facts(x).recipe or (x.detach().clone() if x is target else x)
+        if _overwritten(core := context.main(), x):  # The recipe reads what the program has written so far.
+            with building(core):
+                return variable_of(core, tensors.lift(core, x)._node)
+        return x
 
     target = args[0] if args and isinstance(args[0], Tensor) and _writes(name) else None
     if target is not None and tensors.is_state(target):  # It is being initialised.
         return func(*args, **kwargs)
     given = pytree.tree_map_only(Tensor, kept, (args, kwargs)) if varies else None
     result = func(*args, **kwargs)
-    recipe = given and _Recipe(func, *given, torch.is_grad_enabled())
+    recipe = given and _Recipe(func, given[0], given[1], torch.is_grad_enabled())
     inputs = {id(x) for x in pytree.arg_tree_leaves(*args, **kwargs)}
     for item, x in enumerate(pytree.tree_leaves(result if target is None else target)):
         if isinstance(x, Tensor) and (x is target or id(x) not in inputs) and name != "grad":

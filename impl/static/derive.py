@@ -88,9 +88,8 @@ class _Region:
                 if own and "origin" in node.meta:
                     values[node] = values[node.meta["origin"]]
                 elif own:
-                    args, kwargs = fx.map_arg(
-                        (node.args, node.kwargs), lambda x, own=own: (values if x in own else constants)[x]
-                    )  # type: ignore[misc]
+                    operands = {x: (values if x in own else constants)[x] for x in node.all_input_nodes}
+                    args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)
                     value = values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
                     if node.target is not operator.getitem:
                         items = (
@@ -168,7 +167,7 @@ def _has_tensors(node: fx.Node) -> bool:
 
 
 class _Recomputed:
-    """Gives for a forward value a copy that is computed from the checkpoints, just before it is first needed."""
+    """Gives a copy of a forward value, computed from the checkpoints just before it is first needed."""
 
     def __init__(self, core: Core, checkpoints: Collection[fx.Node]) -> None:
         self._core, self._checkpoints, self._last = core, checkpoints, max(checkpoints)

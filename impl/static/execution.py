@@ -1,19 +1,17 @@
-"""Runs a program: checks the feeds, computes what is needed, and then writes and steps."""
+"""Runs a program: computes what is needed, and then writes and steps."""
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from truestep.impl.static import context, export, tensors
 from truestep.impl.static.core import Core, name_of
-from truestep.impl.static.values import hint
-from truestep.impl.static.variable import Variable, describe
+from truestep.impl.static.feeds import check_shapes
+from truestep.impl.static.variable import describe
 
 aten = torch.ops.aten
 # Python's own bindings of these take a third of the time of a call through torch.ops.
@@ -49,41 +47,8 @@ def initialize(core: Core) -> None:
         tensors.facts(tensor).initialized = True
 
 
-def feeds(core: Core, given: Mapping[Any, Any]) -> dict[fx.Node, Tensor]:
-    if not isinstance(given, Mapping):
-        raise TypeError(f"feed must be a dict from the names of data to their values, not {given!r:.60}.")
-    found = {}
-    for key, value in given.items():
-        if isinstance(key, Variable) and key._core is not core:
-            raise ValueError(f"The feed {key.name} belongs to another program.")
-        name = key.name if isinstance(key, Variable) else key
-        if (node := core.names.get(name)) is None or node.op != "placeholder":
-            known = [name_of(x) for x in core.graph.find_nodes(op="placeholder")]
-            raise ValueError(
-                f"The feed {name!r} is none of the program's data, {known}.{hint(str(name), known)}"
-            )
-        found[node] = _as_declared(name, value, node.meta["val"])
-    return found
-
-
-def _as_declared(name: str, value: Any, fake: Tensor) -> Tensor:
-    if isinstance(value, Variable):
-        raise TypeError(f"The feed {name} needs numbers, and {value.name} is a value of a program.")
-    if not isinstance(value, Tensor):
-        try:
-            plain = not isinstance(value, np.ndarray | np.generic) and fake.is_floating_point()
-            value = torch.tensor(np.array(value), dtype=fake.dtype if plain else None, device=fake.device)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"The feed {name} cannot be made a tensor: {error}") from None
-    if (value.dtype, value.device) != (fake.dtype, fake.device):
-        raise TypeError(
-            f"The feed {name} is {value.dtype} on {value.device}, not {fake.dtype} on {fake.device}."
-        )
-    return value.contiguous()
-
-
 class Plan:
-    """One way to run a program: for these feeds and fetches. fx's code frees each value after its last use."""
+    """A program cut down to these feeds and fetches. fx's code frees each value after its last use."""
 
     def __init__(self, core: Core, fed: list[fx.Node], fetched: list[fx.Node], update: bool) -> None:
         self._core, self._fed = core, fed
@@ -158,65 +123,12 @@ class Plan:
             if (tensor.shape, tensor.dtype, tensor.device) != form:
                 raise RuntimeError(
                     f"{name_of(node)} was {describe(self._core, node.meta['val'])} on {form[2]} when it was "
-                    f"recorded, and is now {describe(self._core, tensor)} on {tensor.device}. Build the program again."
+                    f"recorded, and is now {describe(self._core, tensor)} on {tensor.device}. "
+                    "Build the program again."
                 )
         if (shapes := tuple(x.shape for x in feeds)) not in self._checked:
-            given = self._free_sizes(shapes)
-            if not self._core.sizes.assumptions_hold(given):
-                self._rehearse(feeds, given)
+            check_shapes(self._core.sizes, dict(zip(self._fed, feeds, strict=True)), self._nodes)
             self._checked.add(shapes)
-
-    def _free_sizes(self, shapes: Sequence[torch.Size]) -> dict[Any, int]:
-        sizes, given = self._core.sizes, dict[Any, int]()
-        for node, shape in zip(self._fed, shapes, strict=True):
-            declared = node.meta["val"].shape
-            wanted = [
-                given.setdefault(x.node.expr, size) if isinstance(x, torch.SymInt) else x
-                for x, size in zip(declared, shape, strict=False)
-            ]
-            if wanted != list(shape) or len(declared) != len(shape):
-                bound = "".join(
-                    f", and {sizes.spell(x)} is {given[x.node.expr]}"
-                    for x in declared
-                    if isinstance(x, torch.SymInt) and x.node.expr in given
-                )
-                raise ValueError(
-                    f"The feed {name_of(node)} has shape {list(shape)}, but must have {sizes.spell_shape(declared)}{bound}."
-                )
-        return given
-
-    def _rehearse(self, feeds: list[Tensor], given: Mapping[Any, int]) -> None:
-        """Most of what torch assumes only picks a kernel. The program holds if every shape is as recorded."""
-        sizes = self._core.sizes
-        fed = " and ".join(
-            f"{name_of(x)} of shape {list(y.shape)}" for x, y in zip(self._fed, feeds, strict=True)
-        )
-        with FakeTensorMode():
-            values: dict[fx.Node, Any] = {
-                node: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-                for node, x in zip([*self._fed, *self._state], [*feeds, *self._tensors], strict=True)
-            }
-            for node in self._nodes:
-                recorded = node.meta.get("val")
-                if node.target is aten.sym_size.int:
-                    values[node] = given[node.meta["val"].node.expr]
-                elif node not in values:
-                    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                    target: Any = aten.reshape.default if node.target in export.VIEWS else node.target
-                    try:
-                        value = values[node] = target(*args, **kwargs)
-                    except (RuntimeError, ValueError, IndexError) as error:
-                        raise ValueError(f"With {fed}, {name_of(node)} cannot be computed: {error}") from None
-                    if isinstance(recorded, Tensor):
-                        shape = [
-                            x.node.expr.xreplace(given) if isinstance(x, torch.SymInt) else x
-                            for x in recorded.shape
-                        ]
-                        if shape != list(value.shape):
-                            raise ValueError(
-                                f"With {fed}, {name_of(node)} would have shape {list(value.shape)}, but it was "
-                                f"recorded as {sizes.spell_shape(recorded.shape)}. Give `data` this fixed size."
-                            )
 
 
 class _Closure:
@@ -242,7 +154,7 @@ def _speed_up(graph: fx.Graph) -> None:
     for node in graph.nodes:
         inner = node.args[0] if node.target is aten.t.default else None
         if isinstance(inner, fx.Node) and inner.target is aten.t.default:
-            node.replace_all_uses_with(inner.args[0])  # type: ignore[arg-type]
+            node.replace_all_uses_with(inner.args[0])
     for node in reversed(graph.nodes):
         if node.target is aten.t.default and not node.users:
             graph.erase_node(node)

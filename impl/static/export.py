@@ -17,7 +17,7 @@ VIEWS = (aten.view.default, aten._unsafe_view.default)
 def needed(
     core: Core, results: Sequence[fx.Node], fed: Collection[fx.Node] = ()
 ) -> tuple[list[fx.Node], dict[fx.Node, fx.Node]]:
-    """The nodes in order. A size is read from data that is at hand anyway, by the node that the dict gives."""
+    """The nodes in order, and for each size the node that reads it from data which is at hand anyway."""
 
     def is_size(node: fx.Node) -> bool:
         return node.target is aten.sym_size.int
@@ -40,9 +40,9 @@ def copied(
         elif node not in copies:
             like = sizes.get(node, node)
             args, kwargs = fx.map_arg((like.args, like.kwargs), copies.__getitem__)
-            # A real kernel may lay its result out otherwise than the fake one did. Nothing is written in place.
+            # A real kernel may lay its result out otherwise than the fake one. Nothing is written in place.
             target = aten.reshape.default if like.target in VIEWS else like.target
-            copies[node] = graph.create_node(like.op, target, args, kwargs, name=node.name)  # type: ignore[arg-type]
+            copies[node] = graph.create_node(like.op, target, args, kwargs, name=node.name)
 
 
 def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModule:
@@ -60,6 +60,8 @@ def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModu
         elif tensor is not None:
             root.register_buffer(name, tensor)
         copies[node] = graph.create_node(node.op, name)
+    # The program has its own backward pass and its own cuts, of which autograd would know nothing.
+    copies = {node: graph.call_function(aten.detach.default, (x,)) for node, x in copies.items()}
     copied(nodes, sizes, graph, copies)
     results = [copies[node] for node in fetched]
     if updates:  # A result may be a view of what is about to be written.
@@ -72,8 +74,7 @@ def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModu
         for node, x in updates.items()
     }
     for node, value in new.items():
-        pair = tuple(graph.call_function(aten.detach.default, (x,)) for x in (copies[node], value))
-        graph.call_function(aten.copy_.default, pair)
+        graph.call_function(aten.copy_.default, (copies[node], value))
     graph.output(tuple(results))
     return fx.GraphModule(root, graph)
 

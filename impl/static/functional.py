@@ -1,7 +1,7 @@
 """The out-of-place form of an ATen operation, and the way back from a view to its base."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ _RESHAPES = ("view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach"
 
 @functools.cache
 def variant(op: Any) -> tuple[Any, list[int | str]]:
-    """The operation whose last results are what `op` writes, and the written arguments' positions or names."""
+    """The operation whose last results are what `op` writes, and those arguments' positions or names."""
 
     def kinds(of: Any) -> list[str]:
         return [str(argument.type) for argument in of._schema.arguments if not argument.is_out]
@@ -32,6 +32,12 @@ def variant(op: Any) -> tuple[Any, list[int | str]]:
                 if kinds(other) == kinds(op) and not other._schema.is_mutable:
                     return other, list(written)
     raise NotImplementedError(f"{op} cannot be recorded, since it writes in a way that has no other form.")
+
+
+def with_defaults(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """All the positional arguments, since the other form may have other defaults, or none."""
+    rest = [x for x in op._schema.arguments[len(args) :] if not x.kwarg_only and x.name not in kwargs]
+    return [*args, *(x.default_value for x in rest)]
 
 
 def inverse(view: View, new: fx.Node, shape: Sequence[Any], name: str) -> tuple[Any, tuple[Any, ...]]:

@@ -51,7 +51,7 @@ def data(
 def parameter(
     name: str, value: Tensor, *, initializer: Callable[[Tensor], object] | None = None, trainable: bool = True
 ) -> Variable:
-    """A new parameter like `value`. The startup program copies `value` in, or else calls `initializer` on it."""
+    """A new parameter like `value`. The startup program calls `initializer` on it, or copies `value` in."""
     core = context.main()
     _check_name(core, name)
     if not isinstance(value, Tensor) or isinstance(value, Variable):

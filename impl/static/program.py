@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from truestep.impl.static import capture, execution, export, printing, tensors
+from truestep.impl.static import capture, execution, export, feeds, printing, tensors
 from truestep.impl.static.core import Core
 from truestep.impl.static.values import Values, listed, node_of
 from truestep.impl.static.variable import Variable, variable_of
@@ -42,7 +42,7 @@ class Program:
         """Compute `fetch` from `feed`. With `update`, also write the buffers and step the optimizers."""
         core = self._core
         with execution.unrecorded():
-            fed = execution.feeds(core, feed or {})
+            fed = feeds.read(core, feed or {})
             fetched = self._nodes(fetch, "fetch")
             key = (core.version, tuple(fed), tuple(fetched), update)
             if key not in self._plans:

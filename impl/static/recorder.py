@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 class Recorder(TorchDispatchMode):
     def __init__(self, core: Core) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._core = core
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,7 +50,8 @@ def append(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         like = {"dtype": args[0].dtype, "device": args[0].device, "memory_format": torch.contiguous_format}
         results = _pure(core, aten._to_copy.default, (spread,), like)
     else:
-        results = _pure(core, pure, args, {key: x for key, x in kwargs.items() if key not in written})
+        options = {key: x for key, x in kwargs.items() if key not in written}
+        results = _pure(core, pure, functional.with_defaults(op, args, kwargs), options)
     results = list(results) if isinstance(results, tuple) else [results]
     for target, new in zip(targets, results[-len(targets) :], strict=True):
         _write(target, new, statistic=len(results) > len(targets))
@@ -62,9 +63,8 @@ def current(variable: Variable) -> fx.Node:
     chain = [variable]
     while view := chain[-1]._view:
         chain.append(view.parent)
-    for each in reversed(chain[:-1]):
-        assert (view := each._view) is not None
-        if view.parent._node is not view.parent_node:
+    for each in reversed(chain):
+        if (view := each._view) and view.parent._node is not view.parent_node:
             with torch.enable_grad():
                 node = _node(each._core, view.op, (view.parent._node, *view.args), view.kwargs)
             _rebind(each, node if view.item is None else node.meta["items"][view.item])
@@ -106,7 +106,7 @@ def _pure(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     def operand(x: Any) -> Any:
         return current(x) if isinstance(x, Variable) else size_node(core, x) if isinstance(x, SYMBOLIC) else x
 
-    nodes, options = fx.node.map_aggregate((tuple(args), dict(kwargs)), operand)  # type: ignore[misc]
+    nodes, options = fx.node.map_aggregate((tuple(args), dict(kwargs)), operand)
     node = _node(core, op, nodes, options)
 
     def result(of: fx.Node | None, item: int | None = None) -> Variable | None:

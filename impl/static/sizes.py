@@ -42,8 +42,8 @@ class Sizes(ShapeEnv):
             if (known := self._maybe_evaluate_static(orig_expr)) is not None:
                 return known
             raise TypeError(
-                f"`{self.spell(orig_expr)}` is needed as a Python value, but depends on a free size, which is "
-                "known only when the program runs. Compute with it, or give `data` a fixed size."
+                f"`{self.spell(orig_expr)}` is needed as a Python value, but depends on a free size, which "
+                "is known only when the program runs. Compute with it, or give `data` a fixed size."
             )
         return super().evaluate_expr(orig_expr, *arguments, **options)
 

@@ -51,8 +51,9 @@ def lift(core: Core, tensor: Tensor) -> Variable:
         return core.lifted[id(tensor)][1]  # type: ignore[no-any-return]
     if tensor.grad_fn is not None:
         raise ValueError(
-            f"A tensor of shape {list(tensor.shape)} was computed from parameters, by {tensor.grad_fn.name()}, "
-            "where that could not be recorded. Compute it inside program_guard, or detach it."
+            f"A tensor of shape {list(tensor.shape)} was computed from parameters, by "
+            f"{tensor.grad_fn.name()}, where that could not be recorded. Compute it inside program_guard, "
+            "or detach it."
         )
     known, state = facts(tensor), is_state(tensor)
     name = core.unused_name(known.name or ("parameter" if state else "constant"))

@@ -1,6 +1,6 @@
 """The symbolic tensor that a program is built with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -34,14 +34,14 @@ class Variable(Tensor):
     @staticmethod
     def __new__(cls, core: Core, node: fx.Node, view: View | None = None) -> "Variable":
         fake = node.meta["val"]
-        made: Variable = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        made: Variable = Tensor._make_wrapper_subclass(
             cls, fake.shape, fake.stride(), fake.storage_offset(), dtype=fake.dtype, device=fake.device
         )
         made._core, made._node, made._view = core, node, view
         return made
 
     @property
-    def name(self) -> str:  # type: ignore[override]
+    def name(self) -> str:
         return name_of(self._node)
 
     @property
@@ -50,7 +50,7 @@ class Variable(Tensor):
 
     @property
     def stop_gradient(self) -> bool:
-        """Setting it cuts every path through this value. Clearing it opens only those that are built later."""
+        """Setting it cuts every path through this value. Clearing it opens only those built later."""
         return is_stopped(self._node)
 
     @stop_gradient.setter
@@ -65,8 +65,20 @@ class Variable(Tensor):
             if self.is_leaf and self._view is None:
                 self.requires_grad_(not stop)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Variable({self.name}: {describe(self._core, self._node.meta['val'])})"
+
+    def __len__(self) -> int:
+        if isinstance(size := self.shape[:1] and self.shape[0], torch.SymInt):
+            raise TypeError(
+                f"The length of {self.name} is free, and Python needs a number. Use its shape[0]."
+            )
+        if isinstance(size, tuple):
+            raise TypeError(f"{self.name} has no dimensions, and so no length.")
+        return size
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([self[i] for i in range(len(self))])
 
     def __format__(self, _: str) -> str:
         return repr(self)

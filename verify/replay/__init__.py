@@ -46,7 +46,8 @@ class Recording:
             if not (isinstance(case, dict) and "name" in case):
                 raise CannotRun(f'{path}: case {number} is not an object with a "name".')
         version = contents.get("version", "")
-        title = f"{upstream} {' and '.join(map(str, version.values())) if isinstance(version, dict) else version}".strip()
+        versions = version.values() if isinstance(version, dict) else [version]
+        title = f"{upstream} {' and '.join(map(str, versions))}".strip()
         return cls(path, title, Fields(contents), importlib.import_module(f"{__name__}.{module}"))
 
     def results(self, device: str = "cpu") -> Iterator[Result]:

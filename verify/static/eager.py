@@ -1,4 +1,4 @@
-"""The same statements under eager autograd. A cut is a hook that turns what arrives at a tensor into zeros."""
+"""The same statements under eager autograd. A cut is a hook that zeroes what arrives at a tensor."""
 
 import functools
 from collections.abc import Sequence

@@ -63,7 +63,7 @@ def matches_differences(script: Script, evidence: Evidence) -> None:
 
 
 def trains_as_eagerly(case: tuple[str, bool, str, int], evidence: Evidence) -> None:
-    """A CNN with batch norm and dropout has the same losses, weights and statistics, on batches of any size."""
+    """A CNN with batch norm and dropout has the same losses, weights and statistics, at any batch size."""
     optimizer, with_checkpoint, device, seed = case
     make: Callable[..., Any] = getattr(optim, optimizer)
     torch.manual_seed(seed)
@@ -96,7 +96,7 @@ def trains_as_eagerly(case: tuple[str, bool, str, int], evidence: Evidence) -> N
             (seen,) = main.run({"x": x, "y": y}, loss)
         torch.manual_seed(seed + step)
         stepper.zero_grad()
-        (right := nn.functional.cross_entropy(twin(x), y)).backward()  # type: ignore[no-untyped-call]
+        (right := nn.functional.cross_entropy(twin(x), y)).backward()
         stepper.step()
         ours, theirs = {"the loss": seen, **model.state_dict()}, {"the loss": right, **twin.state_dict()}
         for name, value in ours.items():

@@ -197,3 +197,16 @@ def test_a_program_prints_a_line_for_each_operation(main):
         "%mul: float32[x.shape[0], 2] = mul.Tensor(x, w)",
     ]
     assert lines[-1].startswith("w@GRAD: float32[2] = ")
+
+
+def test_a_buffer_that_the_program_writes_is_real_outside_it_and_new_inside(main, startup):
+    norm = nn.BatchNorm1d(1)
+    x = static.data("x", [None, 1])
+    norm(x)
+    doubled = norm.running_mean * 2
+    norm(x)
+    assert not any(isinstance(value, static.Variable) for value in [doubled, *norm.state_dict().values()])
+    used = doubled + x.sum() * 0
+    startup.run()
+    assert main.run({"x": torch.ones(2, 1)}, used)[0].item() == pytest.approx(0.2)
+    assert norm.running_mean.item() == pytest.approx(0.19)
