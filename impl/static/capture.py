@@ -18,7 +18,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from truestep.impl.static import context, recorder, tensors
+from truestep.impl.static import context, recorder, recurrent, tensors
 from truestep.impl.static.core import Core
 from truestep.impl.static.sizes import SYMBOLIC
 from truestep.impl.static.variable import Variable, variable_of
@@ -89,6 +89,8 @@ def record(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
                 first.stop_gradient = True
                 return first
         with recorder.Recorder(core), core.sizes.inside_torch():
+            if recurrent.has_dropout(func, args):
+                return recurrent.layer_by_layer(func, args)
             return func(*args, **kwargs)
 
 

@@ -51,6 +51,8 @@ MODELS = {
     ),
     "transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.1, batch_first=True), (5, 8)),
     "lstm": (lambda: nn.LSTM(3, 4, batch_first=True), (3, 3)),
+    "lstm stack": (lambda: nn.LSTM(3, 4, 2, batch_first=True, dropout=0.5, bidirectional=True), (2, 3)),
+    "gru stack": (lambda: nn.GRU(3, 4, 3, batch_first=True, dropout=0.5), (2, 3)),
     "spectral norm": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), (3,)),
     "writes": (lambda: Around(writes), (6,)),
     "assigns": (lambda: Around(assigns), (6,)),
