@@ -7,6 +7,7 @@ Every operation in the graph is one of ATen's, and changes nothing in place. A n
 - "stopped": whether no gradient passes it, and "cut": the arguments that were stopped when it read them
 - "items": the nodes that take apart a result of several tensors
 - "tensor": the real one behind a parameter, buffer or constant
+- "overwritten": the name of the value that this one replaced, unseen by autograd
 - "origin": the node that this one computes again, to save memory
 """
 

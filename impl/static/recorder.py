@@ -31,9 +31,17 @@ class Recorder(TorchDispatchMode):
 
 def dispatch(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if op is aten.detach.default and isinstance(args[0], Variable):
-        # autograd's own bookkeeping. A user's `detach` has been seen one level up.
-        return Variable(core, args[0]._node, args[0]._view)
+        return _detached(core, args[0])
     return args[0] if op is aten.lift_fresh.default else append(core, op, args, kwargs)
+
+
+def _detached(core: Core, variable: Variable) -> Variable:
+    """A `detach` inside torch, recorded once it is used. autograd's own, of what it saves, never is."""
+    maker = variable._node.target
+    arguments = maker._schema.arguments if isinstance(maker, torch._ops.OpOverload) else ()
+    if maker is not aten._to_copy.default and any(x.name == "pin_memory" for x in arguments):
+        return Variable(core, variable._node, variable._view)  # torch detaches each tensor that it makes.
+    return Variable(core, variable._node, View(variable, None, aten.detach.default, (), {}, None))
 
 
 def append(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -150,9 +158,9 @@ def _node(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         x for x in sources if is_stopped(x) or not torch.is_grad_enabled() or op is aten.detach.default
     )
     for source in set(sources) - cut:
-        if source.meta.get("overwritten"):
+        if overwritten := source.meta.get("overwritten"):
             raise ValueError(
-                f"{name_of(source)} was written in place without a gradient, and a derivative cannot be "
+                f"{overwritten} was written in place without a gradient, and a derivative cannot be "
                 "taken through that. Write it out of place, or detach it."
             )
 
@@ -197,7 +205,9 @@ def _write(target: Variable, new: Variable, *, statistic: bool) -> None:
         op, args = functional.inverse(view, written[-1][1], [*_sizes(core, view.parent)], target.name)
         written.append((target := view.parent, _node(core, op, args, {})))
     if hidden and not is_stopped(target._node):
-        written[-1][1].meta.update(stopped=False, overwritten=True)
+        written[-1][1].meta.update(
+            stopped=False, overwritten=target._node.meta.get("overwritten") or target.name
+        )
     tensors.written(target, written[-1][1], statistic=statistic)
     for variable, node in reversed(written):
         _rebind(variable, node)

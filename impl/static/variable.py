@@ -16,8 +16,8 @@ class View(NamedTuple):
     """How a Variable shows part of another, so that each sees what is written to the other."""
 
     parent: "Variable"
-    parent_node: fx.Node
-    """The parent's value when this was last worked out."""
+    parent_node: fx.Node | None
+    """The parent's value when this was last worked out, if it has been."""
     op: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]

@@ -56,6 +56,7 @@ MODELS = {
     "spectral norm": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), (3,)),
     "writes": (lambda: Around(writes), (6,)),
     "assigns": (lambda: Around(assigns), (6,)),
+    "detach inside torch": (lambda: Around(lambda m, x: functional.gumbel_softmax(x, hard=True) * x), (6,)),
     "picks": (lambda: Around(picks), (6,)),
     "weights": (
         lambda: Around(lambda m, x: x @ m.linear.weight.T + torch.randn(6) * m.linear.bias.norm()),
@@ -212,3 +213,13 @@ def test_a_buffer_that_the_program_writes_is_real_outside_it_and_new_inside(main
     startup.run()
     assert main.run({"x": torch.ones(2, 1)}, used)[0].item() == pytest.approx(0.2)
     assert norm.running_mean.item() == pytest.approx(0.19)
+
+
+def test_an_embedding_with_max_norm_is_limited_if_frozen_and_else_refused(main, startup):
+    frozen = nn.Embedding.from_pretrained(torch.tensor([[3.0, 4.0], [6.0, 8.0]]), max_norm=1)
+    rows = frozen(indices := static.data("indices", [None], "int64"))
+    startup.run()
+    torch.testing.assert_close(main.run({indices: [0]}, rows)[0], torch.tensor([[0.6, 0.8]]))
+    torch.testing.assert_close(frozen.weight.data, torch.tensor([[0.6, 0.8], [6.0, 8.0]]))
+    with pytest.raises(ValueError, match=r"embedding_1\.weight was written in place without a gradient"):
+        nn.Embedding(2, 2, max_norm=1)(indices)
