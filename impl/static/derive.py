@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from truestep.impl.static import recorder
+from truestep.impl.static import functional, recorder
 from truestep.impl.static.core import Core, ancestors, is_stopped
 from truestep.impl.static.variable import Variable
 
@@ -157,7 +157,7 @@ def _spliced(
         elif node.target is operator.getitem:
             values[node] = args[0][args[1]]  # type: ignore[index]
         else:
-            values[node] = recorder.append(core, node.target, args, kwargs)
+            values[node] = recorder.append(core, functional.as_view(node.target), args, kwargs)
     grads: Any = output.args[0]
     return [None if grad is None else recorder.current(value(grad)) for grad in grads]
 

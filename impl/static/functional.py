@@ -34,6 +34,13 @@ def variant(op: Any) -> tuple[Any, list[int | str]]:
     raise NotImplementedError(f"{op} cannot be recorded, since it writes in a way that has no other form.")
 
 
+def as_view(op: Any) -> Any:
+    """`unsqueeze` for `unsqueeze_` and its like. A traced graph reads only the result from then on."""
+    if torch.Tag.inplace_view not in op.tags:
+        return op
+    return getattr(getattr(aten, op.overloadpacket.__name__.removesuffix("_")), op._overloadname)
+
+
 def with_defaults(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """All the positional arguments, since the other form may have other defaults, or none."""
     rest = [x for x in op._schema.arguments[len(args) :] if not x.kwarg_only and x.name not in kwargs]

@@ -61,9 +61,14 @@ def append(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
         options = {key: x for key, x in kwargs.items() if key not in written}
         results = _pure(core, pure, functional.with_defaults(op, args, kwargs), options)
     results = list(results) if isinstance(results, tuple) else [results]
+    if pure is aten.rrelu_with_noise_functional.default and functional.with_defaults(op, args, kwargs)[4]:
+        # In training, its own derivative reads the slopes from before they were drawn.
+        slopes = _pure(core, aten.detach.default, results[1:], {})
+        results[0] = _pure(core, aten.mul.Tensor, (args[0], slopes), {})
     for target, new in zip(targets, results[-len(targets) :], strict=True):
         _write(target, new, statistic=len(results) > len(targets))
-    return tuple(results[: -len(targets)]) or (targets[0] if len(targets) == 1 else tuple(targets))
+    returned = results[: -len(targets)] or targets
+    return tuple(returned) if len(op._schema.returns) > 1 else returned[0]
 
 
 def current(variable: Variable) -> fx.Node:

@@ -26,6 +26,19 @@ def test_four_orders_are_autograds(function, startup):
     torch.testing.assert_close(main.run({x: point}, found), right)
 
 
+@pytest.mark.parametrize(("norm", "batch"), [(nn.GroupNorm(1, 2), None), (nn.BatchNorm2d(2), 4)])
+def test_a_gradient_penalty_passes_a_norm_on_images(norm, batch, startup):
+    model = nn.Sequential(nn.Conv2d(1, 2, 2), norm, nn.Tanh()).double()
+    with static.program_guard(main := static.Program(), startup):
+        x = static.data("x", [batch, 1, 3, 3], "float64", stop_gradient=False)
+        pairs = static.append_backward(static.gradients(model(x), x)[0].square().sum())
+    startup.run()
+    point = torch.randn(4, 1, 3, 3, dtype=torch.float64, requires_grad=True)
+    (slope,) = torch.autograd.grad(model(point).sum(), point, create_graph=True)
+    right = torch.autograd.grad(slope.square().sum(), list(model.parameters()))
+    torch.testing.assert_close(main.run({x: point}, [grad for _, grad in pairs]), right)
+
+
 def test_names_lists_callbacks_and_order(main, startup):
     first, second, unused = nn.Linear(2, 2), nn.Linear(2, 2, bias=False), static.parameter("u", torch.ones(1))
     loss = first(second(static.data("x", [None, 2]))).sum()

@@ -57,6 +57,7 @@ MODELS = {
     "writes": (lambda: Around(writes), (6,)),
     "assigns": (lambda: Around(assigns), (6,)),
     "detach inside torch": (lambda: Around(lambda m, x: functional.gumbel_softmax(x, hard=True) * x), (6,)),
+    "rrelu": (lambda: nn.Sequential(nn.Linear(3, 3), nn.RReLU(), nn.RReLU(inplace=True)), (3,)),
     "picks": (lambda: Around(picks), (6,)),
     "weights": (
         lambda: Around(lambda m, x: x @ m.linear.weight.T + torch.randn(6) * m.linear.bias.norm()),
