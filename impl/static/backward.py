@@ -7,7 +7,7 @@ from torch import fx
 from torch.optim import Optimizer
 
 from truestep.impl.static import capture, sizes, tensors
-from truestep.impl.static.core import Core, name_of
+from truestep.impl.static.core import Core, first_version, name_of
 from truestep.impl.static.derive import derive
 from truestep.impl.static.program import Program
 from truestep.impl.static.values import Value, Values, listed, node_of
@@ -26,7 +26,7 @@ def gradients(
     targets, inputs = listed(targets), listed(inputs)
     core = capture.owner([*targets, *inputs])
     with capture.building(core):
-        ends, starts = _nodes(core, targets, "targets"), _nodes(core, inputs, "inputs")
+        ends, starts = _nodes(core, targets, "targets"), _sources(core, inputs, "inputs")
         given = [None] * len(ends) if target_gradients is None else listed(target_gradients)
         if len(given) != len(ends):
             names = ", ".join(map(name_of, ends))
@@ -34,7 +34,7 @@ def gradients(
         seeds: dict[fx.Node, fx.Node | None] = {}
         for target, seed in zip(ends, given, strict=True):
             seeds.setdefault(target, None if seed is None else _seed(core, target, seed))
-        excluded = set(_nodes(core, no_grad_set, "no_grad_set"))
+        excluded = set(_sources(core, no_grad_set, "no_grad_set"))
         return _named(core, starts, derive(core, seeds, starts, excluded, differentiable=True))
 
 
@@ -58,7 +58,7 @@ def append_backward(
         if not (end.meta["val"].is_floating_point() or end.meta["val"].is_complex()):
             raise TypeError(f"The loss {name_of(end)} is {end.meta['val'].dtype}, which has no gradient.")
         excluded, kept = (
-            set(_nodes(core, no_grad_set, "no_grad_set")),
+            set(_sources(core, no_grad_set, "no_grad_set")),
             set(_nodes(core, checkpoints, "checkpoints")),
         )
         parameters = core.owner._parameters() if parameter_list is None else _parameters(core, parameter_list)
@@ -108,8 +108,13 @@ def _nodes(core: Core, values: Any, role: str) -> list[fx.Node]:
     return [node_of(core, value, role) for value in listed(values)]
 
 
+def _sources(core: Core, values: Any, role: str) -> list[fx.Node]:
+    return list(map(first_version, _nodes(core, values, role)))
+
+
 def _parameters(core: Core, values: Any) -> list[fx.Node]:
-    nodes = list(dict.fromkeys(_nodes(core, values, "parameter_list")))
+    sources = {variable._node: tensors.source(variable) for _, variable in core.lifted.values()}
+    nodes = list(dict.fromkeys(sources.get(x) or x for x in _sources(core, values, "parameter_list")))
     if wrong := [node for node in nodes if "tensor" not in node.meta]:
         raise ValueError(
             f"parameter_list has {name_of(wrong[0])}, which is no parameter. Use gradients for it."

@@ -7,7 +7,7 @@ Every operation in the graph is one of ATen's, and changes nothing in place. A n
 - "stopped": whether no gradient passes it, and "cut": the arguments that were stopped when it read them
 - "items": the nodes that take apart a result of several tensors
 - "tensor": the real one behind a parameter, buffer or constant
-- "overwritten": the name of the value that this one replaced, unseen by autograd
+- "replaces": the value that this one was written over unseen by autograd, and which gets its gradient
 - "origin": the node that this one computes again, to save memory
 """
 
@@ -105,6 +105,13 @@ def name_of(node: fx.Node) -> str:
 def is_stopped(node: fx.Node) -> bool:
     tensor = node.meta.get("tensor")
     return bool(node.meta["stopped"] or (tensor is not None and not tensor.requires_grad))
+
+
+def first_version(node: fx.Node) -> fx.Node:
+    """The value before any writes that autograd did not see. Its gradient is that of all the versions."""
+    while "replaces" in node.meta:
+        node = node.meta["replaces"]
+    return node
 
 
 def ancestors(roots: Iterable[fx.Node], parents: Callable[[fx.Node], Iterable[fx.Node]]) -> list[fx.Node]:

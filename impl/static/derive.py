@@ -62,6 +62,8 @@ class _Region:
         return not is_stopped(node) and node not in self._excluded
 
     def _open(self, node: fx.Node) -> list[fx.Node]:
+        if "replaces" in node.meta:
+            return list(filter(self._passes, [node.meta["replaces"]]))
         parents = [node.meta["origin"]] if "origin" in node.meta else node.all_input_nodes
         return [x for x in parents if self._passes(x) and x not in node.meta.get("cut", ())]
 
@@ -87,6 +89,10 @@ class _Region:
             for node, own in links.items():
                 if own and "origin" in node.meta:
                     values[node] = values[node.meta["origin"]]
+                elif own and "replaces" in node.meta:  # What reads the copy will read the node.
+                    values[node] = values[node.meta["replaces"]].clone()
+                    computed.append(node)
+                    results.append(values[node])
                 elif own:
                     operands = {x: (values if x in own else constants)[x] for x in node.all_input_nodes}
                     args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)

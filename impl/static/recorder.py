@@ -162,12 +162,6 @@ def _node(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     cut = frozenset(
         x for x in sources if is_stopped(x) or not torch.is_grad_enabled() or op is aten.detach.default
     )
-    for source in set(sources) - cut:
-        if overwritten := source.meta.get("overwritten"):
-            raise ValueError(
-                f"{overwritten} was written in place without a gradient, and a derivative cannot be "
-                "taken through that. Write it out of place, or detach it."
-            )
 
     def stopped(x: Any) -> bool:
         return cut >= set(sources) or not (
@@ -206,13 +200,12 @@ def _write(target: Variable, new: Variable, *, statistic: bool) -> None:
         new._node.meta["stopped"] = True
     written = [(target, new._node)]
     while view := target._view:
-        hidden |= view.op is aten.detach.default
         op, args = functional.inverse(view, written[-1][1], [*_sizes(core, view.parent)], target.name)
         written.append((target := view.parent, _node(core, op, args, {})))
-    if hidden and not is_stopped(target._node):
-        written[-1][1].meta.update(
-            stopped=False, overwritten=target._node.meta.get("overwritten") or target.name
-        )
+    for variable, node in written:
+        if hidden and not is_stopped(variable._node):
+            node.meta.update(stopped=False, replaces=variable._node)
+        hidden |= variable._view is not None and variable._view.op is aten.detach.default
     tensors.written(target, written[-1][1], statistic=statistic)
     for variable, node in reversed(written):
         _rebind(variable, node)

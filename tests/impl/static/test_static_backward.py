@@ -11,7 +11,14 @@ from truestep.impl import optim, static
 
 
 @pytest.mark.parametrize(
-    "function", [torch.exp, torch.sigmoid, nn.functional.silu, lambda x: x.softmax(0)[0] * x.detach()]
+    "function",
+    [
+        torch.exp,
+        torch.sigmoid,
+        nn.functional.silu,
+        lambda x: x.softmax(0)[0] * x.detach(),
+        lambda x: torch.cosine_similarity(x, x.exp(), 0),
+    ],
 )
 def test_four_orders_are_autograds(function, startup):
     point = torch.randn(3, dtype=torch.float64, requires_grad=True)

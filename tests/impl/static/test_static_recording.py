@@ -35,6 +35,14 @@ def assigns(module, x):
     return x * module.seen + old
 
 
+def clips(module, x):
+    module.linear.bias.data.clamp_(-0.1, 0.1)
+    row = x[0]
+    with torch.no_grad():
+        row.clamp_(min=0)
+    return functional.cosine_similarity(x + row, module.linear.bias.square()[None])
+
+
 def picks(module, x):
     swapped = torch.cat(x.chunk(2, 1)[::-1], 1)
     return functional.cross_entropy(x, x.argmax(1)) + swapped.std() + x[torch.arange(x.size(0)), 1].prod()
@@ -58,6 +66,7 @@ MODELS = {
     "assigns": (lambda: Around(assigns), (6,)),
     "detach inside torch": (lambda: Around(lambda m, x: functional.gumbel_softmax(x, hard=True) * x), (6,)),
     "rrelu": (lambda: nn.Sequential(nn.Linear(3, 3), nn.RReLU(), nn.RReLU(inplace=True)), (3,)),
+    "clips": (lambda: Around(clips), (6,)),
     "picks": (lambda: Around(picks), (6,)),
     "weights": (
         lambda: Around(lambda m, x: x @ m.linear.weight.T + torch.randn(6) * m.linear.bias.norm()),
@@ -116,8 +125,7 @@ def test_an_update_written_by_hand_is_part_of_the_graph(main, startup):
     startup.run()
     assert [main.run(fetch="w")[0].item() for _ in range(3)] == [1, 0.5, 0.25]
     assert "to w" in str(main)
-    with pytest.raises(ValueError, match="written in place without a gradient"):
-        w * 2
+    assert main.run(fetch=static.gradients(w * w, w))[0].item() == 2 * 0.0625
 
 
 def test_startup_sets_parameters_and_buffers_back(main, startup):
@@ -216,11 +224,18 @@ def test_a_buffer_that_the_program_writes_is_real_outside_it_and_new_inside(main
     assert norm.running_mean.item() == pytest.approx(0.19)
 
 
-def test_an_embedding_with_max_norm_is_limited_if_frozen_and_else_refused(main, startup):
-    frozen = nn.Embedding.from_pretrained(torch.tensor([[3.0, 4.0], [6.0, 8.0]]), max_norm=1)
-    rows = frozen(indices := static.data("indices", [None], "int64"))
+@pytest.mark.parametrize("freeze", [False, True])
+def test_an_embedding_with_max_norm_trains_as_it_does_eagerly(freeze, startup):
+    table = nn.Embedding.from_pretrained(3 * torch.randn(4, 2), freeze, max_norm=1)
+    twin = copy.deepcopy(model := nn.Sequential(table, nn.Linear(2, 1)))
+    with static.program_guard(main := static.Program(), startup):
+        loss = model(static.data("rows", [None], "int64")).square().sum()
+        static.minimize(loss, torch.optim.SGD(model.parameters(), 0.1))
     startup.run()
-    torch.testing.assert_close(main.run({indices: [0]}, rows)[0], torch.tensor([[0.6, 0.8]]))
-    torch.testing.assert_close(frozen.weight.data, torch.tensor([[0.6, 0.8], [6.0, 8.0]]))
-    with pytest.raises(ValueError, match=r"embedding_1\.weight was written in place without a gradient"):
-        nn.Embedding(2, 2, max_norm=1)(indices)
+    eager = torch.optim.SGD(twin.parameters(), 0.1)
+    for rows in ([0, 0, 2], [1], [2, 1]):
+        main.run({"rows": rows})
+        eager.zero_grad()
+        twin(torch.tensor(rows)).square().sum().backward()
+        eager.step()
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())
