@@ -1,20 +1,21 @@
 """Which programs this thread is building."""
 
 import threading
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from truestep.impl.static.core import Core
+if TYPE_CHECKING:
+    from truestep.impl.static.core import Core
 
 
 class Pair(NamedTuple):
-    main: Core
-    startup: Core
+    main: "Core"
+    startup: "Core"
 
 
 class _Local(threading.local):
     def __init__(self) -> None:
         self.guards: list[Pair] = []
-        self.modules: list[tuple[object, dict[str, Any]]] = []
+        self.modules: list[tuple[Any, dict[str, Any]]] = []
         """Those whose forward is in progress, each with the buffers that it had before."""
 
 
@@ -27,9 +28,14 @@ def guards() -> list[Pair]:
     return local.guards
 
 
-def main() -> Core:
+def in_torchs_module() -> bool:
+    """Whether the innermost forward in progress is one that torch wrote."""
+    return any(type(x).forward.__module__.startswith("torch.nn.") for x, _ in local.modules[-1:])
+
+
+def main() -> "Core":
     return (local.guards or defaults)[-1].main
 
 
-def startup() -> Core:
+def startup() -> "Core":
     return (local.guards or defaults)[-1].startup

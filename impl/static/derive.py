@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from truestep.impl.static import functional, recorder
-from truestep.impl.static.core import Core, ancestors, is_stopped
+from truestep.impl.static.core import Core, ancestors, is_stopped, name_of
 from truestep.impl.static.variable import Variable
 
 _tracing = threading.RLock()
@@ -38,7 +39,13 @@ def derive(
         return [None] * len(inputs)
     last = next(reversed(core.graph.nodes))
     with torch.enable_grad(), torch._C._DisableAutocast(), core.sizes.inside_torch():
-        traced, origins = region.traced(core, seeds, reached, differentiable)
+        try:
+            traced, origins = region.traced(core, seeds, reached, differentiable)
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            raise NotImplementedError(
+                f"The derivative of {', '.join(map(name_of, seeds))} cannot be recorded, since torch's "
+                f"formula needs numbers for {error.func}."
+            ) from None
         forward = _Recomputed(core, checkpoints) if checkpoints else lambda node: node
         found = dict(zip(reached, _spliced(core, traced, origins, forward), strict=True))
     _remove_unused(core, last, set(found.values()))

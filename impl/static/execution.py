@@ -110,7 +110,7 @@ class Plan:
             for optimizer, (_, pairs) in self._optimizers.items():
                 loss, grads = next(rest), {id(param): _laid_out(next(rest), param) for param, _ in pairs}
                 own = [x for group in optimizer.param_groups for x in group["params"]]
-                losses[optimizer] = loss, [(param, grads.get(id(param))) for param in own]
+                losses[optimizer] = loss, [(x, grads.get(id(x)) if x.requires_grad else None) for x in own]
         return results[: self._count], losses
 
     def _check(self, feeds: list[Tensor]) -> None:

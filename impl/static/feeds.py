@@ -88,13 +88,15 @@ def _rehearse(
             recorded: Any = node.meta.get("val")
             if node.target is aten.sym_size.int:
                 values[node] = given[recorded.node.expr]
+            elif node.target is aten.alias.default:  # As in a run. A sparse gradient has no alias.
+                values[node] = values[node.all_input_nodes[0]]
             if node in values:
                 continue
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             target: Any = aten.reshape.default if node.target in export.VIEWS else node.target
             try:
                 value = values[node] = target(*args, **kwargs)
-            except (RuntimeError, ValueError, IndexError) as error:
+            except (RuntimeError, ValueError, IndexError, ZeroDivisionError) as error:
                 raise ValueError(f"With {about}, {name_of(node)} cannot be computed: {error}") from None
             if not isinstance(recorded, Tensor):
                 continue

@@ -1,7 +1,7 @@
 """A program as users hold it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
@@ -31,6 +31,9 @@ class Program:
 
     def __str__(self) -> str:
         return printing.listing(self._core)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("A program cannot be copied or pickled. Build it again, or use its export.")
 
     def parameters(self) -> list[Tensor]:
         """The real tensors, in the order of their creation, as an optimizer takes them."""

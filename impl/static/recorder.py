@@ -32,6 +32,9 @@ class Recorder(TorchDispatchMode):
 def dispatch(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if op is aten.detach.default and isinstance(args[0], Variable):
         return _detached(core, args[0])
+    if op.namespace not in ("aten", "prim", "prims") and not torch._C._is_fwd_grad_enabled():
+        # An autograd function has turned that off. Its result may never reach the check in `as_variable`.
+        raise NotImplementedError(f"{op} has a custom autograd function, which cannot be recorded.")
     return args[0] if op is aten.lift_fresh.default else append(core, op, args, kwargs)
 
 

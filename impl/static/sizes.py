@@ -8,6 +8,8 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from truestep.impl.static import context
+
 # torch reasons with an example of each size. These are primes that no layer is likely to have. Free sizes
 # on one axis share theirs, so that an operation may find them equal.
 _EXAMPLES = (1009, 1013, 1019, 1021, 1031, 1033, 1039, 1049)
@@ -38,8 +40,11 @@ class Sizes(ShapeEnv):
 
     def evaluate_expr(self, orig_expr: Any, *arguments: Any, **options: Any) -> Any:
         decides = orig_expr.is_Relational or orig_expr.is_Boolean
-        if orig_expr.free_symbols and not (self._depth and decides):
-            if (known := self._maybe_evaluate_static(orig_expr)) is not None:
+        if orig_expr.free_symbols and not (decides and (self._depth or context.in_torchs_module())):
+            # torch reasons that a free size is 2 or more, which a user's `if` must not count on.
+            by_user = torch._C._is_torch_function_enabled()
+            known = self.replace(orig_expr) if by_user else self._maybe_evaluate_static(orig_expr)
+            if known is not None and not known.free_symbols:
                 return known
             raise TypeError(
                 f"`{self.spell(orig_expr)}` is needed as a Python value, but depends on a free size, which "

@@ -177,10 +177,12 @@ def fail(program, node):
         (lambda p, x, y: y.item(), TypeError, "%mul"),
         (lambda p, x, y: y.nonzero(), TypeError, "%mul"),
         (lambda p, x, y: bool(x.shape[0] > 3), TypeError, r"x.shape\[0\] > 3"),
+        (lambda p, x, y: bool(x.shape[0] == 1), TypeError, r"Eq\(x.shape\[0\], 1\)"),
         (lambda p, x, y: range(x.shape[0]), TypeError, r"x.shape\[0\]"),
         (lambda p, x, y: list(x), TypeError, "length of x is free"),
         (lambda p, x, y: y.backward(), TypeError, "backward cannot be used on %mul"),
         (lambda p, x, y: nn.functional.linear(x, nn.Linear(3, 3).weight), RuntimeError, "x: float32"),
+        (lambda p, x, y: copy.deepcopy(p), TypeError, "program cannot be copied"),
         (lambda p, x, y: static.data("x", [1]), ValueError, "already has a value named x"),
         (lambda p, x, y: static.data("z", [1], "float31"), TypeError, "dtype of z"),
         (lambda p, x, y: p.run({}, y), ValueError, "feed x, .* is missing"),
@@ -206,3 +208,33 @@ def test_a_custom_backward_is_refused_and_not_dropped(main):
     flipped = Reversed.apply(static.data("x", [2], stop_gradient=False))
     with pytest.raises(NotImplementedError, match="ReversedBackward"):
         flipped.sum()
+
+
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="needs torch 2.13")
+def test_a_custom_backward_inside_torch_is_refused_too(main):
+    x, options = static.data("x", [2], stop_gradient=False), nn.LinearCrossEntropyOptions()
+    with pytest.raises(NotImplementedError, match="custom autograd function"):
+        nn.functional.linear_cross_entropy(x, torch.ones(3, 2), torch.tensor(1), options=options)
+
+
+def test_a_derivative_that_needs_numbers_names_its_target(main):
+    x = static.data("x", [2], stop_gradient=False)
+    with pytest.raises(NotImplementedError, match="derivative of %scatter_reduce"):
+        static.gradients(x.scatter_reduce(0, torch.tensor([0, 0]), x, "prod"), x)
+
+
+def test_a_parameter_that_is_frozen_later_is_no_longer_stepped(main, startup):
+    loss = static.parameter("a", torch.tensor(1.0)) + static.parameter("b", torch.tensor(1.0))
+    static.minimize(loss, torch.optim.SGD(main.parameters(), 1))
+    startup.run()
+    main.run()
+    main.parameters()[0].requires_grad_(False)
+    main.run()
+    assert [x.item() for x in main.parameters()] == [0, -1]
+
+
+def test_a_sparse_gradient_is_found_for_a_batch_of_one(main, startup):
+    rows = nn.Embedding(3, 1, sparse=True)(static.data("rows", [None], "int64"))
+    ((_, grad),) = static.append_backward((2 * rows).sum())
+    startup.run()
+    assert main.run({"rows": [1]}, grad)[0].to_dense().tolist() == [[0], [2], [0]]

@@ -239,3 +239,23 @@ def test_an_embedding_with_max_norm_trains_as_it_does_eagerly(freeze, startup):
         twin(torch.tensor(rows)).square().sum().backward()
         eager.step()
         torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_batch_norm_refuses_a_batch_of_one(main, startup):
+    y = nn.BatchNorm1d(2)(static.data("x", [None, 2]))
+    startup.run()
+    with pytest.raises(ValueError, match=r"With x of shape \[1, 2\], .*batch_norm"):
+        main.run({"x": torch.ones(1, 2)}, y)
+
+
+def test_only_torchs_own_modules_may_compare_free_sizes(startup):
+    model = nn.Transformer(4, 2, 1, 1, 4, dropout=0, batch_first=True)
+    with static.program_guard(main := static.Program(), startup):
+        y = model(source := static.data("source", [None, 3, 4]), static.data("target", [None, 2, 4]))
+        with pytest.raises(TypeError, match="needed as a Python value"):
+            nn.Sequential(Around(lambda m, x: x if x.shape[0] > 3 else -x))(source.view(-1, 6))
+    startup.run()
+    feed = {"source": torch.randn(5, 3, 4), "target": torch.randn(5, 2, 4)}
+    torch.testing.assert_close(main.run(feed, y)[0], model(*feed.values()))
+    with pytest.raises(ValueError, match="feed target has shape"):
+        main.run(feed | {"target": torch.ones(1, 2, 4)}, y)
