@@ -1,17 +1,21 @@
 """Cuts the part that some results need out of a program's graph."""
 
 import keyword
+import operator
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from truestep.impl.static.core import Core, ancestors, name_of
+from truestep.impl.static.sizes import computed
 
 aten = torch.ops.aten
 VIEWS = (aten.view.default, aten._unsafe_view.default)
+_BY_SIZE = (aten.slice, aten.squeeze, aten.split, aten.unsafe_split)
+"""Those whose result's shape follows another rule at some sizes."""
 
 
 def needed(
@@ -62,7 +66,16 @@ def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModu
         copies[node] = graph.create_node(node.op, name)
     # The program has its own backward pass and its own cuts, of which autograd would know nothing.
     copies = {node: graph.call_function(aten.detach.default, (x,)) for node, x in copies.items()}
+    data, known = [x for x in nodes if x.op == "placeholder"], dict[Any, fx.Node]()
+    for node in data:
+        for axis, size in enumerate(node.meta["val"].shape):
+            if isinstance(size, torch.SymInt) and size.node.expr not in known:
+                known[size.node.expr] = graph.call_method("size", (copies[node], axis))
+    for node in data:
+        _add_check(core, node, copies[node], known)
     copied(nodes, sizes, graph, copies)
+    for node in filter(_may_depart, nodes):
+        _add_check(core, node, copies[node], known)
     results = [copies[node] for node in fetched]
     if updates:  # A result may be a view of what is about to be written.
         results = [
@@ -77,6 +90,27 @@ def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModu
         graph.call_function(aten.copy_.default, (copies[node], value))
     graph.output(tuple(results))
     return fx.GraphModule(root, graph)
+
+
+def _add_check(core: Core, node: fx.Node, copy: fx.Node, sizes: Mapping[Any, fx.Node]) -> None:
+    """Make the copy's graph raise unless it has the shape that the node was recorded with."""
+    graph, recorded = copy.graph, node.meta["val"].shape
+    shape = [
+        computed(x.node.expr, sizes, graph.create_node) if isinstance(x, torch.SymInt) else x
+        for x in recorded
+    ]
+    holds = graph.call_function(operator.eq, (graph.call_method("size", (copy,)), tuple(shape)))
+    message = f"{name_of(node)} must have the shape {core.sizes.spell_shape(recorded)}, as was recorded."
+    graph.call_function(torch._assert, (holds, message))
+
+
+def _may_depart(node: fx.Node) -> bool:
+    maker = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if getattr(maker.target, "overloadpacket", None) not in _BY_SIZE or not isinstance(
+        node.meta["val"], Tensor
+    ):
+        return False
+    return any(isinstance(x, torch.SymInt) for x in maker.all_input_nodes[0].meta["val"].shape)
 
 
 def base_of(node: fx.Node) -> fx.Node:

@@ -9,12 +9,10 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from truestep.impl.static import functional, tensors
 from truestep.impl.static.core import Core, is_stopped, name_of
-from truestep.impl.static.sizes import SYMBOLIC
+from truestep.impl.static.sizes import SYMBOLIC, computed
 from truestep.impl.static.variable import Variable, View, describe
 
 aten = torch.ops.aten
@@ -95,23 +93,10 @@ def size_node(core: Core, size: Any) -> Any:
     if not expression.free_symbols <= core.size_nodes.keys() or size.node.shape_env is not core.sizes:
         raise ValueError(f"The size {size.node.shape_env.spell(size)} belongs to another program.")
     if expression not in core.size_nodes:
-        tracer = _SizeTracer(core)
-        known = {symbol: fx.Proxy(core.size_nodes[symbol], tracer) for symbol in expression.free_symbols}
-        node = sympy_interp(PythonReferenceAnalysis, known, expression).node
+        node = computed(expression, core.size_nodes, core.add)
         node.meta.setdefault("val", size)
         core.put(core.size_nodes, expression, node)
     return core.size_nodes[expression]
-
-
-class _SizeTracer(fx.proxy.GraphAppendingTracer):
-    def __init__(self, core: Core) -> None:
-        super().__init__(core.graph)
-        self._core = core
-
-    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> fx.Node:
-        if kind == "call_method" and target.startswith("__sym_"):  # A plain number has no such method.
-            kind, target = "call_function", getattr(torch, target.strip("_"))
-        return self._core.add(kind, target, args, kwargs)
 
 
 def _variable(core: Core, tensor: Tensor) -> Variable:

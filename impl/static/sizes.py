@@ -1,12 +1,15 @@
 """Free dimensions: torch's symbolic sizes, on which only torch's own operations may branch."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from truestep.impl.static import context
 
@@ -41,10 +44,10 @@ class Sizes(ShapeEnv):
     def evaluate_expr(self, orig_expr: Any, *arguments: Any, **options: Any) -> Any:
         decides = orig_expr.is_Relational or orig_expr.is_Boolean
         if orig_expr.free_symbols and not (decides and (self._depth or context.in_torchs_module())):
+            known, by_user = self._maybe_evaluate_static(orig_expr), torch._C._is_torch_function_enabled()
             # torch reasons that a free size is 2 or more, which a user's `if` must not count on.
-            by_user = torch._C._is_torch_function_enabled()
-            known = self.replace(orig_expr) if by_user else self._maybe_evaluate_static(orig_expr)
-            if known is not None and not known.free_symbols:
+            ones = dict.fromkeys(self.labels, 1)
+            if known is not None and not (by_user and self.replace(orig_expr).xreplace(ones) != known):
                 return known
             raise TypeError(
                 f"`{self.spell(orig_expr)}` is needed as a Python value, but depends on a free size, which "
@@ -69,3 +72,23 @@ class Sizes(ShapeEnv):
 
 def example(size: Any) -> int:
     return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
+
+
+def computed(expression: Any, known: Mapping[Any, fx.Node], add: Callable[..., fx.Node]) -> Any:
+    """The node for an expression of sizes whose own nodes are known. `add` makes the operations."""
+    if not expression.free_symbols:
+        return int(expression)
+    tracer = _Tracer(known[next(iter(expression.free_symbols))].graph, add)
+    proxies = {symbol: fx.Proxy(known[symbol], tracer) for symbol in expression.free_symbols}
+    return sympy_interp(PythonReferenceAnalysis, proxies, expression).node
+
+
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    def __init__(self, graph: fx.Graph, add: Callable[..., fx.Node]) -> None:
+        super().__init__(graph)
+        self._add = add
+
+    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any, **__: Any) -> fx.Node:
+        if kind == "call_method" and target.startswith("__sym_"):  # A plain number has no such method.
+            kind, target = "call_function", getattr(torch, target.strip("_"))
+        return self._add(kind, target, args, kwargs)

@@ -107,6 +107,24 @@ def test_the_export_compiles_whole_and_writes_the_buffers(startup):
         torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_the_export_refuses_shapes_at_which_the_recording_is_wrong(backend):
+    with static.program_guard(main := static.Program()):
+        x, y = (static.data(name, [None], stop_gradient=False) for name in "xy")
+        step = main.export(static.gradients((x + y)[:4].mean() + x[1:].mean(), y))
+    step = torch.compile(step, backend=backend) if backend else step
+    for size in (5, 6):
+        assert step(torch.ones(size), torch.ones(size))[0].tolist() == [0.25] * 4 + [0] * (size - 4)
+    with pytest.raises((AssertionError, RuntimeError), match="y must have the shape"):
+        step(torch.ones(5), torch.ones(1))
+
+
+def test_the_export_refuses_a_slice_that_comes_out_short(main):
+    step = main.export((head := static.data("x", [None])[:4]).sum() / head.shape[0])
+    with pytest.raises(AssertionError, match=r"%slice_1 must have the shape \[4\]"):
+        step(torch.ones(3))
+
+
 def test_checkpoints_halve_the_memory_and_change_no_bit():
     model, x = models.example("32-layer MLP")
     plain, saving = (models.as_program(model, x, every) for every in (0, 4))

@@ -26,7 +26,7 @@ def writes(module, x):
     x += 1
     out = torch.zeros(x.shape[0], 6)
     out[:, 1] = view[:, 1]
-    return x.view(-1, 2, 3).relu_().flatten(1) * out + view.sum() / x.shape[0]
+    return x.view(-1, 2, 3).relu_().flatten(1) * out + view.sum() / x.shape[0] ** 0.5
 
 
 def assigns(module, x):
