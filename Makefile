@@ -55,5 +55,5 @@ gpu-check:
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,fbgemm]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,fbgemm,lightning]'
 	touch $@

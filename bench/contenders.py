@@ -53,9 +53,9 @@ class Field:
         peer = getattr(torch.optim, self.name, None) if self.library == "truestep" else None
         library = "torch" if peer else self.library
         options = {**(self.entry.timed_with if self.entry else {}), **self.fixed}
-        own = _builders(self.cls, options)
+        own = builders(self.cls, options)
         theirs = (
-            _builders(peer, {k: x for k, x in options.items() if not signature.is_path_flag(k)})
+            builders(peer, {k: x for k, x in options.items() if not signature.is_path_flag(k)})
             if peer
             else own
         )
@@ -66,7 +66,7 @@ class Field:
         else:
             for owner, paths in {self.library: own, library: theirs}.items():
                 found += [
-                    Path(owner, name, x, reference) for name, x in paths.items() if _is_timed(name, device)
+                    Path(owner, name, x, reference) for name, x in paths.items() if is_timed(name, device)
                 ]
         if compiled and library != "truestep":  # Its steps are kernels already, and stay out of a graph.
             found.append(Path(library, "compiled", reference, reference, compiled=True))
@@ -120,12 +120,12 @@ def _field(named: target.Target, cls: Any, fixed: Mapping[str, Any]) -> Field:
     return Field(str(named), named.name, library, cls, fixed, entry)
 
 
-def _is_timed(path: str, device: str) -> bool:
+def is_timed(path: str, device: str) -> bool:
     left_out = ("differentiable", "capturable", *["triton"] * (device == "cpu"))
     return not any(word in path for word in left_out)
 
 
-def _builders(cls: Any, fixed: Mapping[str, Any]) -> dict[str, Build]:
+def builders(cls: Any, fixed: Mapping[str, Any]) -> dict[str, Build]:
     """By path, the plainest first."""
     found = signature.read(cls, fixed)
     return {name: functools.partial(_build, cls, found, flags) for name, flags in found.paths.items()}

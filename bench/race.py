@@ -49,6 +49,7 @@ class Race:
     bytes_moved: int | None = None
     bare_passes: Mapping[str, Call] = dataclasses.field(default_factory=dict)
     """Ways to move as many bytes and do nothing else."""
+    holds_tensors: bool = True
 
     def run(self, device: str, effort: Effort, seed: int) -> list[dict[str, Any]]:
         rows, calls = {}, dict(self.bare_passes)
@@ -58,7 +59,8 @@ class Race:
             )
             try:
                 calls[name] = prepare()
-                row.peak_extra_bytes = footprint.measure(calls[name], device).peak_extra_bytes
+                if self.holds_tensors:
+                    row.peak_extra_bytes = footprint.measure(calls[name], device).peak_extra_bytes
             except (Violation, CannotRun) as error:
                 row.verdict, row.reason = "fault" if isinstance(error, Violation) else "untested", str(error)
         timings = take_turns(

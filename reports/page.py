@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from truestep.reports import findings, parts, tables, text
+from truestep.reports import convergence, findings, parts, tables, text
 from truestep.verify.bounds import LIMIT
 
 _PROPERTY_HEADINGS = {"loop": "against the loop", "torch.optim": "against torch.optim"}
@@ -23,9 +23,18 @@ def render(results: tables.Results) -> str:
         correctness=_correctness(results) if "checks" in results else None,
         speed=_speed(results) if "timings" in results else None,
         parts=list(parts.sections(results)),
+        convergence={
+            "title": convergence.TITLE,
+            "entries": list(map(_trained, results.get("convergence", []))),
+        },
         environment=results["environment"],
         limit=LIMIT,
     )
+
+
+def _trained(entry: convergence.Entry) -> dict[str, Any]:
+    shown = {"title": convergence.title(entry), "notes": convergence.notes(entry)}
+    return {**entry, **shown, "table": convergence.table(entry), "charts": convergence.charts(entry)}
 
 
 def _findings(subjects: list[dict[str, Any]]) -> dict[str, Any] | None:

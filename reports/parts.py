@@ -11,6 +11,7 @@ from truestep.reports import tables, text
 _TITLES = {
     "embedding": "Embeddings: forward, backward and update of 8 tables of 200,000 rows, for 2,048 bags of 20",
     "static": "Programs: forward and backward, beside eager autograd",
+    "training": "Tracking: a training run whose steps only log three values",
 }
 
 

@@ -26,6 +26,7 @@ def verdict(results: Results) -> Verdict:
     """The verdict on the subjects. The faults of what they are shown or timed beside do not count."""
     own = [row for row in results.get("timings", []) if row.get("counts", row["library"] == "truestep")]
     own += [row for row in results.get("part_timings", []) if row["counts"]]
+    own += results.get("convergence", [])
     unfinished = ["untested"] * results.get("interrupted", False)
     return overall([*(row["verdict"] for row in [*results.get("subjects", []), *own]), *unfinished])
 

@@ -1,4 +1,4 @@
-"""The results of `run`, `verify`, `bench` and `changes` in the terminal."""
+"""The results of `run`, `verify`, `bench`, `converge` and `changes` in the terminal."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ import pandas as pd
 from rich.console import Console
 from rich.text import Text
 
-from truestep.reports import findings, parts, tables
+from truestep.reports import convergence, findings, parts, tables
 from truestep.reports.console import COLOURS, output, print_table
 from truestep.verify.bounds import LIMIT
 
@@ -22,7 +22,7 @@ _LEFT: tuple[str, ...] = (
     "paths",
     "evidence",
 )
-_LEFT += ("case", "contender", "over")
+_LEFT += ("case", "contender", "over", "curve")
 
 
 def show(results: tables.Results, *, brief: bool) -> None:
@@ -61,6 +61,10 @@ def show(results: tables.Results, *, brief: bool) -> None:
     for section in parts.sections(results):
         _print(console, section.title, section.table)
         notes += section.notes
+    for entry in results.get("convergence", []):
+        if entry["runs"]:
+            _print(console, convergence.title(entry), convergence.table(entry))
+        notes += [f"{entry['target']}: {line}" for line in convergence.notes(entry)]
     for line in filter(None, [*notes, tables.machine(results)]):
         console.print(line, soft_wrap=True)
     verdict = tables.verdict(results)

@@ -51,11 +51,6 @@ def markdown_table(columns: Sequence[str], rows: Iterable[Iterable[str]]) -> lis
     return [f"| {' | '.join(row)} |" for row in cells]
 
 
-def spreadsheet(text: str) -> str:
-    """A cell that no spreadsheet takes for a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r") else text
-
-
 def template(name: str) -> jinja2.Template:
     """One of this package's HTML templates, which escape all that they are given."""
     environment = jinja2.Environment(

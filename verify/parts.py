@@ -16,6 +16,7 @@ from truestep.verify.report import Report
 TARGETS: Mapping[str, str] = {
     "embedding": "truestep.impl.embedding:TableBatchedEmbedding",
     "static": "truestep.impl.static:Program",
+    "training": "truestep.impl.training:Loop",
 }
 
 

@@ -39,6 +39,18 @@ class Report(Subject):
         if (gap := evidence.gap()) and not (inapplicable or faulty):
             self.findings.append(Finding("untested", name, gap[0].upper() + gap[1:]))
 
+    def conclude(
+        self, name: str, test: Callable[..., None], failure: tuple[Any, str] | None, evidence: Evidence
+    ) -> None:
+        """For a test whose examples are plain data, so that a reproducer can spell them."""
+        if failure:
+            example, reason = failure
+            script = reproducer(
+                f"from {test.__module__} import {test.__name__}", f"{test.__name__}, {example!r}"
+            )
+            self.findings.append(Finding("fault", name, reason, input=repr(example), script=script))
+        self.count(name, evidence)
+
 
 def merged(target: str, reports: Sequence[Report], paths: int) -> Report:
     """One report from those on a subject's paths, of which there are `paths` when all have finished."""

@@ -1,4 +1,4 @@
-"""Reads what `run`, `verify`, `bench` and `gate` write."""
+"""Reads what `run`, `verify`, `bench`, `converge` and `gate` write."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ _NAMES = (
 
 
 def recognises(data: Mapping[str, Any]) -> bool:
-    return "format" in data and data.get("command") in ("run", "verify", "bench", "gate")
+    return "format" in data and data.get("command") in ("run", "verify", "bench", "converge", "gate")
 
 
 def read(data: Mapping[str, Any]) -> Rows:
@@ -42,6 +42,11 @@ def _verdicts(data: Mapping[str, Any]) -> Iterator[Result]:
         faults = [x["summary"] for x in subject["findings"] if x["kind"] == "fault" and not x["accepted"]]
         verdict = subject["verdict"]
         yield Result(f"verify {subject['target']}", _STATUS[verdict], verdict=verdict, note=". ".join(faults))
+    for entry in data.get("convergence", []):
+        verdict = entry["verdict"]
+        yield Result(
+            f"converge {entry['target']}", _STATUS[verdict], verdict=verdict, note=entry["reason"] or ""
+        )
 
 
 def _timings(data: Mapping[str, Any]) -> Iterator[Result]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from truestep.impl import spreadsheets
 from truestep.reports import text
 from truestep.reports.history.series import Series
 from truestep.reports.history.summary import Summary
@@ -67,7 +68,7 @@ def csv(table: pd.DataFrame) -> str:
 
     def cell(value: Any) -> str:
         if isinstance(value, str):
-            return text.spreadsheet(value)
+            return spreadsheets.cell(value)
         return f"{value:%Y-%m-%dT%H:%M:%SZ}" if isinstance(value, pd.Timestamp) else repr(float(value))
 
     def column(name: str) -> list[str]:

@@ -60,6 +60,10 @@ def _parser() -> argparse.ArgumentParser:
     bench = command(
         "bench", "Time any optimizer's paths. A wrong one gets no time. This runs the target's code."
     )
+    converge = command(
+        "converge",
+        "Train a model with each path, and say whether the losses part. This runs the target's code.",
+    )
     record = command("record", "Record how optimizers step, before an upgrade.")
     changes = command("changes", "Say which optimizers step otherwise than in a record, and by how much.")
     selftest = command("selftest", "Run the verifier on optimizers with planted faults, and on sound ones.")
@@ -72,21 +76,21 @@ def _parser() -> argparse.ArgumentParser:
         each.set_defaults(device="cpu")
 
     anyones = "module:Class, path/to/file.py:Class, or a module for all its optimizers"
-    verify.add_argument(
-        "targets", nargs="*", metavar="TARGET", help=f"{anyones} (default: the built-in ones)"
-    )
+    for each in (verify, bench, converge):
+        each.add_argument(
+            "targets", nargs="*", metavar="TARGET", help=f"{anyones} (default: the built-in ones)"
+        )
     record.add_argument("targets", nargs="+", metavar="TARGET", help=anyones)
-    bench.add_argument("targets", nargs="*", metavar="TARGET", help=f"{anyones} (default: the built-in ones)")
     changes.add_argument("file", type=Path, metavar="FILE", help="what `truestep record` wrote")
-    for each in (run, verify, bench, replay):
+    for each in (run, verify, bench, converge, replay):
         each.add_argument("--device", default="cpu", metavar="D", help="cpu (default), cuda or cuda:N")
-    for each in (run, verify, bench, selftest):
+    for each in (run, verify, bench, converge, selftest):
         each.add_argument(
             "--seed", type=_whole(0, 2**62), default=0, metavar="N", help="for all inputs (default: 0)"
         )
-    for each in (run, verify, bench, record):
+    for each in (run, verify, bench, converge, record):
         each.add_argument("--out", **_OUT)
-    for each in (run, verify, bench, record, changes, selftest, replay):
+    for each in (run, verify, bench, converge, record, changes, selftest, replay):
         each.add_argument("--json", type=Path, metavar="FILE", help="where to write the result file")
     for each in (run, verify, record, changes, selftest):
         add = each.add_argument
@@ -105,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument(
             "--shard", type=_shard, default=(1, 1), metavar="I/N", help="take the I-th of N parts, from 1"
         )
-    for each in (verify, record, bench):
+    for each in (verify, record, bench, converge):
         each.add_argument(
             "--set", action="append", default=[], metavar="K=V", help="fix a constructor argument; repeatable"
         )
@@ -115,6 +119,12 @@ def _parser() -> argparse.ArgumentParser:
             metavar="TARGET",
             help="a function (cls, params, **options) that builds the optimizer",
         )
+    for each in (verify, converge):
+        each.add_argument("--against", metavar="TARGET", help="compare with this optimizer")
+    converge.add_argument(
+        "--steps", type=_whole(20, 10**5), metavar="N", help="a multiple of 10 (default: 100)"
+    )
+    converge.add_argument("--threads", type=_whole(1, 4096), default=1, metavar="N", help="default: 1")
     add = verify.add_argument
     add(
         "--embedding",
@@ -123,7 +133,6 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TARGET",
         help="check this class as table-batched embeddings, or FBGEMM's with `fbgemm`; repeatable",
     )
-    add("--against", metavar="TARGET", help="compare with this optimizer")
     add("--spec", metavar="NAME", help="compare with an oracle, such as adamw, lion or sgd")
     add("--baseline", type=Path, metavar="FILE", help="accepted faults, which do not fail the run")
     add("--accept", metavar="REASON", help="add the faults that are found to the baseline")

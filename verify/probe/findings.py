@@ -38,6 +38,10 @@ PART_PROPERTIES = (
     "autograd",
     "differences",
     "training",
+    "counters",
+    "aggregates",
+    "plain-loop",
+    "resume",
 )
 """Those that only the parts other than dense optimizers have."""
 

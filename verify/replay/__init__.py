@@ -11,8 +11,8 @@ from truestep.impl.errors import KernelUnavailable
 from truestep.verify.errors import CannotRun, Violation
 from truestep.verify.replay.recorded import Fields, Malformed, Result
 
-_UPSTREAMS = {"fbgemm": "fbgemm", "paddle": "paddle"}
-"""The module that replays a file, by how its "upstream" begins."""
+_UPSTREAMS = ("fbgemm", "paddle", "lightning", "torchtnt")
+"""The modules that replay a file, each named as its "upstream" begins."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,7 @@ class Recording:
         ):
             raise CannotRun(f'{path} is no recordings file, which has "upstream" and a list "cases".')
         upstream = str(contents["upstream"])
-        module = next(
-            (x for start, x in _UPSTREAMS.items() if upstream.strip().lower().startswith(start)), None
-        )
+        module = next((x for x in _UPSTREAMS if upstream.strip().lower().startswith(x)), None)
         if module is None:
             raise CannotRun(
                 f"{path} was recorded from {upstream!r:.60}. Only {', '.join(_UPSTREAMS)} can be replayed."

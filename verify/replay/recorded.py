@@ -37,6 +37,11 @@ class Fields(dict[str, Any]):
     def numbers(self, key: str) -> Array:
         return numbers(self[key], repr(key))
 
+    def whole(self, key: str, *, may_be_null: bool = False) -> Any:
+        if not (type(self[key]) is int or (may_be_null and self[key] is None)):
+            raise Malformed(f"{key!r} is {self[key]!r:.40}, and not a whole number")
+        return self[key]
+
     def objects(self, key: str) -> list["Fields"]:
         if not (isinstance(self[key], list) and all(isinstance(x, Fields) for x in self[key])):
             raise Malformed(f"{key!r} is not a list of objects")

@@ -9,8 +9,7 @@ import torch
 from truestep.verify.checks import DEPTHS
 from truestep.verify.drawing import Search
 from truestep.verify.evidence import Evidence
-from truestep.verify.probe.findings import Finding
-from truestep.verify.report import Report, reproducer
+from truestep.verify.report import Report
 from truestep.verify.static import properties, strategies
 
 _TESTS: dict[str, Callable[[Any, Evidence], None]] = {
@@ -39,12 +38,6 @@ def examine(path: str, device: str, seed: int, depth: str) -> Report:
                 math.ceil((25 if smooth else 75) * effort),
                 f"{seed} {name}",
             )
-        if search.failure:
-            example, reason = search.failure
-            script = reproducer(
-                f"from {properties.__name__} import {test.__name__}", f"{test.__name__}, {example!r}"
-            )
-            report.findings.append(Finding("fault", name, reason, input=repr(example), script=script))
-        report.count(name, search.evidence)
+        report.conclude(name, test, search.failure, search.evidence)
     report.finished = True
     return report

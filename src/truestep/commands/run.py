@@ -1,10 +1,11 @@
-"""`run`, `verify` and `bench`."""
+"""`run`, `verify`, `bench` and `converge`."""
 
 import json
 from argparse import Namespace
 from typing import Any
 
 from truestep.bench import environment
+from truestep.commands.converging import Convergence
 from truestep.commands.timing import Timing
 from truestep.commands.verifying import Verification
 from truestep.reports import files, junit, markdown, page, tables, terminal
@@ -18,8 +19,9 @@ def execute(options: Namespace) -> Verdict:
     """Whatever is wrong with the request is found before the long work starts."""
     command = options.command
     device = usable_device(options.device)
-    verification = None if command == "bench" else Verification(options)
-    timing = None if command == "verify" else Timing(options, device)
+    verification = Verification(options) if command in ("run", "verify") else None
+    timing = Timing(options, device) if command in ("run", "bench") else None
+    convergence = Convergence(options, device) if command in ("run", "converge") else None
     found: dict[str, Any] = {
         "format": FORMAT,
         "command": command,
@@ -36,13 +38,16 @@ def execute(options: Namespace) -> Verdict:
     if verification:
         found |= verification.run()
         interrupted = verification.interrupted
-    if timing and not interrupted:
-        try:
+    try:
+        if timing and not interrupted:
             found |= timing.run()
-        except KeyboardInterrupt:
-            if not verification:
-                raise
-            interrupted = True
+        if convergence and not interrupted:
+            found["convergence"] = convergence.found
+            convergence.run()
+    except KeyboardInterrupt:
+        if not (verification or found.get("convergence")):
+            raise
+        interrupted = True
     found["interrupted"] = interrupted
 
     try:

@@ -1,0 +1,70 @@
+"""Who trains for a TARGET, and whose curve the others are held against."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from truestep.bench import contenders
+from truestep.bench.contenders import Build, Field
+from truestep.impl import optim
+from truestep.verify.probe import signature
+
+_RATES = (1, 0.1, 10, 0.01, 100)
+"""Multiples of the default learning rate, in the order in which they are tried."""
+
+
+class Entrant(NamedTuple):
+    name: str
+    build: Build
+    role: str
+    """The target's paths are "own", a reference's "witness", and the class that it inherits from "base"."""
+
+
+def settings(field: Field) -> list[dict[str, Any]]:
+    """The options to try, until the model learns under one."""
+    given = {**(field.entry.timed_with if field.entry else {}), **field.fixed}
+    found = signature.read(field.cls, {})
+    if "lr" in field.fixed or "lr" not in {*found.defaults, *found.given}:
+        return [given]
+    default = found.defaults.get("lr")
+    start = float(default) if isinstance(default, float | int) and default > 0 else 1e-3
+    return [given | {"lr": float(f"{start * factor:.6g}")} for factor in _RATES]
+
+
+def entrants(field: Field, options: Mapping[str, Any], against: Field | None, device: str) -> list[Entrant]:
+    """The first is the reference."""
+    own = _paths("truestep" if field.library == "truestep" else field.name, field.cls, options, "own", device)
+    if against:
+        other = _paths(
+            f"{against.library}:{against.name}",
+            against.cls,
+            _shared(field, against.cls, options),
+            "witness",
+            device,
+        )
+        return [other[0], *own]
+    if field.library == "truestep" and (peer := getattr(torch.optim, field.name, None)):
+        return [*_paths("torch", peer, _shared(field, peer, options), "witness", device), *own]
+    bases: tuple[type, ...] = getattr(field.cls, "__mro__", ())[1:]
+    for base in () if field.library in ("truestep", "torch") else bases:
+        for module in (torch.optim, optim):
+            if base is not Optimizer and getattr(module, base.__name__, None) is base:
+                name = f"{module.__name__}:{base.__name__}"
+                return [*own, _paths(name, base, _shared(field, base, options), "base", device)[0]]
+    return own
+
+
+def _paths(owner: str, cls: Any, options: Mapping[str, Any], role: str, device: str) -> list[Entrant]:
+    builds = contenders.builders(cls, options)
+    names = [name for name in builds if contenders.is_timed(name, device)]
+    return [Entrant(f"{owner} {name}".removesuffix(" default"), builds[name], role) for name in names]
+
+
+def _shared(field: Field, other: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The target's values of the arguments that `other` has too, since their defaults may differ."""
+    ours, theirs = signature.read(field.cls, options), signature.read(other, {})
+    values = {key: x for key, x in {**ours.defaults, **ours.given}.items() if x is not None}
+    known = {*theirs.defaults, *theirs.given, *theirs.unknown}
+    return {key: x for key, x in values.items() if key in known and not signature.is_path_flag(key)}

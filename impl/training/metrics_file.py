@@ -1,0 +1,101 @@
+"""`metrics.csv`, laid out as Lightning's: a sorted header, and blanks for absent values."""
+
+import csv
+import io
+import itertools
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from truestep.impl.spreadsheets import cell
+from truestep.impl.training import files
+
+
+class Mark(NamedTuple):
+    """How far a run has written, and a checksum of those rows that later columns do not change."""
+
+    rows: int = 0
+    checksum: int = 0
+    columns: tuple[str, ...] = ("epoch", "step")
+
+    def after(self, row: Mapping[str, str]) -> "Mark":
+        checksum = zlib.crc32(ascii(sorted(row.items())).encode(), self.checksum)
+        columns = self.columns if row.keys() <= {*self.columns} else tuple(sorted({*self.columns, *row}))
+        return Mark(self.rows + 1, checksum, columns)
+
+
+class MetricsFile:
+    """A row is one write at the end. A new column, or the first row after a start or resume, rewrites it."""
+
+    def __init__(self, path: Path) -> None:
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / 'metrics.csv'}.")
+        self.path, self._mark = path.absolute(), Mark()
+        self._ends_at_mark = False
+
+    def append(self, values: Mapping[str, float]) -> None:
+        row = {cell(name): repr(value) for name, value in values.items()}
+        mark = self._mark.after(row)
+        if self._ends_at_mark and mark.columns == self._mark.columns:
+            self._extend(_text(mark.columns, [row]))
+        else:
+            self._rewrite(mark.columns, row)
+        self._mark, self._ends_at_mark = mark, True
+
+    def mark(self) -> list[Any]:
+        """For a checkpoint, which must not reach the disk before the rows that it counts."""
+        if self._ends_at_mark:
+            files.flush(self.path)
+        return [self._mark.rows, self._mark.checksum, list(self._mark.columns)]
+
+    def resume(self, saved: Iterable[Any]) -> None:
+        """The file changes only with the next row. If there is none, it starts from there."""
+        rows, checksum, columns = saved
+        wanted, found = Mark(rows, checksum, tuple(columns)), Mark()
+        if self.path.exists():
+            for row in itertools.islice(self._read(), rows):
+                found = found.after(row)
+            if found != wanted:
+                raise ValueError(
+                    f"{self.path} does not begin with the {rows} rows that this run had written when it was "
+                    "saved. Put that file back, or move this one away to start a new one."
+                )
+        self._mark, self._ends_at_mark = found, False
+
+    def _extend(self, text: bytes) -> None:
+        with self.path.open("r+b", buffering=0) as file:
+            end = file.seek(0, io.SEEK_END)
+            if file.write(text) != len(text):
+                file.truncate(end)
+                raise OSError(f"There is no room for another row in {self.path}.")
+
+    def _rewrite(self, columns: tuple[str, ...], new: Mapping[str, str]) -> None:
+        old = self._read() if self._mark.rows else iter(())
+        with files.replacing(self.path) as partial, partial.open("wb") as file:
+            file.write(_text(columns, [{name: name for name in columns}]))
+            for row in itertools.chain(itertools.islice(old, self._mark.rows), [new]):
+                file.write(_text(columns, [row]))
+            if self.path.exists() and (not self._mark.rows or next(old, None) is not None):
+                self._keep_a_copy()
+
+    def _keep_a_copy(self) -> None:
+        """Of rows that another run wrote, or this one after its checkpoint."""
+        names = (self.path.with_name(f"{self.path.name}.old{n}") for n in itertools.count(1))
+        shutil.copyfile(self.path, next(name for name in names if not name.exists()))
+
+    def _read(self) -> Iterator[dict[str, str]]:
+        with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+            lines = csv.reader(file)
+            try:
+                header = next(lines, [])
+                for line in lines:
+                    yield {name: text for name, text in zip(header, line, strict=False) if text}
+            except csv.Error:  # What follows is no row of ours.
+                yield {}
+
+
+def _text(columns: tuple[str, ...], rows: Iterable[Mapping[str, str]]) -> bytes:
+    csv.writer(text := io.StringIO()).writerows([row.get(name, "") for name in columns] for row in rows)
+    return text.getvalue().encode()

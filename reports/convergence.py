@@ -1,0 +1,92 @@
+"""What `converge` found, as a table, notes and curves."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from truestep.reports import text
+
+TITLE = "Training a character-level transformer, from one seed"
+_SECTIONS = ("data", "forward", "backward", "optimizer", "other", "evaluate")
+_VERDICTS = {"pass": "agrees", "fault": "PARTS", "untested": "unchecked"}
+_LEAST_GAP = 1e-7
+"""Below a rounding of the loss. A smaller gap is drawn there."""
+Entry = Mapping[str, Any]
+
+
+def title(entry: Entry) -> str:
+    options = ", ".join(f"{key}={value}" for key, value in entry["options"].items())
+    return (
+        f"{entry['target']}({options}), {entry['steps']} steps on {text.counted(entry['threads'], 'thread')}"
+    )
+
+
+def summary(entry: Entry) -> str:
+    if entry["reason"]:
+        return f"{entry['reason']}."
+    limit = max(entry["allowed"])
+    return (
+        f"No path parts from {entry['reference']} by more than rounding explains, which is up to {limit:.2g}."
+    )
+
+
+def table(entry: Entry) -> pd.DataFrame:
+    return pd.DataFrame([_shown(run, entry["reference"]) for run in entry["runs"]]).fillna("")
+
+
+def notes(entry: Entry) -> list[str]:
+    lines = [f"{x['contender']}: {x['reason']}." for x in entry["runs"] if x["reason"]]
+    return [summary(entry), *(line for line in lines if line.partition(": ")[2] not in summary(entry))]
+
+
+def charts(entry: Entry) -> list[dict[str, Any]]:
+    """Points are in a unit square, with y downward."""
+    runs = entry["runs"]
+    if not runs:
+        return []
+    losses = [x for x in runs[0]["losses"] if x is not None] or [0.0]
+    low, high = math.floor(min(losses)), math.floor(max(losses)) + 1
+    gaps = [_decades(run["gaps"]) for run in runs]
+    least, most = math.log10(_LEAST_GAP), 1
+    return [
+        {
+            "title": "Training loss",
+            "ends": (high, low),
+            "lines": [_line(run["losses"], entry["steps"], low, high) for run in runs],
+        },
+        {
+            "title": f"Gap to {entry['reference']}; dashed, what rounding explains",
+            "ends": (f"{10**most:g}", f"{_LEAST_GAP:g}"),
+            "lines": [_line(gap, entry["steps"], least, most) for gap in gaps],
+            "limit": _line(_decades(entry["allowed"]), entry["steps"], least, most),
+        },
+    ]
+
+
+def _shown(run: Entry, reference: str) -> dict[str, str]:
+    held_out, gaps = run["held_out_losses"], run["gaps"]
+    row = {
+        "contender": run["contender"],
+        "curve": "reference" if run["contender"] == reference else _VERDICTS[run["verdict"]],
+        "held-out loss": " to ".join(
+            "not finite" if x is None else f"{x:.3f}" for x in (held_out[0], held_out[-1])
+        ),
+        "largest gap": "not finite" if None in gaps else f"{max(gaps, default=0):.1e}",
+    }
+    if seconds := run["seconds"]:
+        total = sum(seconds.values())
+        row |= {"step": text.quantity(total, "seconds"), "speed-up": f"{run['speedup']:.2f}×"}
+        row |= {key: f"{seconds[key] / total:.0%}" for key in _SECTIONS}
+    return row
+
+
+def _decades(values: Sequence[float | None]) -> list[float | None]:
+    return [None if x is None else math.log10(max(x, _LEAST_GAP)) for x in values]
+
+
+def _line(values: Sequence[float | None], steps: int, low: float, high: float) -> str:
+    """What is not finite, or beyond the scale, lies on its edge."""
+    heights = (0 if x is None else min(max((high - x) / (high - low), 0), 1) for x in values)
+    return " ".join(f"{step / (steps - 1):.3f},{y:.3f}" for step, y in enumerate(heights))

@@ -1,0 +1,1 @@
+"""Checks of the phase tracker, the metric log and the loop."""
