@@ -6,7 +6,7 @@ import pytest
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-@pytest.mark.parametrize("page", ["embedding", "programs"])
+@pytest.mark.parametrize("page", ["embedding", "programs", "training"])
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(

@@ -119,3 +119,43 @@ def test_a_changed_result_of_paddles_names_its_case(replay, name, version, chang
     change(next(case for case in contents["cases"] if case["name"] == name)[version])
     status, verdicts, _ = replay(contents)
     assert (status, others(verdicts)) == (1, {name: "differs"})
+
+
+@pytest.mark.parametrize(("file", "count"), [("lightning_manual", 16), ("torchtnt_phases", 37)])
+def test_the_loops_cases_replay(replay, file, count):
+    status, verdicts, _ = replay(recorded(file))
+    assert (status, len(verdicts), others(verdicts)) == (0, count, {})
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "place", "new", "verdict"),
+    [
+        ("lightning_manual", "toggled", ("upstream", "trace", 3, "a", 1), 0.25, "differs"),
+        ("lightning_manual", "toggled", ("upstream", "csv_rows", 4, "both_epoch"), 0.25, "differs"),
+        ("lightning_manual", "toggled", ("upstream", "csv_rows", 0, "val"), 0.25, "differs"),
+        ("lightning_manual", "toggled", ("upstream", "csv_rows"), [], "differs"),
+        ("lightning_manual", "toggled", ("upstream", "csv_header", 0), "other", "differs"),
+        ("lightning_manual", "toggled", ("upstream", "callback_metrics", "max"), 0.25, "differs"),
+        ("lightning_manual", "toggled", ("upstream", "global_step"), 8, "differs"),
+        ("lightning_manual", "toggled", ("config", "toggle"), False, "differs"),
+        ("lightning_manual", "toggled", ("config", "clip"), ["norm"], "unreadable"),
+        ("lightning_manual", "toggled", ("config", "train", 0, "y"), [1.0], "unreadable"),
+        ("lightning_manual", "toggled", ("config", "max_epochs"), -1, "unreadable"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "events", 9, 2), 7, "differs"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "events", 9, 3, "EVALUATE"), 7, "differs"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "events"), [], "differs"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "final", "eval", 0), 7, "differs"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "last_checkpoint_name"), "epoch_2", "differs"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "error"), "ValueError", "differs"),
+        ("torchtnt_phases", "fit_caps", ("args", "max_epochs"), "2", "unreadable"),
+        ("torchtnt_phases", "fit_caps", ("resume",), {"train": [1]}, "unreadable"),
+    ],
+)
+def test_a_changed_run_of_a_loop_names_its_case(replay, file, name, place, new, verdict):
+    contents = recorded(file, name, "random_0")
+    values = contents["cases"][0]
+    for key in place[:-1]:
+        values = values[key]
+    values[place[-1]] = new
+    status, verdicts, _ = replay(contents)
+    assert (status, others(verdicts)) == (1 if verdict == "differs" else 2, {name: verdict})

@@ -5,12 +5,14 @@ import torch
 
 import truestep
 from truestep import cli
-from truestep.bench import embedding, sweep
+from truestep.bench import embedding, sweep, training
 from truestep.bench.comparison import Effort
 from truestep.bench.suites import embedding as suite
-from truestep.bench.suites import lookups, models, programs
+from truestep.bench.suites import logged, lookups, models, programs
+from truestep.bench.suites import training as tracking
 from truestep.impl.embedding import TableBatchedEmbedding
 from truestep.impl.static import execution
+from truestep.impl.training import aggregates
 from truestep.verify.embedding import fbgemm
 
 
@@ -81,3 +83,23 @@ def test_the_asv_cases_of_programs_run():
     build.setup(4)
     build.time_record_and_differentiate(4)
     assert len(run.step()) == 9
+
+
+def test_tracking_is_timed_beside_lightning_unless_its_rows_are_wrong(tmp_path, monkeypatch):
+    pytest.importorskip("lightning")
+    monkeypatch.setattr(training, "STEPS", 100)
+    status, rows = bench("truestep.impl.training", tmp_path)
+    assert (status, [(row["verdict"], row["baseline"]) for row in rows]) == (0, [("pass", "lightning")] * 3)
+    monkeypatch.setattr(aggregates.Aggregate, "value", lambda self: 1.5)
+    status, rows = bench("truestep.impl.training", tmp_path)
+    assert (status, [row["verdict"] for row in rows]) == (1, ["fault", "fault", "pass"])
+
+
+def test_the_asv_cases_of_tracking_take_the_steps_that_they_name(monkeypatch):
+    steps = []
+    monkeypatch.setattr(logged, "log_three", steps.append)
+    tracking.Tracked().setup("by hand")
+    tracking.Tracked().time_2000_steps("by hand")
+    tracking.Memory().setup(30)
+    tracking.Memory().peakmem_steps(30)
+    assert len(steps) == 2031

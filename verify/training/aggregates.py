@@ -34,7 +34,7 @@ def runs() -> st.SearchStrategy[Run]:
 def matches_pandas(run: Run, evidence: Evidence) -> None:
     with tempfile.TemporaryDirectory() as folder, blaming("logging"):
         raw, steps = _logged(run, path := Path(folder, "metrics.csv"))
-        table = pd.read_csv(path, float_precision="round_trip")
+        table = pd.read_csv(path, dtype=object).astype(float)  # Older pandas reads floats inexactly.
     evidence.moved += 1
     for name, calls in raw.groupby("name"):
         by_epoch = calls.assign(weighted=calls["value"] * calls["weight"]).groupby("epoch")
@@ -84,7 +84,9 @@ def _logged(run: Run, path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
 def _hold(evidence: Evidence, table: pd.DataFrame, column: str, by: str, right: Any, slack: float) -> None:
     seen = table.reindex(columns=[by, column]).dropna().set_index(by)[column]
     if list(seen.index) != list(right.index):
-        raise Violation(f"{column} is there for the {by}s {list(seen.index)}, and not {list(right.index)}")
+        raise Violation(
+            f"{column} is there for the {by}s {list(map(int, seen.index))}, and not {list(right.index)}"
+        )
     evidence.judged += len(right)
     for at, ours, theirs in zip(right.index, seen, right, strict=True):
         if not abs(ours - theirs) <= slack:

@@ -1,0 +1,144 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import truestep
+from truestep import cli
+from truestep.bench.converge import model, trial
+
+SOURCE = '''
+import torch
+
+
+class Mine(torch.optim.Optimizer):
+    """AdamW, rounded otherwise than torch's. Its foreach path has whatever fault is asked for."""
+
+    def __init__(self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-7, weight_decay=0.1, foreach=False, fault=""):
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, options | {"fault": fault * foreach})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        fault, (first, second) = group["fault"], torch.tensor(group["betas"])
+        if fault == "raises":
+            raise RuntimeError("<b>no kernel</b>")
+        for p in group["params"][: -1 if fault == "skips the last tensor" else None]:
+            step, mean, square = self.state[p].get("all", (0, 0, 0))
+            mean, square = first * mean + (1 - first) * p.grad, second * square + (1 - second) * p.grad**2
+            self.state[p]["all"] = step + 1, mean, square
+            step += 1 + (fault == "bias correction is a step ahead")
+            root = (square / (1 - second**step)).sqrt()
+            under = (root**2 + group["eps"]).sqrt() if fault == "eps under the root" else root + group["eps"]
+            lr = group["lr"] * (1.005 if fault == "half a percent too far" else 1)
+            p.mul_(1 - lr * group["weight_decay"] * (fault != "no decay"))
+            p.sub_(lr * mean / (1 - first**step) / under)
+            if fault == "late nan" and step == 15:
+                p.fill_(float("nan"))
+
+
+class Alone(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1, sign=-1):
+        super().__init__(params, {"lr": lr * sign})
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data += self.defaults["lr"] * p.grad
+
+
+class Hasty(torch.optim.AdamW):
+    def step(self):
+        super().step()
+        super().step()
+'''
+
+
+@pytest.fixture
+def converge(tmp_path, monkeypatch):
+    """On a narrower model. Returns the status and the one target's result."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(model, "WIDTH", 32)
+    monkeypatch.setattr(trial, "USUAL", 20)
+    Path("mine.py").write_text(SOURCE)
+
+    def run(*arguments):
+        status = cli.main(["converge", *arguments, "--out", "."])
+        (entry,) = json.loads(Path("converge.json").read_text())["convergence"]
+        return status, entry
+
+    return run
+
+
+def test_every_built_in_path_agrees(converge, entry):
+    status, found = converge(entry.target)
+    assert status == 0, found["reason"]
+    assert [x["contender"] for x in found["runs"] if x["counts"]] == [
+        f"truestep {path}" for path in ("loop", "foreach", "fused")
+    ]
+    assert found["reference"] == ("torch loop" if entry.peer else "truestep loop")
+    assert all(x["held_out_losses"][-1] < x["held_out_losses"][0] for x in found["runs"])
+
+
+def test_an_optimizer_that_rounds_otherwise_agrees_and_reaches_the_reports(converge, capsys):
+    status, found = converge("mine.py:Mine", "--against", "torch.optim:AdamW")
+    assert (status, [x["verdict"] for x in found["runs"]]) == (0, ["pass"] * 3)
+    run = found["runs"][-1]
+    assert (len(run["losses"]), max(run["gaps"]) > 0) == (20, True)
+    assert list(run["seconds"]) == ["data", "forward", "backward", "optimizer", "other", "evaluate"]
+    assert run["speedup"] == sum(found["runs"][0]["seconds"].values()) / sum(run["seconds"].values())
+    assert "Mine foreach" in capsys.readouterr().out
+    assert Path("converge.html").read_text().count('<polyline class="run') == 6
+    assert list(truestep.read_results("converge.json")["verdict"]) == ["pass"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "skips the last tensor",
+        "bias correction is a step ahead",
+        "eps under the root",
+        "half a percent too far",
+        "no decay",
+        "late nan",
+    ],
+)
+def test_a_planted_fault_parts_and_gets_no_time(converge, fault):
+    status, found = converge("mine.py:Mine", "--set", f"fault={fault!r}")
+    assert (status, [x["verdict"] for x in found["runs"]]) == (1, ["pass", "fault"])
+    assert found["reason"].startswith("Mine foreach parts from Mine loop: at step")
+    assert (found["runs"][1]["seconds"], found["runs"][1]["speedup"]) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "said"),
+    [
+        (["mine.py:Alone"], 3, "one path and no reference"),
+        (["mine.py:Alone", "--against", "torch.optim:SGD"], 0, ""),
+        (["mine.py:Alone", "--set", "sign=1"], 1, "worse at every learning rate"),
+        (["mine.py:Alone", "--set", "sign=0"], 3, "falls only by 0.0%"),
+        (["mine.py:Alone", "--set", "lr=1e9"], 3, "does not stay finite"),
+        (["mine.py:Hasty"], 3, "parts from its base class, torch.optim:AdamW"),
+        (["mine.py:Hasty", "--against", "torch.optim:AdamW"], 1, "parts from torch:AdamW loop"),
+        (["mine.py:Mine", "--set", "fault='raises'"], 3, "it raised RuntimeError at step 0"),
+        (["torch.optim:SparseAdam"], 3, "dense gradients"),
+    ],
+)
+def test_only_a_curve_that_was_compared_is_a_pass(converge, arguments, status, said):
+    found_status, found = converge(*arguments)
+    assert (found_status, said in (found["reason"] or "")) == (status, True), found["reason"]
+    assert "<b>no kernel" not in Path("converge.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["--steps", "25"], "multiple of 10"),
+        (["truestep.impl.static"], "is none"),
+        (["--against", "torch.optim"], "needs one class"),
+        (["torch.optim:Adam", "--set", "momentum=0.9"], "no argument 'momentum'"),
+    ],
+)
+def test_a_bad_request_is_refused(arguments, said, tmp_path, capsys):
+    assert cli.main(["converge", *arguments, "--out", str(tmp_path)]) == 2
+    assert said in capsys.readouterr().err
