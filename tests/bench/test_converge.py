@@ -14,7 +14,9 @@ import torch
 class Mine(torch.optim.Optimizer):
     """AdamW, rounded otherwise than torch's. Its foreach path has whatever fault is asked for."""
 
-    def __init__(self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-7, weight_decay=0.1, foreach=False, fault=""):
+    def __init__(
+        self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-7, weight_decay=0.1, foreach=False, fault=""
+    ):
         options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, options | {"fault": fault * foreach})
 
