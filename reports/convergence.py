@@ -26,10 +26,13 @@ def title(entry: Entry) -> str:
 def summary(entry: Entry) -> str:
     if entry["reason"]:
         return f"{entry['reason']}."
-    limit = max(entry["allowed"])
-    return (
-        f"No path parts from {entry['reference']} by more than rounding explains, which is up to {limit:.2g}."
+    limits = [x for x in entry["allowed"] if x is not None]
+    found = (
+        f"No path parts from {entry['reference']} by more than rounding explains, {max(limits):.2g} at most."
     )
+    if len(limits) < entry["steps"]:
+        found += f" Only {len(limits)} steps were judged, after which rounding alone moves the loss too far."
+    return found
 
 
 def table(entry: Entry) -> pd.DataFrame:

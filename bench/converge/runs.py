@@ -60,9 +60,9 @@ class _Task(Module):
 
     @torch.no_grad()
     def _disturb(self, before: list[Tensor]) -> None:
-        """Stretch the step just taken, and round its result otherwise."""
+        """Stretch the step just taken, and round its result outward, as a decay factor in float32 may."""
         for parameter, old in zip(self.parameters(), before, strict=False):
-            rounding = torch.empty_like(old).uniform_(-1, 1).mul_(old).mul_(torch.finfo(old.dtype).eps)
+            rounding = torch.empty_like(old).uniform_().mul_(old).mul_(torch.finfo(old.dtype).eps)
             parameter.add_(rounding.add_(parameter - old, alpha=self._stretch))
 
 

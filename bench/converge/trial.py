@@ -63,6 +63,8 @@ def _row(entrant: Entrant, run: Run, yardstick: Yardstick) -> dict[str, Any]:
         reason = (
             f"at step {at} its loss is {losses[at]:.7g} and the reference's {yardstick.losses[at]:.7g}, "
             f"where rounding explains {yardstick.allowed[at]:.2g}"
+            if math.isfinite(losses[at])
+            else f"at step {at} its loss is {losses[at]}"
         )
     return {
         "contender": entrant.name,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from truestep.bench.contenders import Build
-from truestep.bench.converge.runs import Run, train
+from truestep.bench.converge.runs import TURN, Run, train
 from truestep.verify import bounds
 from truestep.verify.bounds import Array
 
@@ -27,7 +27,7 @@ _MOST_NOISE = 0.05
 class Yardstick:
     losses: Array
     allowed: Array
-    """How far from `losses` another run may be, at each step."""
+    """How far from `losses` another run may be, at each step. It is infinite once chaos has taken over."""
     fall: float
     """Of the held-out loss, as a share of its first value."""
     error: str | None
@@ -44,6 +44,7 @@ class Yardstick:
             return cls(losses, np.full_like(losses, np.inf), fall, error)
         gaps = np.abs(np.array([twin.losses for twin in twins]) - losses).max(axis=0)
         allowed = _MARGIN * np.maximum.accumulate(gaps) + _LOSS_ROUNDINGS * bounds.spacing(losses, "float32")
+        allowed[~(allowed <= _MOST_NOISE * fall * losses[0])] = np.inf
         return cls(losses, allowed, fall, None)
 
     def flaw(self) -> str | None:
@@ -54,11 +55,12 @@ class Yardstick:
             return "its loss does not stay finite"
         if self.fall < _LEAST_FALL:
             return f"its held-out loss {'rises' if self.fall < 0 else 'falls only'} by {abs(self.fall):.1%}"
-        if not self.allowed.max() <= _MOST_NOISE * self.fall * self.losses[0]:
-            return "rounding alone moves its loss too far"
+        if np.isfinite(self.allowed).sum() < TURN:
+            return f"rounding alone moves its loss too far within {TURN} steps"
         return None
 
     def parting(self, losses: list[float]) -> int | None:
         """The first step at which these are further away than is allowed."""
         inside = np.abs(np.array(losses) - self.losses[: len(losses)]) <= self.allowed[: len(losses)]
+        inside &= np.isfinite(losses)
         return None if inside.all() else int(inside.argmin())

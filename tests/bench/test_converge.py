@@ -144,3 +144,10 @@ def test_only_a_curve_that_was_compared_is_a_pass(converge, arguments, status, s
 def test_a_bad_request_is_refused(arguments, said, tmp_path, capsys):
     assert cli.main(["converge", *arguments, "--out", str(tmp_path)]) == 2
     assert said in capsys.readouterr().err
+
+
+def test_a_chaotic_run_is_judged_for_as_long_as_it_can_be(converge, capsys):
+    status, found = converge("torch.optim:Rprop", "--steps", "100")
+    judged = sum(x is not None for x in found["allowed"])
+    assert (status, 10 <= judged < 100) == (0, True)
+    assert f"Only {judged} steps were judged" in capsys.readouterr().out
