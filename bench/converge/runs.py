@@ -44,6 +44,8 @@ class _Task(Module):
             self.zero_grad()
             self.manual_backward(loss := self.model(batch))
             losses.append(loss.detach())
+            if self._stretch > 0:
+                self._underflow()
             return loss  # type: ignore[no-any-return]
 
         before = [x.detach().clone() for x in self.parameters()] if self._stretch else []
@@ -57,6 +59,11 @@ class _Task(Module):
 
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
         self.log("held-out loss", self.model(batch))
+
+    def _underflow(self) -> None:
+        """Lose the gradients whose squares and products float32 cannot hold, as a correct step may."""
+        for grad in (x.grad for x in self.parameters() if x.grad is not None):
+            grad.masked_fill_(grad.abs() < torch.finfo(grad.dtype).tiny ** 0.5, 0)
 
     @torch.no_grad()
     def _disturb(self, before: list[Tensor]) -> None:

@@ -1,7 +1,8 @@
 """How far rounding can move a loss curve, measured on the reference itself.
 
 Training magnifies small differences by an amount that no formula gives. So the reference is run twice more,
-with every step a little longer or shorter and rounded otherwise, and the gaps of those runs set the limit.
+with every step a little longer or shorter, rounded otherwise, and in one with underflow. Their gaps set the
+limit.
 """
 
 from dataclasses import dataclass
@@ -19,8 +20,8 @@ _MARGIN = 4
 _LOSS_ROUNDINGS = 8
 _LEAST_FALL = 0.02
 """Of the first loss. A run that has learnt less says little about its optimizer."""
-_MOST_NOISE = 0.05
-"""Of the fall. With a wider limit, a wrong optimizer could hide inside it."""
+_MOST_NOISE = 0.01
+"""Of the fall. Runs that are further apart have lost each other, and two of them bound no third."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +30,14 @@ class Yardstick:
     allowed: Array
     """How far from `losses` another run may be, at each step. It is infinite once chaos has taken over."""
     fall: float
-    """Of the held-out loss, as a share of its first value."""
+    """Of the held-out loss at its lowest, as a share of its first value."""
     error: str | None
 
     @classmethod
     @np.errstate(invalid="ignore")
     def measure(cls, build: Build, steps: int, device: str, seed: int) -> "Yardstick":
         train([plain := Run(build, device, seed)], steps, seed)
-        losses, fall = np.array(plain.losses), 1 - plain.held_out_losses[-1] / plain.held_out_losses[0]
+        losses, fall = np.array(plain.losses), _fall(plain.held_out_losses)
         if plain.error or not fall >= _LEAST_FALL:
             return cls(losses, np.full_like(losses, np.inf), fall, plain.error)
         train(twins := [Run(build, device, seed, stretch) for stretch in (STRETCH, -STRETCH)], steps, seed)
@@ -64,3 +65,7 @@ class Yardstick:
         inside = np.abs(np.array(losses) - self.losses[: len(losses)]) <= self.allowed[: len(losses)]
         inside &= np.isfinite(losses)
         return None if inside.all() else int(inside.argmin())
+
+
+def _fall(losses: list[float]) -> float:
+    return float(1 - np.min(losses[1:] or losses) / losses[0])
