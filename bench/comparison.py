@@ -25,7 +25,7 @@ class Effort:
     seconds_each: float
     least_samples: int
     most_elements: float = math.inf
-    """On a larger workload, a library that has a fused path enters no other."""
+    """On a larger workload, only fused paths enter."""
 
 
 @dataclass

@@ -89,7 +89,7 @@ def contenders(entry: Entry, device: str, *, fused_only: bool = False) -> list[S
     """The paths worth timing. An interpreted kernel's time says nothing, and a differentiable step's
     depends on the graph that it extends."""
     ours = ["loop", "foreach", FUSED_BY_DEVICE[torch.device(device).type]]
-    eager, ours = ours[:2], ours[2:] if fused_only else ours
+    eager, ours = ([], ours[2:]) if fused_only else (ours[:2], ours)
     theirs = []
     if entry.peer:
         theirs = ours if "fused" in inspect.signature(entry.peer).parameters else eager

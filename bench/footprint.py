@@ -32,9 +32,13 @@ def measure(step: Callable[[], object], device: str) -> Footprint:
             step()
     finally:
         records = list(itertools.chain(*autograd._disable_profiler_legacy()))
-    changes = [record.cpu_memory_usage() for record in records if record.kind() == "memory_alloc"]
+    changes, calls = [], 0
+    for record in records:
+        if (kind := record.kind()) == "memory_alloc":
+            changes.append(record.cpu_memory_usage())
+        elif kind == "push":
+            calls += record.name().startswith("aten::_foreach_")
     peak = max(itertools.accumulate(changes, initial=0))
     if on_gpu:
         peak = torch.cuda.max_memory_allocated(device) - before
-    calls = sum(record.kind() == "push" and record.name().startswith("aten::_foreach_") for record in records)
     return Footprint(peak, calls)

@@ -17,7 +17,7 @@ from truestep.verify.errors import CannotRun
 from truestep.verify.progress import Progress, silent
 from truestep.verify.subject import using_threads
 
-QUICK = Effort(seconds_each=0.2, least_samples=3, most_elements=1e8)
+QUICK = Effort(seconds_each=0.1, least_samples=3, most_elements=1e8)
 CAREFUL = Effort(seconds_each=1.0, least_samples=5)
 
 

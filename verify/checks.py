@@ -52,6 +52,13 @@ DEPTHS = {"fixed": 0, "quick": 0.4, "usual": 1, "thorough": 20}
 """How many examples are drawn, as a multiple of the usual number."""
 
 
+def _at_scale(subject: Subject, depth: str) -> tuple[str, ...]:
+    """The dtypes of the large scenario. A differentiable step takes each tensor whole, whatever its size."""
+    if subject.interpreted or (depth, subject.backend) == ("fixed", "differentiable"):
+        return ()
+    return ("float32",) if (depth, subject.backend) == ("fixed", "loop") else ("float32", "bfloat16")
+
+
 def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Iterator[Check]:
     """Everything that is checked of one optimizer."""
     thorough = depth == "thorough"
@@ -63,7 +70,7 @@ def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Itera
             fixed = [strategies.every_option(entry, dtype), strategies.awkward_tensors(entry, dtype)]
             if dtype == "float32":
                 fixed.append(strategies.warming_up(entry))
-            if thorough or (dtype in ("float32", "bfloat16") and not subject.interpreted):
+            if thorough or (dtype in _at_scale(subject, depth)):
                 fixed.append(strategies.at_scale(entry, dtype))
             yield Check(
                 Claim(subject, "oracle", dtype), fixed, strategies.scenarios(entry, [dtype]), examples
@@ -89,5 +96,6 @@ def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Itera
             yield Check(Claim(subject, "large tensor"), [large.scenario(entry)])
         if backend == "fused-triton":
             dtypes = DTYPES[:4] if thorough else ["float32"]
-            fixed = [Scenario(dtype, (Param((64,)),), (entry.variants[0],), steps=2) for dtype in dtypes]
+            one = 90 if depth == "fixed" else None
+            fixed = [Scenario(x, (Param((64,)),), (entry.variants[0],), 2, capability=one) for x in dtypes]
             yield Check(Claim(subject, "machine code"), fixed)

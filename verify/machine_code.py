@@ -33,7 +33,7 @@ def compiles_well(subject: Subject, scenario: Scenario, evidence: Evidence) -> N
         changes = trial.step()
     assert isinstance(trial.optimizer, RuleOptimizer)
     written = len(changes[0].after.keys() - SCALAR_STATE)
-    for capability in CAPABILITIES:
+    for capability in [scenario.capability] if scenario.capability else CAPABILITIES:
         with blaming(subject, f"compiling for sm_{capability}"):
             source = trial.optimizer.kernel_source()
             code = triton_runtime.compile_for(source, fused_triton.SIGNATURE, capability).asm

@@ -52,6 +52,8 @@ class Scenario:
     reuse_grads: bool = False
     threads: int = 1
     seed: int = 0
+    capability: int | None = None
+    """The one GPU architecture to compile for, if not all."""
 
 
 def draw(kind: str, shape: tuple[int, ...], dtype: torch.dtype, rng: np.random.Generator) -> Tensor:

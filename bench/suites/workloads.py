@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+_PERIOD = 100_003
+"""A large tensor's values repeat, since drawing is slow. A prime matches no kernel's blocks."""
 
 
 def _resnet50() -> Iterator[Shape]:
@@ -68,4 +70,10 @@ def randomise(tensors: Iterable[Tensor], seed: int) -> None:
     generator = None
     for tensor in tensors:
         generator = generator or torch.Generator(tensor.device).manual_seed(seed)
-        tensor.uniform_(-0.05, 0.05, generator=generator)
+        if tensor.numel() <= _PERIOD or not tensor.is_contiguous():
+            tensor.uniform_(-0.05, 0.05, generator=generator)
+            continue
+        first, *others = tensor.view(-1).split(_PERIOD)
+        first.uniform_(-0.05, 0.05, generator=generator)
+        for piece in others:
+            piece.copy_(first[: len(piece)])

@@ -40,12 +40,12 @@ def test_every_path_of_both_libraries_takes_part(entry, race):
     assert {result.verdict for result in results.values()} == {"pass"}
 
 
-def test_on_a_large_workload_torch_still_enters_its_fastest(entries):
+def test_on_a_large_workload_only_fused_paths_enter(entries):
     def names(name):
         return [str(subject) for subject in contenders(entries[name], "cpu", fused_only=True)]
 
     assert names("Adam") == ["Adam (fused-cpu)", "torch.optim.Adam (fused-cpu)"]
-    assert names("Adadelta")[1:] == ["torch.optim.Adadelta (loop)", "torch.optim.Adadelta (foreach)"]
+    assert names("Adadelta") == ["Adadelta (fused-cpu)"]
 
 
 def test_the_figures(entries, race):
