@@ -49,6 +49,7 @@ gpu-check:
 	$(ON_GPU) verify --quick --device $(DEVICE) --out $(GPU_OUT) $(ARGS) || status=$$?; \
 	$(ON_GPU) bench --workload gpt2 --device $(DEVICE) --out $(GPU_OUT) $(ARGS) || status=$$?; \
 	$(ON_GPU) bench truestep.impl.embedding --device $(DEVICE) --out $(GPU_OUT)/embedding || status=$$?; \
+	$(ON_GPU) converge truestep.impl.optim:AdamW --device $(DEVICE) --out $(GPU_OUT) || status=$$?; \
 	$(ON_GPU) bench --compile --workload truestep.bench.suites.workloads:few_large --device $(DEVICE) \
 		--out $(GPU_OUT)/compiled $(ARGS) || status=$$?; \
 	exit $$status

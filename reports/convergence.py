@@ -36,7 +36,7 @@ def summary(entry: Entry) -> str:
 
 
 def table(entry: Entry) -> pd.DataFrame:
-    return pd.DataFrame([_shown(run, entry["reference"]) for run in entry["runs"]]).fillna("")
+    return pd.DataFrame([_shown(run, entry) for run in entry["runs"]]).fillna("")
 
 
 def notes(entry: Entry) -> list[str]:
@@ -68,11 +68,12 @@ def charts(entry: Entry) -> list[dict[str, Any]]:
     ]
 
 
-def _shown(run: Entry, reference: str) -> dict[str, str]:
-    held_out, gaps = run["held_out_losses"], run["gaps"]
+def _shown(run: Entry, entry: Entry) -> dict[str, str]:
+    held_out, judged = run["held_out_losses"], zip(run["gaps"], entry["allowed"], strict=False)
+    gaps = [gap for gap, allowed in judged if gap is None or allowed is not None]
     row = {
         "contender": run["contender"],
-        "curve": "reference" if run["contender"] == reference else _VERDICTS[run["verdict"]],
+        "curve": "reference" if run["contender"] == entry["reference"] else _VERDICTS[run["verdict"]],
         "held-out loss": " to ".join(
             "not finite" if x is None else f"{x:.3f}" for x in (held_out[0], held_out[-1])
         ),

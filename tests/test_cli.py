@@ -48,6 +48,8 @@ def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
         *("loop", "foreach", "fused"),
     ]
     assert list(found["cold_start_seconds"]) == ["Adagrad"]
+    assert [(x["verdict"], x["steps"]) for x in found["convergence"]] == [("pass", 40)]
+    assert "Training loss" in Path("new/folder/index.html").read_text()
 
 
 @pytest.mark.parametrize(
