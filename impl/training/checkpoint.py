@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from truestep.impl.training.loop import Loop
 
 FORMAT = 1
+_KEYS = ("module", "optimizers", "schedulers", "ranks")
+_HINT = "To take the module alone, pass module_only=True."
 
 
 def save(loop: "Loop", path: Path) -> None:
@@ -36,16 +38,28 @@ def load(loop: "Loop", path: Path) -> None:
     state, ranks = _read(path), loop.metrics._ranks
     before = copy.deepcopy((_shared(loop), _own(loop)))
     try:
-        keys = ("module", "optimizers", "schedulers", "ranks")
-        validation.saved_by("checkpoint of a Loop", state, keys, FORMAT)
+        validation.saved_by("checkpoint of a Loop", state, _KEYS, FORMAT)
         if len(state["ranks"]) != ranks.count:
-            raise ValueError(f"It was saved by {len(state['ranks'])} ranks, and there are {ranks.count}.")
+            raise ValueError(
+                f"It was saved by {len(state['ranks'])} ranks, and there are {ranks.count}. {_HINT}"
+            )
         _restore(loop, state, state["ranks"][ranks.own])
         loop.metrics.load_state_dict(state["ranks"][ranks.own]["metrics"])  # Last, as it is all or nothing.
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         _restore(loop, *before)
         cause = f"It lacks {error}." if isinstance(error, KeyError) else error
         raise ValueError(f"Cannot resume from {path}. {cause}") from None
+
+
+def load_module(loop: "Loop", path: Path) -> None:
+    """Whatever ranks, optimizers and callbacks saved it. Counters and rows stay as they are."""
+    state, before = _read(path), copy.deepcopy(loop.module.state_dict())
+    try:
+        validation.saved_by("checkpoint of a Loop", state, _KEYS, FORMAT)
+        loop.module.load_state_dict(state["module"])
+    except (RuntimeError, TypeError, ValueError) as error:
+        loop.module.load_state_dict(before)
+        raise ValueError(f"Cannot load the module from {path}. {error}") from None
 
 
 def _read(path: Path) -> Any:
@@ -108,6 +122,6 @@ def _states(owners: Sequence[Any]) -> list[Any]:
 def _load(what: str, owners: Sequence[Any], states: Sequence[Any]) -> None:
     owners = [x for x in owners if hasattr(x, "state_dict")]
     if len(owners) != len(states):
-        raise ValueError(f"It has the state of {len(states)} {what}, and the loop has {len(owners)}.")
+        raise ValueError(f"It has the state of {len(states)} {what}, and the loop has {len(owners)}. {_HINT}")
     for owner, state in zip(owners, states, strict=True):
         owner.load_state_dict(state)

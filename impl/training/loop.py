@@ -128,11 +128,11 @@ class Loop:
         if not self._batches:
             self._save_if_asked()
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """The next `fit`, `train`, `evaluate` or `predict` goes on from that checkpoint."""
+    def load(self, path: str | os.PathLike[str], *, module_only: bool = False) -> None:
+        """The next run goes on from that checkpoint, or with `module_only` just has its module's state."""
         if self._batches:
             raise RuntimeError("A checkpoint cannot be loaded during a run.")
-        checkpoint.load(self, Path(path))
+        (checkpoint.load_module if module_only else checkpoint.load)(self, Path(path))
 
     @functools.cached_property
     def _configured(self) -> tuple[list[Optimizer], list[Any]]:

@@ -245,3 +245,26 @@ def test_two_ranks_with_unequal_batches_log_the_exact_mean(python, tmp_path):
         "0,,,,,,2.0,1",
         "0,0.0,4.0,1.0,7.0,3.0,,1",
     ]
+
+
+def test_the_module_alone_loads_from_any_run_and_no_row_is_lost(tmp_path):
+    (loop := new_loop(tmp_path)).train(BATCHES, max_epochs=1)
+    loop.save(path := tmp_path / "best.pt")
+    best = loop.module.w.item()
+    torch.save(torch.load(path) | {"ranks": [{}, {}], "optimizers": []}, path)
+    loop.train(BATCHES, max_epochs=2)
+    rows = (tmp_path / "metrics.csv").read_text().splitlines()
+    with pytest.raises(ValueError, match="module_only=True"):
+        loop.load(path)
+    loop.load(path, module_only=True)
+    loop.evaluate(BATCHES)
+    assert (loop.module.w, loop.tracker["train"]) == (best, (2, 6, 0))
+    assert len((tmp_path / "metrics.csv").read_text().splitlines()) == len(rows) + 1
+
+
+def test_a_module_that_does_not_fit_changes_nothing(tmp_path):
+    Loop(Line()).save(path := tmp_path / "last.pt")
+    torch.save(torch.load(path) | {"module": {"w": torch.zeros(1), "more": torch.zeros(1)}}, path)
+    with pytest.raises(ValueError, match="Cannot load the module"):
+        (loop := Loop(Line())).load(path, module_only=True)
+    assert loop.module.w == 1
