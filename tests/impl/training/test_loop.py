@@ -268,3 +268,12 @@ def test_a_module_that_does_not_fit_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match="Cannot load the module"):
         (loop := Loop(Line())).load(path, module_only=True)
     assert loop.module.w == 1
+
+
+def test_a_scaler_among_the_callbacks_is_in_the_checkpoint(tmp_path):
+    saved, resumed = (torch.amp.GradScaler("cpu", init_scale=scale) for scale in (4.0, 8.0))
+    Loop(Line(), callbacks=[saved]).save(tmp_path / "last.pt")
+    Loop(Line(), callbacks=[resumed]).load(tmp_path / "last.pt")
+    assert resumed.get_scale() == 4
+    with pytest.raises(TypeError, match="has no hook"):
+        Loop(Line(), callbacks=[print])
