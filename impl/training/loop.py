@@ -52,6 +52,8 @@ class Loop:
         self._wants_bar = progress_bar
         self._bar: ProgressBar | None = None
         self._stopping = self._owes_row = False
+        self._half_done = False
+        """Whether an exception ended the latest training step."""
         self._saves: dict[Path, None] = {}
         module._loop = self
 
@@ -126,6 +128,7 @@ class Loop:
         """Write a checkpoint. During a run that happens once the step or epoch in progress has ended."""
         self._saves[Path(path)] = None
         if not self._batches:
+            self._warn_if_half_done()
             self._save_if_asked()
 
     def load(self, path: str | os.PathLike[str], *, module_only: bool = False) -> None:
@@ -133,6 +136,7 @@ class Loop:
         if self._batches:
             raise RuntimeError("A checkpoint cannot be loaded during a run.")
         (checkpoint.load_module if module_only else checkpoint.load)(self, Path(path))
+        self._half_done &= module_only
 
     @functools.cached_property
     def _configured(self) -> tuple[list[Optimizer], list[Any]]:
@@ -172,6 +176,7 @@ class Loop:
 
     def _train(self) -> None:
         tracker, limits = self.tracker, self._limits
+        self._warn_if_half_done()
         with tracker.in_phase("train"), torch.enable_grad(), _in_mode(self.module, training=True):
             self._call("on_train_start")
             self._catch_up()
@@ -186,6 +191,15 @@ class Loop:
                         "An epoch had no batch, so training would never end. Was it an iterator?"
                     )
             self._end("on_train_end")
+
+    def _warn_if_half_done(self) -> None:
+        if self._half_done:
+            warnings.warn(
+                f"Training step {self.tracker['train'].steps} was cut short and will be taken again, but any "
+                "gradients and updates that it made remain. Clear the gradients with zero_grad, or load an "
+                "earlier checkpoint to go on exactly.",
+                stacklevel=3,
+            )
 
     def _catch_up(self) -> None:
         if self.tracker.evaluation_pending and self.tracker.entry_point == "fit":
@@ -249,11 +263,13 @@ class Loop:
         with (current := _Step(tracker, batch)):
             for hook in starts:
                 hook()
+            self._half_done |= phase == "train"
             with tracker.timed("forward"):
                 self.output = step(batch, tracker._progress[phase].steps_in_epoch)
             current.count()
             self._feeds[phase].taken += 1
             if phase == "train":
+                self._half_done = False
                 tracker.evaluation_pending |= is_due(current.number + 1, self._limits.evaluate_every_n_steps)
             elif phase == "predict" and self.output is not None:
                 self._predictions.append(self.output)

@@ -277,3 +277,22 @@ def test_a_scaler_among_the_callbacks_is_in_the_checkpoint(tmp_path):
     assert resumed.get_scale() == 4
     with pytest.raises(TypeError, match="has no hook"):
         Loop(Line(), callbacks=[print])
+
+
+@pytest.mark.filterwarnings("error")
+def test_going_on_from_half_a_training_step_is_not_silent(tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    (loop := Loop(Line())).save(tmp_path / "start.pt")
+    for go_on in (lambda: loop.train(BATCHES, max_epochs=1), lambda: loop.save(tmp_path / "half.pt")):
+        loop.load(tmp_path / "start.pt")
+        with monkeypatch.context() as patch:
+            patch.setattr(Line, "log", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                loop.train(BATCHES, max_epochs=1)
+        with pytest.warns(UserWarning, match="step 0 was cut short"):
+            go_on()
+    loop.load(tmp_path / "start.pt")
+    loop.train(BATCHES, max_epochs=1)
+    loop.save(tmp_path / "whole.pt")
