@@ -19,7 +19,7 @@ from truestep.impl.training.feed import Feed
 from truestep.impl.training.limits import Limits, is_due, reached
 from truestep.impl.training.metrics import MetricLog
 from truestep.impl.training.module import Module, configured
-from truestep.impl.training.tracker import PHASES, PhaseTracker, _Step
+from truestep.impl.training.tracker import PHASES, PhaseTracker, Progress, _Step
 
 _STEPS = {"train": "training_step", "evaluate": "validation_step", "predict": "predict_step"}
 
@@ -185,12 +185,29 @@ class Loop:
                 self._epoch("train")
                 self._save_if_asked()
                 self._catch_up()
-                endless = limits.max_epochs is None and not (self._stopping or limits.out_of_steps(tracker))
-                if endless and (before.steps_in_epoch, before.steps) == (0, tracker.step):
-                    raise ValueError(
-                        "An epoch had no batch, so training would never end. Was it an iterator?"
-                    )
+                self._check_epoch(before)
             self._end("on_train_end")
+
+    def _check_epoch(self, before: Progress) -> None:
+        """Name the mistakes under which an epoch trains nothing."""
+        tracker, limits = self.tracker, self._limits
+        if self._stopping or limits.out_of_steps(tracker):
+            return
+        if (before.steps_in_epoch, before.steps) == (0, tracker.step):
+            if limits.max_epochs is None:
+                raise ValueError("An epoch had no batch, so training would never end. Was it an iterator?")
+            if limits.per_epoch("train") != 0 and tracker.step:
+                warnings.warn("An epoch had no batch, and still counts. Was it an iterator?", stacklevel=4)
+        elif (
+            self.optimizers
+            and not tracker.optimizer_steps
+            and all(x.grad is None for x in self.module.parameters())
+        ):
+            warnings.warn(
+                "An epoch has ended, and no optimizer has stepped yet. training_step itself must call "
+                "manual_backward, and the optimizer's step and zero_grad.",
+                stacklevel=4,
+            )
 
     def _warn_if_half_done(self) -> None:
         if self._half_done:

@@ -296,3 +296,14 @@ def test_going_on_from_half_a_training_step_is_not_silent(tmp_path, monkeypatch)
     loop.load(tmp_path / "start.pt")
     loop.train(BATCHES, max_epochs=1)
     loop.save(tmp_path / "whole.pt")
+
+
+def test_an_epoch_that_trains_nothing_is_not_silent():
+    class Automatic(Line):
+        def training_step(self, batch, batch_idx):
+            return (self.w * batch).mean()
+
+    with pytest.warns(UserWarning, match="no optimizer has stepped"):
+        Loop(Automatic()).train(BATCHES, max_epochs=1)
+    with pytest.warns(UserWarning, match="had no batch"):
+        Loop(Line()).train(iter(BATCHES), max_epochs=2)
