@@ -190,6 +190,16 @@ class MetricLog:
             self._write(self._summarise(phase, "step"), place)
         elif not self._on_device or len(self._waiting) >= _MOST_ON_DEVICE:
             self._settle()
+        if phase == "train" and self._tracker.evaluation_pending:
+            self._warn_of_open_evaluation()
+
+    def _warn_of_open_evaluation(self) -> None:
+        if self._tracker.entry_point == "fit" and self._tracker["evaluate"].steps_in_epoch:
+            warnings.warn(
+                "Training goes on, but the last evaluation has not ended, so its values will be mixed into "
+                "the next one's. Call tracker.end_epoch() inside the evaluate phase.",
+                stacklevel=4,
+            )
 
     def _epoch_ended(self, phase: str) -> None:
         row = self._last_epoch = self._summarise(phase, "epoch")

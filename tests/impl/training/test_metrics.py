@@ -194,3 +194,11 @@ def test_memory_does_not_grow_with_the_steps(tmp_path, monkeypatch):
     finally:
         tracemalloc.stop()
     assert held[-1] - held[0] < 20_000  # Less than a byte a step.
+
+
+def test_an_evaluation_that_is_never_ended_is_not_silent():
+    MetricLog(tracker := PhaseTracker())
+    with tracker.in_phase("evaluate"), tracker.in_step():
+        pass
+    with pytest.warns(UserWarning, match="has not ended"), tracker.in_phase("train"), tracker.in_step():
+        pass
