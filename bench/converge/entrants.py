@@ -13,6 +13,8 @@ from truestep.verify.probe import signature
 
 _RATES = (1, 0.1, 10, 0.01, 100)
 """Multiples of the default learning rate, in the order in which they are tried."""
+_LEAST_DECAY = 0.1
+"""AdamW's default of 0.01 moves the loss by less than rounding may, so its absence would pass."""
 
 
 class Entrant(NamedTuple):
@@ -26,6 +28,9 @@ def settings(field: Field) -> list[dict[str, Any]]:
     """The options to try, until the model learns under one."""
     given = {**(field.entry.timed_with if field.entry else {}), **field.fixed}
     found = signature.read(field.cls, {})
+    decay = found.defaults.get("weight_decay")
+    if isinstance(decay, float) and 0 < decay < _LEAST_DECAY:
+        given.setdefault("weight_decay", _LEAST_DECAY)
     if "lr" in field.fixed or "lr" not in {*found.defaults, *found.given}:
         return [given]
     default = found.defaults.get("lr")

@@ -40,6 +40,11 @@ class Mine(torch.optim.Optimizer):
                 p.fill_(float("nan"))
 
 
+class Faint(Mine):
+    def __init__(self, params, lr=1e-3, weight_decay=0.01, foreach=False):
+        super().__init__(params, lr, weight_decay=weight_decay, foreach=foreach, fault="no decay")
+
+
 class Alone(torch.optim.Optimizer):
     def __init__(self, params, lr=0.1, sign=-1):
         super().__init__(params, {"lr": lr * sign})
@@ -151,3 +156,9 @@ def test_a_chaotic_run_is_judged_for_as_long_as_it_can_be(converge, capsys):
     judged = sum(x is not None for x in found["allowed"])
     assert (status, 10 <= judged < 100) == (0, True)
     assert f"Only {judged} steps were judged" in capsys.readouterr().out
+
+
+def test_a_faint_default_decay_is_raised_so_that_its_absence_shows(converge):
+    status, found = converge("mine.py:Faint")
+    assert (status, found["options"]["weight_decay"]) == (1, "0.1")
+    assert converge("mine.py:Faint", "--set", "weight_decay=0.0")[0] == 0
