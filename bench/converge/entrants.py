@@ -1,5 +1,6 @@
 """Who trains for a TARGET, and whose curve the others are held against."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -70,6 +71,22 @@ def _paths(owner: str, cls: Any, options: Mapping[str, Any], role: str, device: 
 def _shared(field: Field, other: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The target's values of the arguments that `other` has too, since their defaults may differ."""
     ours, theirs = signature.read(field.cls, options), signature.read(other, {})
-    values = {key: x for key, x in {**ours.defaults, **ours.given}.items() if x is not None}
+    values = {**ours.defaults, **ours.given, **_unnamed(field.cls, options)}
     known = {*theirs.defaults, *theirs.given, *theirs.unknown}
-    return {key: x for key, x in values.items() if key in known and not signature.is_path_flag(key)}
+    known = {key for key in known if not signature.is_path_flag(key)}
+    return {key: x for key, x in values.items() if key in known and x is not None}
+
+
+def _unnamed(cls: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers that the constructor works out by itself, as `betas` from `beta1` and `beta2`."""
+    try:
+        build = next(iter(contenders.builders(cls, options).values()))
+        defaults = dict(build([torch.nn.Parameter(torch.ones(2, 2))]).defaults)
+    except Exception:  # If it is more than this parameter, the run will say so.
+        return {}
+    named = {*inspect.signature(cls).parameters, *options}
+    return {key: x for key, x in defaults.items() if key not in named and _is_numeric(x)}
+
+
+def _is_numeric(value: Any) -> bool:
+    return all(map(_is_numeric, value)) if isinstance(value, tuple) else type(value) in (int, float)

@@ -45,6 +45,11 @@ class Faint(Mine):
         super().__init__(params, lr, weight_decay=weight_decay, foreach=foreach, fault="no decay")
 
 
+class Renamed(Mine):
+    def __init__(self, params, lr=1e-3, beta2=0.9, **options):
+        super().__init__(params, lr, (0.9, beta2), **{"eps": 1e-4} | options)
+
+
 class Alone(torch.optim.Optimizer):
     def __init__(self, params, lr=0.1, sign=-1):
         super().__init__(params, {"lr": lr * sign})
@@ -125,6 +130,7 @@ def test_a_planted_fault_parts_and_gets_no_time(converge, fault):
         (["mine.py:Alone", "--set", "sign=1"], 1, "worse at every learning rate"),
         (["mine.py:Alone", "--set", "sign=0"], 3, "falls only by 0.0%"),
         (["mine.py:Alone", "--set", "lr=1e9"], 3, "does not stay finite"),
+        (["mine.py:Renamed", "--against", "torch.optim:AdamW"], 0, ""),
         (["mine.py:Hasty"], 3, "parts from its base class, torch.optim:AdamW"),
         (["mine.py:Hasty", "--against", "torch.optim:AdamW"], 1, "parts from torch:AdamW loop"),
         (["mine.py:Mine", "--set", "fault='raises'"], 3, "it raised RuntimeError at step 0"),
