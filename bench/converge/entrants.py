@@ -30,8 +30,9 @@ def settings(field: Field) -> list[dict[str, Any]]:
     given = {**(field.entry.timed_with if field.entry else {}), **field.fixed}
     found = signature.read(field.cls, {})
     decay = found.defaults.get("weight_decay")
-    if isinstance(decay, float) and 0 < decay < _LEAST_DECAY:
-        given.setdefault("weight_decay", _LEAST_DECAY)
+    raised = {"weight_decay": _LEAST_DECAY} | given
+    if isinstance(decay, float) and 0 < decay < _LEAST_DECAY and _built(field.cls, raised) is not None:
+        given = raised
     if "lr" in field.fixed or "lr" not in {*found.defaults, *found.given}:
         return [given]
     default = found.defaults.get("lr")
@@ -79,13 +80,18 @@ def _shared(field: Field, other: Any, options: Mapping[str, Any]) -> dict[str, A
 
 def _unnamed(cls: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """The numbers that the constructor works out by itself, as `betas` from `beta1` and `beta2`."""
-    try:
-        build = next(iter(contenders.builders(cls, options).values()))
-        defaults = dict(build([torch.nn.Parameter(torch.ones(2, 2))]).defaults)
-    except Exception:  # If it is more than this parameter, the run will say so.
-        return {}
+    defaults = getattr(_built(cls, options), "defaults", {})
     named = {*inspect.signature(cls).parameters, *options}
     return {key: x for key, x in defaults.items() if key not in named and _is_numeric(x)}
+
+
+def _built(cls: Any, options: Mapping[str, Any]) -> Any:
+    """The optimizer of one small matrix, or None if it refuses."""
+    try:
+        build = next(iter(contenders.builders(cls, options).values()))
+        return build([torch.nn.Parameter(torch.ones(2, 2))])
+    except Exception:
+        return None
 
 
 def _is_numeric(value: Any) -> bool:

@@ -57,7 +57,7 @@ class Yardstick:
         if self.fall < _LEAST_FALL:
             return f"its held-out loss {'rises' if self.fall < 0 else 'falls only'} by {abs(self.fall):.1%}"
         if np.isfinite(self.allowed).sum() < TURN:
-            return f"rounding alone moves its loss too far within {TURN} steps"
+            return f"rounding or its own random draws move its loss too far within {TURN} steps"
         return None
 
     def parting(self, losses: list[float]) -> int | None:

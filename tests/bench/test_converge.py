@@ -50,6 +50,18 @@ class Renamed(Mine):
         super().__init__(params, lr, (0.9, beta2), **{"eps": 1e-4} | options)
 
 
+class Undecayed(torch.optim.AdamW):
+    def __init__(self, params, **options):
+        super().__init__(params, weight_decay=0.0, **options)
+
+
+class Noisy(torch.optim.SGD):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.grad += 0.1 * torch.randn_like(p)
+        super().step()
+
+
 class Alone(torch.optim.Optimizer):
     def __init__(self, params, lr=0.1, sign=-1):
         super().__init__(params, {"lr": lr * sign})
@@ -131,6 +143,8 @@ def test_a_planted_fault_parts_and_gets_no_time(converge, fault):
         (["mine.py:Alone", "--set", "sign=0"], 3, "falls only by 0.0%"),
         (["mine.py:Alone", "--set", "lr=1e9"], 3, "does not stay finite"),
         (["mine.py:Renamed", "--against", "torch.optim:AdamW"], 0, ""),
+        (["mine.py:Undecayed"], 0, ""),
+        (["mine.py:Noisy", "--set", "lr=0.1"], 3, "its own random draws"),
         (["mine.py:Hasty"], 3, "parts from its base class, torch.optim:AdamW"),
         (["mine.py:Hasty", "--against", "torch.optim:AdamW"], 1, "parts from torch:AdamW loop"),
         (["mine.py:Mine", "--set", "fault='raises'"], 3, "it raised RuntimeError at step 0"),
