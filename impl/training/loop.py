@@ -13,13 +13,13 @@ from rich.console import Console
 from torch import nn
 from torch.optim import Optimizer
 
-from truestep.impl.training import checkpoint, hooks
+from truestep.impl.training import checkpoint, hooks, mistakes
 from truestep.impl.training.callbacks import ProgressBar
 from truestep.impl.training.feed import Feed
 from truestep.impl.training.limits import Limits, is_due, reached
 from truestep.impl.training.metrics import MetricLog
 from truestep.impl.training.module import Module, configured
-from truestep.impl.training.tracker import PHASES, PhaseTracker, Progress, _Step
+from truestep.impl.training.tracker import PHASES, PhaseTracker, _Step
 
 _STEPS = {"train": "training_step", "evaluate": "validation_step", "predict": "predict_step"}
 
@@ -128,7 +128,7 @@ class Loop:
         """Write a checkpoint. During a run that happens once the step or epoch in progress has ended."""
         self._saves[Path(path)] = None
         if not self._batches:
-            self._warn_if_half_done()
+            mistakes.warn_if_half_done(self)
             self._save_if_asked()
 
     def load(self, path: str | os.PathLike[str], *, module_only: bool = False) -> None:
@@ -176,7 +176,7 @@ class Loop:
 
     def _train(self) -> None:
         tracker, limits = self.tracker, self._limits
-        self._warn_if_half_done()
+        mistakes.warn_if_half_done(self)
         with tracker.in_phase("train"), torch.enable_grad(), _in_mode(self.module, training=True):
             self._call("on_train_start")
             self._catch_up()
@@ -185,38 +185,8 @@ class Loop:
                 self._epoch("train")
                 self._save_if_asked()
                 self._catch_up()
-                self._check_epoch(before)
+                mistakes.check_epoch(self, before)
             self._end("on_train_end")
-
-    def _check_epoch(self, before: Progress) -> None:
-        """Name the mistakes under which an epoch trains nothing."""
-        tracker, limits = self.tracker, self._limits
-        if self._stopping or limits.out_of_steps(tracker):
-            return
-        if (before.steps_in_epoch, before.steps) == (0, tracker.step):
-            if limits.max_epochs is None:
-                raise ValueError("An epoch had no batch, so training would never end. Was it an iterator?")
-            if limits.per_epoch("train") != 0 and tracker.step:
-                warnings.warn("An epoch had no batch, and still counts. Was it an iterator?", stacklevel=4)
-        elif (
-            self.optimizers
-            and not tracker.optimizer_steps
-            and all(x.grad is None for x in self.module.parameters())
-        ):
-            warnings.warn(
-                "An epoch has ended, and no optimizer has stepped yet. training_step itself must call "
-                "manual_backward, and the optimizer's step and zero_grad.",
-                stacklevel=4,
-            )
-
-    def _warn_if_half_done(self) -> None:
-        if self._half_done:
-            warnings.warn(
-                f"Training step {self.tracker['train'].steps} was cut short and will be taken again, but any "
-                "gradients and updates that it made remain. Clear the gradients with zero_grad, or load an "
-                "earlier checkpoint to go on exactly.",
-                stacklevel=3,
-            )
 
     def _catch_up(self) -> None:
         if self.tracker.evaluation_pending and self.tracker.entry_point == "fit":

@@ -66,8 +66,10 @@ def is_gone(pid):
 
 def test_each_death_is_a_finding_about_its_subject(write, python, tmp_path):
     path = write(UNRULY)
-    baseline_memory = psutil.Process().memory_info().rss
-    with Pool(2, Limits(seconds=8, memory_bytes=baseline_memory + (1 << 30))) as pool:
+    # A worker's size, and not that of this process, which earlier tests may have grown by gigabytes.
+    imports = "import psutil, torch._dynamo, truestep.verify.probe.examine"
+    baseline_memory = int(python("-c", f"{imports}; print(psutil.Process().memory_info().rss)").stdout)
+    with Pool(2, Limits(seconds=8, memory_bytes=baseline_memory + (1 << 29))) as pool:
         targets = sweep.resolve(
             pool, [Target(write("import os; os.abort()", "early.py")), Target(path)], Request()
         )
