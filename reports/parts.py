@@ -1,5 +1,6 @@
 """The timings of the parts that are not dense optimizers, as tables of text."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -49,10 +50,15 @@ def _shown(row: Mapping[str, Any]) -> dict[str, str]:
 
 def _notes(rows: list[Mapping[str, Any]]) -> list[str]:
     notes = [f"No time for {x['contender']} on {x['case']}: {x['reason']}." for x in rows if x["reason"]]
+    timed = [row for row in rows if row["seconds"]]
+    baselines = {(row["threads"], row["baseline"]) for row in timed}
+    # A rival that is the fastest anywhere is compared everywhere, or a mean would leave cases out.
+    rivals = [row for row in timed if (row["threads"], row["contender"]) in baselines]
     groups: dict[tuple[str, int, str], list[float]] = {}
-    for row in rows:
-        if row["counts"] and row["speedup"]:
-            groups.setdefault((row["contender"], row["threads"], row["baseline"]), []).append(row["speedup"])
+    for row, rival in itertools.product(timed, rivals):
+        if row["counts"] and (row["case"], row["threads"]) == (rival["case"], rival["threads"]):
+            key = (row["contender"], row["threads"], rival["contender"])
+            groups.setdefault(key, []).append(rival["seconds"] / row["seconds"])
     for (contender, threads, baseline), speedups in groups.items():
         if len(speedups) > 2:
             mean = statistics.geometric_mean(speedups)
