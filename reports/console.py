@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from truestep.verify.progress import Progress, silent
+from truestep.verify.core.progress import Progress, silent
 
 COLOURS = {"pass": "green", "fault": "red", "untested": "yellow"}
 _CELL_COLOURS = {

@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from truestep.impl import kernel_cache
-from truestep.verify.probe.findings import PROPERTIES, Tally
-from truestep.verify.probe.findings import Subject as Examined
-from truestep.verify.registry import ENTRIES
-from truestep.verify.subject import FLAGS, Subject
+from truestep.impl.runtime import kernel_cache
+from truestep.verify.core.results import PROPERTIES, Tally
+from truestep.verify.core.results import Subject as Examined
+from truestep.verify.optim.registry import ENTRIES
+from truestep.verify.optim.subject import FLAGS, Subject
 
 
 @pytest.fixture(scope="session", autouse=True)

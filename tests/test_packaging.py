@@ -7,7 +7,6 @@ FOLDERS = ("bench", "impl", "reports", "verify")
 
 
 def test_a_wheel_built_from_the_sdist_has_every_source_file(python, tmp_path):
-    """Packages are listed by hand in pyproject.toml, so a new one is easily left out."""
     copy, litter = tmp_path / "checkout", shutil.ignore_patterns("__pycache__", "*.egg-info")
     for name in (*FOLDERS, "src"):
         shutil.copytree(ROOT / name, copy / name, symlinks=True, ignore=litter)

@@ -5,8 +5,8 @@ import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from truestep.verify.errors import Violation
-from truestep.verify.evidence import Evidence
+from truestep.verify.core.errors import Violation
+from truestep.verify.core.evidence import Evidence
 
 
 def forked(test: Callable[[Evidence], None], evidence: Evidence, seconds: float) -> None:

@@ -8,9 +8,10 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from truestep.verify import report, sweep
-from truestep.verify.probe.target import Target
-from truestep.verify.progress import Progress, silent
+from truestep.verify import report
+from truestep.verify.core.progress import Progress, silent
+from truestep.verify.core.targets import Target
+from truestep.verify.optim import sweep
 from truestep.verify.report import Report
 
 TARGETS: Mapping[str, str] = {

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from truestep.verify.errors import Violation
-from truestep.verify.evidence import Evidence
-from truestep.verify.probe.findings import Finding, Subject, Tally, Verdict
+from truestep.verify.core.errors import Violation
+from truestep.verify.core.evidence import Evidence
+from truestep.verify.core.results import Finding, Subject, Tally, Verdict
 
 
 @dataclass

@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import importlib.util
 
-from truestep.verify import registry, report
-from truestep.verify.checks import PROPERTIES, Check
-from truestep.verify.drawing import Search
-from truestep.verify.evidence import Evidence
-from truestep.verify.results import Outcome
+from truestep.verify import report
+from truestep.verify.core.devices import NO_TRITON
+from truestep.verify.core.evidence import Evidence
+from truestep.verify.core.hypothesis_runner import Search
+from truestep.verify.optim import registry
+from truestep.verify.optim.checks import PROPERTIES, Check
+from truestep.verify.optim.results import Outcome
+from truestep.verify.optim.subject import Subject
 from truestep.verify.scenario import Scenario
-from truestep.verify.subject import NO_TRITON, Subject
 
 
 def run(check: Check, seed: int = 0) -> Outcome:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.bench.contenders import Build
 from truestep.bench.converge import model
+from truestep.bench.optim.contenders import Build
 from truestep.impl.errors import KernelUnavailable
 from truestep.impl.training import Loop, Module
 

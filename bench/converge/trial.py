@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from truestep.bench.contenders import Field
-from truestep.bench.converge import entrants
-from truestep.bench.converge.entrants import Entrant
+from truestep.bench.converge import runs_to_compare
+from truestep.bench.converge.noise_band import Yardstick
 from truestep.bench.converge.runs import Run, train
-from truestep.bench.converge.yardstick import Yardstick
-from truestep.verify.probe.findings import Verdict
+from truestep.bench.converge.runs_to_compare import Entrant
+from truestep.bench.optim.contenders import Field
+from truestep.verify.core.results import Verdict
 
 SHORT, USUAL = 40, 100
 """Training steps."""
@@ -30,8 +30,8 @@ class Trial:
         """An entry of a result file's "convergence"."""
         with torch.random.fork_rng(devices=[]):
             tried = []
-            for options in entrants.settings(field):
-                entered = entrants.entrants(field, options, self.against, self.device)
+            for options in runs_to_compare.settings(field):
+                entered = runs_to_compare.entrants(field, options, self.against, self.device)
                 yardstick = Yardstick.measure(entered[0].build, self.steps, self.device, self.seed)
                 tried.append((options, yardstick))
                 if not yardstick.flaw():

@@ -19,7 +19,7 @@ from asv import environment, util
 
 from truestep.bench.gate.config import Project
 from truestep.bench.gate.revisions import Revision, Source
-from truestep.verify.errors import CannotRun
+from truestep.verify.core.errors import CannotRun
 
 Side: TypeAlias = Literal["base", "head"]
 SIDES: tuple[Side, Side] = ("base", "head")

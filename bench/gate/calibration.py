@@ -12,7 +12,7 @@ import numpy as np
 from truestep.bench.gate import decision, outcome
 from truestep.bench.gate.cases import Case
 from truestep.bench.gate.rounds import Rounds, logs
-from truestep.verify.progress import Progress
+from truestep.verify.core.progress import Progress
 
 _PERCENTS = (0.5, 1, 1.5, 2, 3, 4, 5, 7, 10, 15, 20, 30, 50, 100)
 _DRAWS = 100

@@ -17,7 +17,7 @@ from truestep.bench.gate import config
 from truestep.bench.gate.builds import SIDES, Build, Side
 from truestep.bench.gate.link import Child, Failed, Skipped, Worker
 from truestep.bench.gate.pairs import Pair
-from truestep.verify.errors import CannotRun
+from truestep.verify.core.errors import CannotRun
 
 Presence: TypeAlias = Literal["both", "new", "gone", "neither"]
 

@@ -14,7 +14,8 @@ from asv.config import Config
 from asv.plugin_manager import plugin_manager
 from asv.util import UserError
 
-from truestep.verify.errors import CannotRun, did_you_mean
+from truestep.impl.spelling import did_you_mean
+from truestep.verify.core.errors import CannotRun
 
 NAMES = ("asv.conf.json", "asv.conf.jsonc")
 DEFAULT_PERCENT = 5.0

@@ -14,7 +14,7 @@ from typing import Any, Self
 import psutil
 
 from truestep.bench.gate.builds import Build, Side, ends_of
-from truestep.verify.errors import CannotRun
+from truestep.verify.core.errors import CannotRun
 
 _SCRIPT = Path(__file__).with_name("worker.py")
 _PATIENCE = 120.0

@@ -12,7 +12,7 @@ from truestep.bench.gate.cases import Case
 from truestep.bench.gate.link import Clash, Skipped
 from truestep.bench.gate.pairs import Reading
 from truestep.bench.gate.rounds import logs
-from truestep.verify.probe.findings import Verdict
+from truestep.verify.core.results import Verdict
 
 
 def describe(case: Case, cases: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from asv.repo import NoSuchNameError, get_repo
 from asv.util import ProcessError, UserError
 
 from truestep.bench.gate.config import Project
-from truestep.verify.errors import CannotRun
+from truestep.verify.core.errors import CannotRun
 
 
 @dataclass(frozen=True)

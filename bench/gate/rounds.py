@@ -16,8 +16,8 @@ from truestep.bench.gate.cases import Case
 from truestep.bench.gate.config import Project
 from truestep.bench.gate.link import Child, Clash, Failed, Skipped, Worker
 from truestep.bench.gate.revisions import Source
-from truestep.verify.errors import CannotRun
-from truestep.verify.progress import Progress
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.progress import Progress
 
 _ROUNDS = 50
 """One turn of every case takes this share of the budget, apart from starting and warming up."""

@@ -15,12 +15,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.impl import native, templates
-from truestep.impl.embedding import lowering, rounding, rules
+from truestep.impl.compiler import rounding, templates
+from truestep.impl.compiler.tracing import Program
+from truestep.impl.embedding import lowering, rules
 from truestep.impl.embedding.backend import Update, Work
 from truestep.impl.embedding.lookups import Integers
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim.tracing import Program
+from truestep.impl.runtime import native
 
 _BAGS_A_TASK = 256
 _LARGE_TABLE = 1 << 20

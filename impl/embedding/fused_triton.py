@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.impl import templates, triton_runtime
-from truestep.impl.embedding import lowering, rounding, rules
+from truestep.impl.compiler import rounding, templates
+from truestep.impl.compiler.tracing import Program
+from truestep.impl.embedding import lowering, rules
 from truestep.impl.embedding.backend import Update, Work
-from truestep.impl.optim.backends.uploads import upload
-from truestep.impl.optim.tracing import Program
+from truestep.impl.runtime import triton_runtime
+from truestep.impl.runtime.uploads import upload
 
 _TILE = 2048
 """Elements that a program holds at a time: sixteen for each thread."""

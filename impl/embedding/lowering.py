@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from truestep.impl.compiler.graph import SYMBOLS, Node, in_order
+from truestep.impl.compiler.tracing import Program
 from truestep.impl.embedding import rules
-from truestep.impl.optim.graph import SYMBOLS, Node, in_order
-from truestep.impl.optim.tracing import Program
 
 
 class Statement(NamedTuple):

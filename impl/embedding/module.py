@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from truestep.impl.embedding import checkpoint, fused_cpu, fused_triton, lookups, pages, reference, rounding
+from truestep.impl.compiler import rounding
+from truestep.impl.embedding import checkpoint, fused_cpu, fused_triton, lookups, pages, reference
 from truestep.impl.embedding import settings as checked
 from truestep.impl.embedding.backend import Backend, Update, Work
 from truestep.impl.embedding.rules import ROW_STATE

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from truestep.impl.embedding import rounding
+from truestep.impl.compiler import eager, rounding
 from truestep.impl.embedding.backend import Update, Work
 from truestep.impl.embedding.rules import ROW_STATE
-from truestep.impl.optim import eager
 from truestep.impl.optim.backends import loop
 
 _OPERATIONS = {

@@ -6,8 +6,8 @@ reduce over the row.
 
 from collections.abc import Mapping
 
-from truestep.impl.optim.graph import Node, apply, sqrt, where
-from truestep.impl.optim.tracing import Options, Program, Rule, State
+from truestep.impl.compiler.graph import Node, apply, sqrt, where
+from truestep.impl.compiler.tracing import Options, Program, Rule, State
 
 ROW_STATE = "row_sum"
 """The one state key that holds a number for each row, and not for each element."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from truestep.impl.compiler import terms, tracing
 from truestep.impl.embedding.rules import RULES
-from truestep.impl.optim import terms, tracing
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 

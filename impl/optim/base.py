@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from truestep.impl.compiler.tracing import GRAD_SCALE, Program, Rule, trace
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim import options, sharding
+from truestep.impl.optim import options
 from truestep.impl.optim.backends.base import Backend
 from truestep.impl.optim.backends.differentiable import Differentiable
 from truestep.impl.optim.backends.foreach import Foreach
@@ -18,12 +19,12 @@ from truestep.impl.optim.backends.fused_cpu import FusedCpu
 from truestep.impl.optim.backends.fused_triton import FusedTriton
 from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.optim.backends.rows import Rows
+from truestep.impl.optim.checked_optimizer import CheckedOptimizer, Group, Layout, describe, flags
 from truestep.impl.optim.choice import FUSED_BY_DEVICE, BackendChoice, choose_backend
-from truestep.impl.optim.ledgers import HostLedger, TensorLedger
-from truestep.impl.optim.plan import Inputs, ParamState, Plan, Recipe
-from truestep.impl.optim.protocol import CheckedOptimizer, Group, Layout, describe, flags
+from truestep.impl.optim.step import sharding
+from truestep.impl.optim.step.plan import Inputs, ParamState, Plan, Recipe
+from truestep.impl.optim.step.scalar_state import HostLedger, TensorLedger
 from truestep.impl.optim.tensors import capturing
-from truestep.impl.optim.tracing import GRAD_SCALE, Program, Rule, trace
 
 BACKENDS: Mapping[str, type[Backend]] = {
     "loop": Loop,

@@ -13,8 +13,8 @@ from torch.optim.optimizer import ParamsT
 
 from truestep.impl.optim import options, rules
 from truestep.impl.optim.base import RuleOptimizer
-from truestep.impl.optim.plan import initial_state
-from truestep.impl.optim.protocol import defaults_from
+from truestep.impl.optim.checked_optimizer import defaults_from
+from truestep.impl.optim.step.plan import initial_state
 from truestep.impl.optim.tensors import count_dtype
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from truestep.impl.optim.batched import StackOptimizer
+from truestep.impl.optim.checked_optimizer import Group, Layout, defaults_from
 from truestep.impl.optim.options import KINDS, Kind, Range
-from truestep.impl.optim.protocol import Group, Layout, defaults_from
-from truestep.impl.optim.stacks import StackOptimizer
 
 _KINDS: Mapping[str, Kind] = {
     "lr": Range("learning rate", opening="Learning rate should be >= 0 but is"),

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from truestep.impl.compiler.graph import Node
+from truestep.impl.compiler.tracing import GRAD_SCALE, Options, Rule, State, trace
 from truestep.impl.optim import options
 from truestep.impl.optim.base import RuleOptimizer
-from truestep.impl.optim.graph import Node
-from truestep.impl.optim.protocol import defaults_from
-from truestep.impl.optim.tracing import GRAD_SCALE, Options, Rule, State, trace
+from truestep.impl.optim.checked_optimizer import defaults_from
 
 _FLAGS = {"maximize": False, **options.BACKEND_FLAGS, "capturable": False, "triton": False}
 _TAKEN = (*_FLAGS, "self", "params", "param_names", "step", GRAD_SCALE)

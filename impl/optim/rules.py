@@ -6,8 +6,8 @@ parameter, in the order in which back ends compute them.
 
 import math
 
-from truestep.impl.optim.graph import Node, maximum, sqrt, stored, where
-from truestep.impl.optim.tracing import Options, State
+from truestep.impl.compiler.graph import Node, maximum, sqrt, stored, where
+from truestep.impl.compiler.tracing import Options, State
 
 
 def _descent_gradient(param: Node, grad: Node, h: Options, *, l2: bool = True) -> Node:

@@ -12,8 +12,8 @@ from truestep.impl.optim import rules
 from truestep.impl.optim.backends.base import Backend
 from truestep.impl.optim.backends.rows import Rows
 from truestep.impl.optim.base import RuleOptimizer
+from truestep.impl.optim.checked_optimizer import defaults_from
 from truestep.impl.optim.choice import BackendChoice
-from truestep.impl.optim.protocol import defaults_from
 
 
 class SparseAdam(RuleOptimizer):

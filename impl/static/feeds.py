@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from truestep.impl.spelling import did_you_mean
 from truestep.impl.static import export
 from truestep.impl.static.core import Core, name_of
 from truestep.impl.static.sizes import Sizes
-from truestep.impl.static.values import hint
 from truestep.impl.static.variable import Variable
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ def read(core: Core, given: Mapping[Any, Any]) -> dict[fx.Node, Tensor]:
         if (node := core.names.get(name)) is None or node.op != "placeholder":
             known = [name_of(x) for x in core.graph.find_nodes(op="placeholder")]
             raise ValueError(
-                f"The feed {name!r} is none of the program's data, {known}.{hint(str(name), known)}"
+                f"The feed {name!r} is none of the program's data, {known}.{did_you_mean(str(name), known)}"
             )
         found[node] = _as_declared(name, value, node.meta["val"])
     return found

@@ -1,11 +1,11 @@
 """Finds the value that an argument means: a Variable, its name, or a real tensor."""
 
-import difflib
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from torch import Tensor, fx
 
+from truestep.impl.spelling import did_you_mean
 from truestep.impl.static import capture, recorder
 from truestep.impl.static.core import Core
 
@@ -27,8 +27,6 @@ def node_of(core: Core, value: Any, role: str) -> fx.Node:
         raise TypeError(f"{role} takes values of the program or their names, not {value!r:.60}.")
     if value in core.names and isinstance(core.names[value].meta.get("val"), Tensor):
         return core.names[value]
-    raise ValueError(f"{role} names {value!r}, which the program does not have.{hint(value, core.names)}")
-
-
-def hint(wanted: str, names: Iterable[str]) -> str:
-    return "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(wanted, list(names), 1))
+    raise ValueError(
+        f"{role} names {value!r}, which the program does not have.{did_you_mean(value, core.names)}"
+    )

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from truestep.impl.training import files, randomness, validation
+from truestep.impl import files
+from truestep.impl.training import randomness, validation
 
 if TYPE_CHECKING:
     from truestep.impl.training.loop import Loop
@@ -24,7 +25,7 @@ def save(loop: "Loop", path: Path) -> None:
     ranks = loop.metrics._ranks
     own = ranks.gather(_own(loop))
     if ranks.own == 0:
-        with files.replacing(path) as partial:
+        with files.replacing(path, sole_writer=True) as partial:
             torch.save(_shared(loop) | {"ranks": own}, partial)
             if refused := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
                 raise TypeError(

@@ -1,9 +1,10 @@
 """Finds the hooks that a module and its callbacks define."""
 
-import difflib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from truestep.impl.spelling import did_you_mean
 
 PREFIXES = {"train": "on_train", "evaluate": "on_eval", "predict": "on_predict"}
 _MOMENTS = ("start", "epoch_start", "step_start", "step_end", "epoch_end", "end")
@@ -23,7 +24,7 @@ def collect(module: Any, callbacks: Sequence[Any], loop: Any) -> dict[str, list[
         for name in own:
             if name not in found:
                 ours = name.replace("validation", "eval").replace("batch", "step")
-                hint = "".join(f" Did you mean {x}?" for x in difflib.get_close_matches(ours, NAMES, 1))
+                hint = did_you_mean(ours, NAMES)
                 raise TypeError(f"{type(owner).__name__}.{name} is no hook of this loop.{hint}")
             hook = getattr(owner, name)
             found[name].append(hook if owner is module else functools.partial(hook, loop))

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from truestep.impl import files
 from truestep.impl.spreadsheets import cell
-from truestep.impl.training import files
 
 
 class Mark(NamedTuple):
@@ -73,7 +73,7 @@ class MetricsFile:
 
     def _rewrite(self, columns: tuple[str, ...], new: Mapping[str, str]) -> None:
         old = self._read() if self._mark.rows else iter(())
-        with files.replacing(self.path) as partial, partial.open("wb") as file:
+        with files.replacing(self.path, sole_writer=True) as partial, partial.open("wb") as file:
             file.write(_text(columns, [{name: name for name in columns}]))
             for row in itertools.chain(itertools.islice(old, self._mark.rows), [new]):
                 file.write(_text(columns, [row]))

@@ -16,8 +16,8 @@ import pandas as pd
 
 from truestep.reports.history import from_asv, from_pytest, from_truestep
 from truestep.reports.history.row import Result, Rows, Run
-from truestep.verify.errors import CannotRun
-from truestep.verify.progress import Progress, silent
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.progress import Progress, silent
 
 MOST_BYTES = 128 << 20
 SERIES = ["benchmark", "source", "machine", "hardware", "environment", "unit"]

@@ -4,7 +4,7 @@ Importing this package must stay free of torch, so that tools can load it at no 
 """
 
 from truestep.api import check, read_results
-from truestep.verify.errors import CannotRun
+from truestep.verify.core.errors import CannotRun
 
 __all__ = ["CannotRun", "check", "read_results"]
 __version__ = "0.1.0"

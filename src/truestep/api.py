@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from truestep.verify.errors import CannotRun
-from truestep.verify.probe.findings import Subject
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.results import Subject
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,11 +34,12 @@ def check(
 
     This runs the target's code, in worker processes. Raises CannotRun if the request is at fault.
     """
-    from truestep.verify.probe import request, sweep
-    from truestep.verify.probe.baseline import Baseline
-    from truestep.verify.probe.pool import Pool
-    from truestep.verify.probe.target import Target
-    from truestep.verify.probe.worker import Limits
+    from truestep.verify.blackbox import sweep
+    from truestep.verify.core import request
+    from truestep.verify.core.baseline import Baseline
+    from truestep.verify.core.pool import Pool
+    from truestep.verify.core.targets import Target
+    from truestep.verify.core.worker import Limits
 
     asked = request.make(fixed or {}, _text(factory), _text(against), spec, seed, thorough, device)
     accepted = Baseline.read(Path(baseline)) if baseline else None

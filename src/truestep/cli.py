@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         from truestep import commands
         from truestep.impl.errors import KernelUnavailable
-        from truestep.verify.errors import CannotRun
+        from truestep.verify.core.errors import CannotRun
 
         try:
             return _STATUS[commands.execute(options)]

@@ -16,9 +16,9 @@ from pathlib import Path
 import pytest
 
 from truestep.api import check
-from truestep.verify.errors import CannotRun
-from truestep.verify.probe.findings import PROPERTIES, Subject
-from truestep.verify.probe.results import write_reproducer
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.reproducers import write_reproducer
+from truestep.verify.core.results import PROPERTIES, Subject
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from truestep.impl import optim
-from truestep.verify.registry import ENTRIES
+from truestep.verify.optim.registry import ENTRIES
 
 OPTIMIZERS = [(x.name, {**x.variants[0], "fused": True}) for x in ENTRIES]
 OPTIMIZERS += [("NAdam", {}), ("AdamW", {"foreach": True}), ("Adafactor", {}), ("Muon", {"foreach": True})]

@@ -8,9 +8,10 @@ import math
 import pytest
 import torch
 
-from truestep.impl import kernel_cache, optim
+from truestep.impl import optim
 from truestep.impl.optim.options import Range
-from truestep.verify.registry import ENTRIES
+from truestep.impl.runtime import kernel_cache
+from truestep.verify.optim.registry import ENTRIES
 
 NUMBERS = [
     (x, name)

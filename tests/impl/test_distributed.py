@@ -2,7 +2,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from truestep.verify.registry import ENTRIES
+from truestep.verify.optim.registry import ENTRIES
 
 
 def test_two_ranks_equal_one_process_through_a_save_and_a_resume(python, tmp_path):

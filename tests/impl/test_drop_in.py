@@ -7,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from truestep.impl import optim
-from truestep.verify.subject import Subject
+from truestep.verify.optim.subject import Subject
 
 
 def held(optimizer):

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from truestep.bench import footprint
+from truestep.bench.measure import footprint
 from truestep.impl import optim
 from truestep.impl.optim.backends import foreach
-from truestep.verify.registry import ENTRIES
+from truestep.verify.optim.registry import ENTRIES
 
 SIZE = 10_000
 CASES = [

@@ -9,13 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from truestep.bench import footprint
-from truestep.impl import native, optim
+from truestep.bench.measure import footprint
+from truestep.impl import optim
 from truestep.impl.optim.backends import fused_cpu, fused_triton
+from truestep.impl.runtime import native
+from truestep.verify.core.devices import using_threads
+from truestep.verify.optim.step_recorder import Trial
+from truestep.verify.optim.strategies import every_option
+from truestep.verify.optim.subject import Subject
 from truestep.verify.scenario import DTYPES
-from truestep.verify.strategies import every_option
-from truestep.verify.subject import Subject, using_threads
-from truestep.verify.trial import Trial
 
 both_kernels = pytest.mark.parametrize("backend", ["fused-cpu", "fused-triton"], indirect=True)
 

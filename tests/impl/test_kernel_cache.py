@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from truestep.impl import kernel_cache
+from truestep.impl.runtime import kernel_cache
 
 STEP = """
 import torch

@@ -10,7 +10,7 @@ import math
 import pytest
 import torch
 
-from truestep.verify.subject import Subject
+from truestep.verify.optim.subject import Subject
 
 # With these options, a first step moves an element by exactly -0.5 * sign(gradient).
 UNIT_STEP = {

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from truestep.impl.optim import graph
+from truestep.impl.compiler import graph
 from truestep.impl.optim.base import RuleOptimizer
-from truestep.verify.subject import FLAGS
+from truestep.verify.optim.subject import FLAGS
 
 OPTIONS = {"lr": 0.5, "rho": 0.25}
 

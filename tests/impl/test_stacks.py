@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from truestep.impl import optim
-from truestep.impl.optim import stacks
+from truestep.impl.optim import batched
 
 
 def test_adafactor_takes_the_papers_step(param):
@@ -50,18 +50,18 @@ def test_muon_maps_the_singular_values_by_its_polynomial(shape, native, param, m
 def test_a_stack_steps_as_its_members_do_alone(cls, dtype, monkeypatch):
     sizes, update = [], cls._update
     monkeypatch.setattr(cls, "_update", lambda self, x, h: (sizes.append(len(x["grad"])), update(self, x, h)))
-    monkeypatch.setattr(stacks, "STACK_CPU", 3 * 12)
+    monkeypatch.setattr(batched, "STACK_CPU", 3 * 12)
     params = [torch.randn(shape, dtype=dtype) for shape in [(4, 3)] * 5 + [(3, 4), (0, 3)]]
     twins = copy.deepcopy(params)
-    batched, alone = cls(params, lr=0.1, foreach=True), cls(twins, lr=0.1)
+    together, alone = cls(params, lr=0.1, foreach=True), cls(twins, lr=0.1)
     for step in range(3):
         for i, (weight, twin) in enumerate(zip(params, twins, strict=True)):
             weight.grad = twin.grad = None if step == i == 0 else torch.randn_like(weight) * 10.0**-i
         alone.step()
         sizes.clear()
-        batched.step()
+        together.step()
     assert (max(sizes), sum(sizes)) == (3, 6)
-    torch.testing.assert_close((params, batched.state_dict()["state"]), (twins, alone.state_dict()["state"]))
+    torch.testing.assert_close((params, together.state_dict()["state"]), (twins, alone.state_dict()["state"]))
 
 
 @pytest.mark.parametrize(("cls", "key"), [(optim.Adafactor, "row_var"), (optim.Muon, "momentum_buffer")])

@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from truestep.impl.embedding import TableBatchedEmbedding
-from truestep.verify.checks import DEPTHS
-from truestep.verify.drawing import Search
+from truestep.verify.core import targets
+from truestep.verify.core.devices import NO_TRITON
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.hypothesis_runner import Search
+from truestep.verify.core.results import Finding
 from truestep.verify.embedding import fbgemm, machine_code, options, strategies
 from truestep.verify.embedding.case import Case
 from truestep.verify.embedding.check import EmbeddingCheck
-from truestep.verify.errors import CannotRun
-from truestep.verify.machine_code import CAPABILITIES
-from truestep.verify.probe import target
-from truestep.verify.probe.findings import Finding
+from truestep.verify.optim.checks import DEPTHS
+from truestep.verify.optim.machine_code import CAPABILITIES
 from truestep.verify.report import Report
-from truestep.verify.subject import NO_TRITON
 
 INTERPRETED = "fused-triton (interpreted)"
 
@@ -52,13 +52,13 @@ def examine(path: str, device: str, seed: int, depth: str) -> Report:
 
 def examine_target(text: str, timeout: float, device: str, seed: int, depth: str) -> Report:
     """Anyone's implementation. This runs its code, and is meant for a worker process."""
-    named = target.Target.parse(text)
+    named = targets.Target.parse(text)
     if named.source == fbgemm.__name__:
         fbgemm.load()
     if not named.name:
         raise CannotRun(f"--embedding {text} is a module. Name the class, as {text}:Class, or write fbgemm.")
-    (named,) = target.expand(named)
-    check = EmbeddingCheck(getattr(target.load(named), named.name), device=device, seed=seed, depth=depth)
+    (named,) = targets.expand(named)
+    check = EmbeddingCheck(getattr(targets.load(named), named.name), device=device, seed=seed, depth=depth)
     check._imports = f"import importlib.util\nimport sys\n\n{named.import_code('build')}"
     if device == "cpu":
         importlib.import_module("torch._dynamo")  # torch.optim would, in every child.

@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 
-from truestep.verify.checks import DEPTHS
-from truestep.verify.drawing import Search
+from truestep.impl.spelling import did_you_mean
+from truestep.verify.core.devices import usable_device
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.evidence import Evidence
+from truestep.verify.core.hypothesis_runner import Search
+from truestep.verify.core.results import Finding
 from truestep.verify.embedding import options, properties, rounding, strategies
 from truestep.verify.embedding.case import Case
 from truestep.verify.embedding.trial import Build
-from truestep.verify.errors import CannotRun, did_you_mean
-from truestep.verify.evidence import Evidence
 from truestep.verify.forked import forked
-from truestep.verify.probe.findings import Finding
+from truestep.verify.optim.checks import DEPTHS
 from truestep.verify.report import Report, reproducer
-from truestep.verify.subject import usable_device
 
 PROPERTIES: Mapping[str, Callable[[Build, str, Case, Evidence], None]] = {
     "oracle": properties.matches_oracle,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.verify.errors import CannotRun
+from truestep.verify.core.errors import CannotRun
 
 _TYPES = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16"}
 

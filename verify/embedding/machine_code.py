@@ -5,12 +5,12 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from truestep.impl import triton_runtime
+from truestep.impl.runtime import triton_runtime
+from truestep.verify.core.errors import Violation, blaming
+from truestep.verify.core.evidence import Evidence
 from truestep.verify.embedding.case import Case
 from truestep.verify.embedding.trial import Build, Trial
-from truestep.verify.errors import Violation, blaming
-from truestep.verify.evidence import Evidence
-from truestep.verify.machine_code import wide_accesses
+from truestep.verify.optim.machine_code import wide_accesses
 
 _POINTERS = {torch.int64: "*i64", torch.float32: "*fp32", torch.float64: "*fp64"}
 

@@ -11,13 +11,13 @@ from hypothesis.errors import UnsatisfiedAssumption
 from numpy.typing import NDArray
 
 from truestep.verify.bounds import Array, Bounded
+from truestep.verify.core.devices import using_threads
+from truestep.verify.core.errors import Violation, blaming
+from truestep.verify.core.evidence import Evidence
 from truestep.verify.embedding.case import Case
 from truestep.verify.embedding.stock import StockTorch
 from truestep.verify.embedding.trial import Build, Step, Trial, bits, same_bits
-from truestep.verify.errors import Violation, blaming
-from truestep.verify.evidence import Evidence
 from truestep.verify.oracle import embedding as oracle
-from truestep.verify.subject import using_threads
 
 Rows: TypeAlias = NDArray[np.int64] | None
 

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from truestep.verify import bounds
 from truestep.verify.bounds import Array
+from truestep.verify.core.errors import Violation
+from truestep.verify.core.evidence import Evidence
 from truestep.verify.embedding.case import Case
 from truestep.verify.embedding.trial import Build, Trial
-from truestep.verify.errors import Violation
-from truestep.verify.evidence import Evidence
 from truestep.verify.oracle import embedding as oracle
 
 _SURPRISE = math.log(2 / 1e-10)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from truestep.verify.bounds import Array
+from truestep.verify.core.errors import CannotRun, Violation, blaming
+from truestep.verify.core.evidence import flat
 from truestep.verify.embedding.case import Case
-from truestep.verify.errors import CannotRun, Violation, blaming
-from truestep.verify.evidence import flat
 from truestep.verify.oracle.embedding import Batch, Settings
 
 Build: TypeAlias = Callable[..., Any]

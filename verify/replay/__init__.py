@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep.impl.errors import KernelUnavailable
-from truestep.verify.errors import CannotRun, Violation
+from truestep.verify.core.errors import CannotRun, Violation
 from truestep.verify.replay.recorded import Fields, Malformed, Result
 
 _UPSTREAMS = ("fbgemm", "paddle", "lightning", "torchtnt")

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from truestep.verify.core.errors import Violation
+from truestep.verify.core.evidence import flat
 from truestep.verify.embedding import built_in
-from truestep.verify.errors import Violation
-from truestep.verify.evidence import flat
 from truestep.verify.replay.recorded import Cases, Fields, Malformed, numbers, require_close
 
 _OPTIMIZERS = {"EXACT_SGD": "sgd", "EXACT_ADAGRAD": "adagrad", "EXACT_ROWWISE_ADAGRAD": "rowwise_adagrad"}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from truestep.impl.training import Loop, Module
-from truestep.verify.errors import Violation
+from truestep.verify.core.errors import Violation
 from truestep.verify.replay.recorded import Cases, Fields, Malformed, require_close
 
 _ABSOLUTE, _RELATIVE = 1e-11, 1e-9

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from truestep.verify.errors import Violation
+from truestep.verify.core.errors import Violation
 from truestep.verify.replay.recorded import Cases, Fields, Malformed, require_close
 from truestep.verify.static import script
 from truestep.verify.static.script import Built

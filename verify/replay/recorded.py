@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, TypeVar
 import numpy as np
 
 from truestep.verify.bounds import Array
-from truestep.verify.errors import Violation
+from truestep.verify.core.errors import Violation
 
 Value = TypeVar("Value")
 Cases: TypeAlias = Iterator[tuple[str, Callable[[], str | None]]]

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from truestep.impl.training import Loop, Module, hooks
-from truestep.verify.errors import Violation
+from truestep.verify.core.errors import Violation
 from truestep.verify.replay.recorded import Cases, Fields, Malformed
 
 _PHASES = {"train": "train", "eval": "evaluate", "predict": "predict"}

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from truestep.verify.checks import DEPTHS
-from truestep.verify.drawing import Search
-from truestep.verify.evidence import Evidence
+from truestep.verify.core.evidence import Evidence
+from truestep.verify.core.hypothesis_runner import Search
+from truestep.verify.optim.checks import DEPTHS
 from truestep.verify.report import Report
 from truestep.verify.static import properties, strategies
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from truestep.impl import optim, static
 from truestep.verify import bounds
-from truestep.verify.errors import Violation, blaming
-from truestep.verify.evidence import Evidence, flat
+from truestep.verify.core.errors import Violation, blaming
+from truestep.verify.core.evidence import Evidence, flat
 from truestep.verify.static.eager import Eager
 from truestep.verify.static.script import Script, build
 

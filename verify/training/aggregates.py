@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from truestep.impl.training import MetricLog, PhaseTracker
 from truestep.verify.bounds import REORDERING_ERROR
-from truestep.verify.errors import Violation, blaming
-from truestep.verify.evidence import Evidence
+from truestep.verify.core.errors import Violation, blaming
+from truestep.verify.core.evidence import Evidence
 
 _REDUCTIONS = ("mean", "sum", "max", "min")
 Run = dict[str, Any]

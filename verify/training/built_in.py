@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from truestep.verify.checks import DEPTHS
-from truestep.verify.drawing import Search
+from truestep.verify.core.hypothesis_runner import Search
+from truestep.verify.optim.checks import DEPTHS
 from truestep.verify.report import Report
 from truestep.verify.training import aggregates, counters, loops
 

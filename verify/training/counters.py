@@ -11,9 +11,9 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from truestep.impl.training import PhaseTracker
-from truestep.verify.drawing import quiet_settings
-from truestep.verify.errors import Violation, blaming
-from truestep.verify.evidence import Evidence
+from truestep.verify.core.errors import Violation, blaming
+from truestep.verify.core.evidence import Evidence
+from truestep.verify.core.hypothesis_runner import quiet_settings
 
 Action = tuple[str, str]
 _PHASES = ("train", "evaluate", "predict")

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from truestep.impl.training import Loop, Module, hooks
-from truestep.verify.errors import Violation, blaming
-from truestep.verify.evidence import Evidence
+from truestep.verify.core.errors import Violation, blaming
+from truestep.verify.core.evidence import Evidence
 
 Case = dict[str, Any]
 _EPOCHS = 3

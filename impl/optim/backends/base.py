@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.impl.optim.fingerprint import Fingerprint, MovableFingerprint, PlacedFingerprint
-from truestep.impl.optim.graph import Node
-from truestep.impl.optim.tracing import Program
+from truestep.impl.compiler.graph import Node
+from truestep.impl.compiler.tracing import Program
+from truestep.impl.optim.step.fingerprint import Fingerprint, MovableFingerprint, PlacedFingerprint
 
 Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
 """Parallel lists under a program's column names, of one device and dtype. No two entries overlap."""

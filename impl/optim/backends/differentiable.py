@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from truestep.impl.compiler import eager
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim import eager
 from truestep.impl.optim.backends import loop
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
 from truestep.impl.optim.tensors import COMPUTE_DTYPE, real

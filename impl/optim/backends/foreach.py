@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.impl.optim import eager
+from truestep.impl.compiler import eager
+from truestep.impl.compiler.graph import Node
+from truestep.impl.compiler.tracing import Program
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
 from truestep.impl.optim.backends.foreach_schedule import Call, schedule
 from truestep.impl.optim.backends.loop import Loop
-from truestep.impl.optim.graph import Node
 from truestep.impl.optim.tensors import COMPUTE_DTYPE, pieces, real
-from truestep.impl.optim.tracing import Program
 
 # Half precision is stepped on float32 copies, this many elements at a time: few enough to stay in a
 # CPU's cache, and on a GPU enough to hide the launches without doubling a large model's memory.

@@ -8,8 +8,8 @@ import functools
 from collections import Counter
 from dataclasses import dataclass
 
-from truestep.impl.optim.graph import COMPARISONS, Node, apply
-from truestep.impl.optim.tracing import Program
+from truestep.impl.compiler.graph import COMPARISONS, Node, apply
+from truestep.impl.compiler.tracing import Program
 
 
 @dataclass(frozen=True, eq=False)

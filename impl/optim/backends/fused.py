@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from truestep.impl.compiler.tracing import Program
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim import dlpack
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.fingerprint import Fingerprint, NativeFingerprint
+from truestep.impl.optim.step import dlpack
+from truestep.impl.optim.step.fingerprint import Fingerprint, NativeFingerprint
 from truestep.impl.optim.tensors import COMPUTE_DTYPE, has_memory, is_flat
-from truestep.impl.optim.tracing import Program
 
 Table = NDArray[np.void]
 """A row for each tensor: its addresses, its length in reals, its first block and its scalars. Blocks are

@@ -6,10 +6,10 @@ import functools
 import torch
 from torch import Tensor
 
-from truestep.impl import native
-from truestep.impl.optim.backends import codegen
+from truestep.impl.compiler import codegen
+from truestep.impl.compiler.tracing import Program
 from truestep.impl.optim.backends.fused import Fused, Launch, Table
-from truestep.impl.optim.tracing import Program
+from truestep.impl.runtime import native
 
 # A thread claims this many elements at a time, so one that loses its core holds up only a little work.
 CLAIM = 1 << 16

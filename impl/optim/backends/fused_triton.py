@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.impl import triton_runtime
-from truestep.impl.optim.backends import codegen, uploads
+from truestep.impl.compiler import codegen
+from truestep.impl.compiler.tracing import Program
 from truestep.impl.optim.backends.fused import Fused, Launch, Table, row_type
-from truestep.impl.optim.tracing import Program
+from truestep.impl.runtime import triton_runtime, uploads
 
 SIGNATURE = {"table": "*i64", "owners": "*i32"}
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.impl.optim import eager
+from truestep.impl.compiler import eager
+from truestep.impl.compiler.graph import Node
+from truestep.impl.compiler.tracing import Program
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.graph import Node
 from truestep.impl.optim.tensors import COMPUTE_DTYPE, pieces, real
-from truestep.impl.optim.tracing import Program
 
 # Temporaries of this many elements stay in a CPU's cache, and come back from the allocator already mapped.
 CPU_PIECE = 1 << 17

@@ -3,7 +3,7 @@
 import importlib
 from argparse import Namespace
 
-from truestep.verify.probe.findings import Verdict
+from truestep.verify.core.results import Verdict
 
 # Loaded on demand: `gate` and `report` need no torch, and the others no asv.
 _COMMANDS = {

@@ -3,15 +3,15 @@
 from argparse import Namespace
 from typing import Any
 
-from truestep.bench import contenders
 from truestep.bench.converge import runs, trial
+from truestep.bench.optim import contenders
 from truestep.impl import optim
 from truestep.reports import console
 from truestep.verify import parts
-from truestep.verify.errors import CannotRun
-from truestep.verify.probe import request
-from truestep.verify.probe.target import Target
-from truestep.verify.subject import using_threads
+from truestep.verify.core import request
+from truestep.verify.core.devices import using_threads
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.targets import Target
 
 
 class Convergence:

@@ -12,9 +12,10 @@ from typing import Any
 
 from truestep.bench.gate import asv_results, builds, calibration, cases, config, outcome, revisions
 from truestep.bench.gate.rounds import Rounds
-from truestep.reports import console, files, gate
-from truestep.verify.errors import CannotRun
-from truestep.verify.probe.findings import Verdict
+from truestep.reports import console, gate
+from truestep.verify.core import outputs
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.results import Verdict
 
 FORMAT = 1
 _SECONDS_A_CASE, _LEAST_SECONDS = 15, 180
@@ -32,7 +33,7 @@ def execute(options: Namespace) -> Verdict:
     out, name = options.out.absolute(), "calibration" if options.calibrate else "gate"
     as_json = (options.json or out / f"{name}.json").absolute()
     as_markdown = (options.markdown or out / f"{name}.md").absolute()
-    files.check_writable(as_json, as_markdown, out / "asv" / "benchmarks.json")
+    outputs.check_writable(as_json, as_markdown, out / "asv" / "benchmarks.json")
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A cancelled job cleans up too.
     try:
@@ -62,8 +63,8 @@ def execute(options: Namespace) -> Verdict:
             history = project.folder / project.conf.results_dir
             result["notes"] += _store(made, found, out / "asv", history, whole=not wanted)
         result["notes"] += ["The run was interrupted."] * result["interrupted"]
-        files.write(as_json, json.dumps(result, indent=1, allow_nan=False) + "\n")
-        files.write(as_markdown, gate.markdown(result))
+        outputs.write(as_json, json.dumps(result, indent=1, allow_nan=False) + "\n")
+        outputs.write(as_markdown, gate.markdown(result))
     finally:
         gate.show(result)
     if result["interrupted"]:
@@ -126,6 +127,6 @@ def _store(
             if target.exists() and target == (history / path).resolve():
                 kept += [path.name] * (path.name not in ("benchmarks.json", "machine.json"))
             else:
-                files.check_writable(target)
-                files.write(target, contents)
+                outputs.check_writable(target)
+                outputs.write(target, contents)
     return [f"{history} keeps its own {name}. This run's is in {out}." for name in kept]

@@ -5,11 +5,12 @@ from argparse import Namespace
 from collections import Counter
 from typing import Any
 
-from truestep.reports import files, text
-from truestep.verify.errors import CannotRun
-from truestep.verify.probe.findings import Verdict
+from truestep.reports import text
+from truestep.verify.core import outputs
+from truestep.verify.core.devices import usable_device
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.results import Verdict
 from truestep.verify.replay import Recording
-from truestep.verify.subject import usable_device
 
 
 def execute(options: Namespace) -> Verdict:
@@ -17,7 +18,7 @@ def execute(options: Namespace) -> Verdict:
     recordings = list(map(Recording.read, options.files))
     if options.json and options.json.resolve() in (path.resolve() for path in options.files):
         raise CannotRun(f"--json would overwrite the recordings in {options.json}. Choose another file.")
-    files.check_writable(*filter(None, [options.json]))
+    outputs.check_writable(*filter(None, [options.json]))
     found: list[dict[str, Any]] = []
     total: Counter[str] = Counter()
     for recording in recordings:
@@ -38,7 +39,7 @@ def execute(options: Namespace) -> Verdict:
         cases = [result._asdict() for result in results]
         found.append({"file": str(recording.path), "upstream": recording.upstream, "cases": cases})
     if options.json:
-        files.write(
+        outputs.write(
             options.json, json.dumps({"format": 1, "command": "replay", "files": found}, indent=1) + "\n"
         )
     if total["differs"]:

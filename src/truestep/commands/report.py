@@ -3,10 +3,11 @@
 import sys
 from argparse import Namespace
 
-from truestep.reports import console, files, text
+from truestep.reports import console, text
 from truestep.reports.history import page, series, summary, table
-from truestep.verify.errors import CannotRun
-from truestep.verify.probe.findings import Verdict
+from truestep.verify.core import outputs
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.results import Verdict
 
 
 def execute(options: Namespace) -> Verdict:
@@ -18,11 +19,11 @@ def execute(options: Namespace) -> Verdict:
     if reading.table.empty:
         raise CannotRun(f"No results were found in {', '.join(map(str, options.paths))}.")
     index, markdown, csv = (options.out / name for name in ("index.html", "summary.md", "results.csv"))
-    files.check_writable(index, markdown, csv)
+    outputs.check_writable(index, markdown, csv)
     found = series.split(reading.table)
     told = summary.summarise(reading, found)
-    files.write(csv, page.csv(reading.table))
-    files.write(markdown, summary.markdown(told))
-    files.write(index, page.render(reading.table, found, told))
+    outputs.write(csv, page.csv(reading.table))
+    outputs.write(markdown, summary.markdown(told))
+    outputs.write(index, page.render(reading.table, found, told))
     print(f"{told.extent}\n{told.headline}.\nReport: {index}")
     return "pass"

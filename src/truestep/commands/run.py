@@ -4,13 +4,14 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from truestep.bench import environment
+from truestep.bench.measure import environment
 from truestep.commands.converging import Convergence
 from truestep.commands.timing import Timing
 from truestep.commands.verifying import Verification
-from truestep.reports import files, junit, markdown, page, tables, terminal
-from truestep.verify.probe.findings import Verdict
-from truestep.verify.subject import usable_device
+from truestep.reports.run import junit, markdown, page, tables, terminal
+from truestep.verify.core import outputs
+from truestep.verify.core.devices import usable_device
+from truestep.verify.core.results import Verdict
 
 FORMAT = 1
 
@@ -28,11 +29,11 @@ def execute(options: Namespace) -> Verdict:
         "environment": environment.describe(device, options.seed),
     }
     page_path = options.out / ("index.html" if command == "run" else f"{command}.html")
-    outputs = [(page_path, page.render), (options.json or options.out / f"{command}.json", _json)]
+    wanted = [(page_path, page.render), (options.json or options.out / f"{command}.json", _json)]
     if verification:
-        outputs.append((options.junit or options.out / f"{command}.xml", junit.render))
-        outputs.append((options.markdown or options.out / f"{command}.md", markdown.render))
-    files.check_writable(*(path for path, _ in outputs))
+        wanted.append((options.junit or options.out / f"{command}.xml", junit.render))
+        wanted.append((options.markdown or options.out / f"{command}.md", markdown.render))
+    outputs.check_writable(*(path for path, _ in wanted))
 
     interrupted = False
     if verification:
@@ -49,10 +50,11 @@ def execute(options: Namespace) -> Verdict:
             raise
         interrupted = True
     found["interrupted"] = interrupted
+    found["verdict"] = tables.verdict(found)
 
     try:
-        for path, render in reversed(outputs):
-            files.write(path, render(found))
+        for path, render in reversed(wanted):
+            outputs.write(path, render(found))
     finally:  # A full disk does not lose minutes of results, and neither does a closed pipe.
         terminal.show(found, brief=command == "run")
     print(f"Report: {page_path}")

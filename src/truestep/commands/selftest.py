@@ -6,17 +6,18 @@ from argparse import Namespace
 from collections import Counter
 
 from truestep.commands import workers
-from truestep.reports import console, files
-from truestep.verify import selftest
-from truestep.verify.catalogue import SPECIMENS
-from truestep.verify.probe.findings import Verdict
-from truestep.verify.probe.request import Request
-from truestep.verify.probe.sweep import Sweep
+from truestep.reports import console
+from truestep.verify.blackbox import selftest
+from truestep.verify.blackbox.catalogue import SPECIMENS
+from truestep.verify.blackbox.sweep import Sweep
+from truestep.verify.core import outputs
+from truestep.verify.core.request import Request
+from truestep.verify.core.results import Verdict
 
 
 def execute(options: Namespace) -> Verdict:
     specimens = workers.shard(options, SPECIMENS)
-    files.check_writable(*filter(None, [options.json]))
+    outputs.check_writable(*filter(None, [options.json]))
     with workers.pool(options) as pool, console.progress("selftest") as progress:
         subjects = Sweep(pool, selftest.work(specimens, Request(seed=options.seed))).run(progress)
     scores = list(map(selftest.score, specimens, subjects))
@@ -27,7 +28,7 @@ def execute(options: Namespace) -> Verdict:
             "seed": options.seed,
             "specimens": list(map(dataclasses.asdict, scores)),
         }
-        files.write(options.json, json.dumps(found, indent=1) + "\n")
+        outputs.write(options.json, json.dumps(found, indent=1) + "\n")
     for score in scores:
         print(f"{score.result:<12}{score.name:<30}{', '.join(score.found) or score.planted or ''}".rstrip())
     counts, faulty = Counter(score.result for score in scores), sum(bool(score.planted) for score in scores)

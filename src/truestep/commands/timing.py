@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from truestep.bench import contenders, parts, shapes, sweep
+from truestep.bench.components import sweep as components
+from truestep.bench.optim import contenders, shapes, sweep
 from truestep.bench.suites.workloads import WORKLOADS
-from truestep.impl import native
+from truestep.impl.runtime import native
 from truestep.reports import console
 from truestep.verify import parts as built_in
-from truestep.verify.errors import CannotRun
-from truestep.verify.probe import request
-from truestep.verify.probe.target import Target
+from truestep.verify.core import request
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.targets import Target
 
 
 class Timing:
@@ -57,5 +58,7 @@ class Timing:
             if self._cases:
                 found |= sweep.sweep(self._fields, self._cases, compiled=self._options.compile, **shared)
             if self._parts:
-                found["part_timings"] = parts.sweep(self._parts, self._threads, quick=self._quick, **shared)
+                found["part_timings"] = components.sweep(
+                    self._parts, self._threads, quick=self._quick, **shared
+                )
         return found

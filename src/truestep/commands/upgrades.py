@@ -7,19 +7,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from truestep.commands import workers
-from truestep.reports import console, files, terminal
-from truestep.verify.errors import CannotRun
-from truestep.verify.probe import recording, request, sweep
-from truestep.verify.probe.findings import Verdict
-from truestep.verify.probe.pool import Job, Pool
-from truestep.verify.probe.target import Target
+from truestep.reports import console
+from truestep.reports.run import terminal
+from truestep.verify.blackbox import recording, sweep
+from truestep.verify.core import outputs, request
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.pool import Job, Pool
+from truestep.verify.core.results import Verdict
+from truestep.verify.core.targets import Target
 
 
 def record(options: Namespace) -> Verdict:
     path = options.json or options.out / "record.json"
     asked = _request(options.set, options.factory)
     given = list(map(Target.parse, options.targets))
-    files.check_writable(path)
+    outputs.check_writable(path)
     with workers.pool(options) as pool:
         jobs = {
             str(x): Job(functools.partial(recording.record, x, asked))
@@ -28,7 +30,7 @@ def record(options: Namespace) -> Verdict:
         _run(pool, jobs, "record")
     subjects = {name: job.told or {"untested": _failure(job)} for name, job in jobs.items()}
     head = {"format": recording.FORMAT, "command": "record", "targets": options.targets}
-    files.write(
+    outputs.write(
         path,
         json.dumps({**head, "set": options.set, "factory": options.factory, "subjects": subjects}) + "\n",
     )
@@ -42,7 +44,7 @@ def record(options: Namespace) -> Verdict:
 def changes(options: Namespace) -> Verdict:
     found = recording.read(options.file)
     asked, before = _request(found.get("set", []), found.get("factory")), found["subjects"]
-    files.check_writable(*filter(None, [options.json]))
+    outputs.check_writable(*filter(None, [options.json]))
     if options.json and options.json.resolve() == options.file.resolve():
         raise CannotRun(f"--json would overwrite the record {options.file}. Choose another file.")
     with workers.pool(options) as pool:
@@ -59,7 +61,7 @@ def changes(options: Namespace) -> Verdict:
             verdict = "changed" if differences else "same"
         rows.append({"target": name, "verdict": verdict, "changes": differences})
     if options.json:
-        files.write(
+        outputs.write(
             options.json, json.dumps({"format": 1, "command": "changes", "subjects": rows}, indent=1) + "\n"
         )
     terminal.show_changes(rows)

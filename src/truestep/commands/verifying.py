@@ -8,15 +8,17 @@ from typing import Any
 import torch
 
 from truestep.commands import workers
-from truestep.reports import console, files
-from truestep.verify import parts, registry, results
-from truestep.verify import sweep as built_in
-from truestep.verify.errors import CannotRun
-from truestep.verify.probe import request, sweep
-from truestep.verify.probe import results as probe_results
-from truestep.verify.probe.baseline import Baseline
-from truestep.verify.probe.findings import Subject
-from truestep.verify.probe.target import Target
+from truestep.reports import console
+from truestep.verify import parts
+from truestep.verify.blackbox import sweep
+from truestep.verify.core import outputs, request
+from truestep.verify.core import reproducers as probe_results
+from truestep.verify.core.baseline import Baseline
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.results import Subject, overall
+from truestep.verify.core.targets import Target
+from truestep.verify.optim import registry, results
+from truestep.verify.optim import sweep as built_in
 
 
 class Verification:
@@ -48,7 +50,7 @@ class Verification:
         if path := options.baseline:
             self._baseline = Baseline(path) if options.accept and not path.exists() else Baseline.read(path)
             if options.accept:
-                files.check_writable(path)
+                outputs.check_writable(path)
         self.interrupted = False
 
     def run(self) -> dict[str, Any]:
@@ -93,7 +95,7 @@ class Verification:
         found: dict[str, Any] = {}
         if baseline := self._baseline:
             if options.accept and not self.interrupted:
-                files.write(baseline.path, baseline.accepting(subjects, options.accept))
+                outputs.write(baseline.path, baseline.accepting(subjects, options.accept))
                 baseline = Baseline.read(baseline.path)
             subjects = list(map(baseline.applied_to, subjects))
             found["stale"] = baseline.stale(subjects, [*map(str, everything), *self._other_targets()])
@@ -123,7 +125,7 @@ def _merged(subject: Subject, outcomes: list[results.Outcome], reproducers: Path
     """A built-in optimizer has been checked from outside, like any other, and against its witnesses."""
     found = probe_results.to_json(subject, reproducers)
     if own := [outcome for outcome in outcomes if outcome.claim.subject.entry.target == subject.target]:
-        found["verdict"] = results.overall([subject.verdict, *(outcome.verdict for outcome in own)])
+        found["verdict"] = overall([subject.verdict, *(outcome.verdict for outcome in own)])
         found["findings"] = results.findings(own, reproducers) + found["findings"]
         found["evidence"] = "its oracle" + " and torch.optim" * bool(own[0].claim.subject.entry.peer)
     return found

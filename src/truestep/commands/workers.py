@@ -4,9 +4,9 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import TypeVar
 
-from truestep.verify.probe.pool import Pool
-from truestep.verify.probe.worker import Limits
-from truestep.verify.sweep import default_jobs
+from truestep.verify.core.pool import Pool
+from truestep.verify.core.worker import Limits
+from truestep.verify.optim.sweep import default_jobs
 
 Item = TypeVar("Item")
 

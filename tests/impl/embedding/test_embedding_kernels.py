@@ -5,10 +5,10 @@ import platform
 import pytest
 import torch
 
-from truestep.bench import footprint
+from truestep.bench.measure import footprint
 from truestep.impl.embedding import TableBatchedEmbedding
+from truestep.verify.core.evidence import Evidence
 from truestep.verify.embedding import options, properties, strategies
-from truestep.verify.evidence import Evidence
 
 X86 = platform.machine() == "x86_64"
 CPUS = ["cc", *(["cc -mno-avx512f", "cc -mno-avx"] if X86 else [])]

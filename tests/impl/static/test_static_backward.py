@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from truestep.bench import footprint
+from truestep.bench.measure import footprint
 from truestep.bench.suites import models
 from truestep.impl import optim, static
 
@@ -181,7 +181,7 @@ def fail(program, node):
             ValueError,
             r"float32\[2\], but its target %mul",
         ),
-        (lambda p, x, y: static.gradients(y, "xx"), ValueError, "'xx'.* Did you mean 'x'"),
+        (lambda p, x, y: static.gradients(y, "xx"), ValueError, "'xx'.* Did you mean x[?]"),
         (lambda p, x, y: static.gradients(y, 3), TypeError, "inputs takes values"),
         (lambda p, x, y: static.append_backward(y, [x]), ValueError, "x, which is no parameter"),
         (lambda p, x, y: static.append_backward(y, checkpoints=["nowhere"]), ValueError, "'nowhere'"),

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from truestep.impl.training import Checkpoint, Loop, Module, files
+from truestep.impl import files
+from truestep.impl.training import Checkpoint, Loop, Module
 
 
 def die_if(place, step):

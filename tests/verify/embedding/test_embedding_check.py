@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from planted_embedding import Plain, planted
 
 from truestep import CannotRun, cli
-from truestep.impl import triton_runtime
 from truestep.impl.embedding import TableBatchedEmbedding
-from truestep.verify.drawing import quiet_settings
+from truestep.impl.runtime import triton_runtime
+from truestep.verify.core.errors import Violation
+from truestep.verify.core.evidence import Evidence
+from truestep.verify.core.hypothesis_runner import quiet_settings
 from truestep.verify.embedding import EmbeddingCheck, built_in, fbgemm, options, strategies
 from truestep.verify.embedding.machine_code import compiles_well
-from truestep.verify.errors import Violation
-from truestep.verify.evidence import Evidence
 from truestep.verify.forked import forked
 
 

@@ -5,7 +5,7 @@ import torch
 
 from truestep import cli
 from truestep.impl.static import backward, derive, recorder
-from truestep.verify import drawing
+from truestep.verify.core import hypothesis_runner
 from truestep.verify.static import built_in
 
 
@@ -51,7 +51,7 @@ def masks_drawn_again(patch):
     ],
 )
 def test_a_planted_fault_is_caught(plant, found, monkeypatch):
-    monkeypatch.setattr(drawing, "SHRINK_ATTEMPTS", 1)
+    monkeypatch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
     plant(monkeypatch)
     report = built_in.examine("fx", "cpu", 0, "quick")
     assert {finding.property for finding in report.findings} == found, report

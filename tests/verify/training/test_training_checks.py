@@ -4,7 +4,7 @@ import pytest
 
 from truestep import cli
 from truestep.impl.training import Module, PhaseTracker, aggregates, checkpoint, feed, metrics_file
-from truestep.verify import drawing
+from truestep.verify.core import hypothesis_runner
 from truestep.verify.training import built_in
 
 
@@ -64,7 +64,7 @@ def a_resume_skips_no_batch(patch):
     ],
 )
 def test_a_planted_fault_is_caught_and_reproduced(plant, found, monkeypatch):
-    monkeypatch.setattr(drawing, "SHRINK_ATTEMPTS", 1)
+    monkeypatch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
     plant(monkeypatch)
     scripts = {x.property: x.script for x in built_in.examine("loop", "cpu", 0, "quick").findings}
     with pytest.raises(SystemExit, match="1"):

@@ -1,0 +1,1 @@
+"""Times the embeddings, the programs and the training tools."""

@@ -1,0 +1,1 @@
+"""Times the paths of any optimizer."""

@@ -1,0 +1,1 @@
+"""What runs generated code: the C compiler and threads, the kernel cache, and Triton."""

@@ -1,0 +1,1 @@
+"""The results of `run`, `verify`, `bench` and `converge`: in the terminal, on a page and for CI."""

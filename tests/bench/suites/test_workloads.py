@@ -1,0 +1,48 @@
+import math
+
+import pytest
+import torch
+
+from truestep.bench.suites import cases, step, workloads
+from truestep.verify.optim.registry import ENTRIES
+
+
+@pytest.mark.parametrize(
+    ("name", "tensors", "elements"),
+    [("resnet50", 161, 25_557_032), ("gpt2", 148, 124_439_808), ("many-small", 1000, 256_000)],
+)
+def test_the_shapes_add_up_to_the_real_models(name, tensors, elements):
+    shapes = workloads.WORKLOADS[name]
+    assert (len(shapes), sum(map(math.prod, shapes))) == (tensors, elements)
+
+
+def test_the_seed_decides_the_values():
+    def values(seed):
+        params = workloads.parameters("many-small", torch.bfloat16, seed=seed)
+        return torch.stack([*params, *(x.grad for x in params)])
+
+    assert values(1).dtype == torch.bfloat16
+    assert torch.equal(values(1), values(1))
+    assert not torch.equal(values(1), values(2))
+    assert len(values(1).unique(dim=0)) == 2000
+
+
+def test_the_suites_time_what_the_registry_lists():
+    assert {entry.name: entry.timed_with for entry in ENTRIES} == cases.OPTIMIZERS
+
+
+def test_asv_times_a_steady_step_however_often_it_sets_up():
+    case, suite = ("Adam", "fused", "many-small"), step.Step()
+    cases.steady_optimizer.cache_clear()
+    for _ in range(2):
+        suite.setup(*case)
+        suite.time_step(*case)
+    suite.peakmem_step(*case)
+    assert {state["step"].item() for state in suite.optimizer.state.values()} == {5}
+    assert suite.optimizer.backend().name == "fused-cpu"
+
+
+def test_the_pytest_benchmark_suite_runs(python):
+    chosen = ["-k", "small and AdamW", "--benchmark-disable"]
+    run = python("-m", "pytest", "--pyargs", "truestep.bench.pytest_suite", *chosen)
+    assert "3 passed" in run.stdout, run.stdout + run.stderr

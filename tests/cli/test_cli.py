@@ -1,0 +1,172 @@
+import functools
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from truestep import cli, commands
+from truestep.impl import optim
+from truestep.verify import parts, runner
+from truestep.verify.blackbox import sweep
+from truestep.verify.optim import registry
+from truestep.verify.optim import sweep as verify
+from truestep.verify.optim.checks import checks_for
+
+SGD = "truestep.impl.optim:SGD"
+
+
+@pytest.fixture(autouse=True)
+def _outside_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
+    monkeypatch.setattr(registry, "ENTRIES", [entries["Adagrad"]])
+    monkeypatch.setattr(registry, "WITHOUT_ORACLE", ())
+    monkeypatch.setattr(parts, "TARGETS", {})
+    assert cli.main(["run", "--workload", "many-small", "--seed", "7", "--out", "new/folder"]) == 0
+    shown = capfd.readouterr()
+    assert shown.err == ""
+    assert shown.out.splitlines()[-2:] == ["No fault was found.", "Report: new/folder/index.html"]
+    assert "fused-triton (interpreted)" in shown.out
+    written = sorted(path.name for path in Path("new/folder").iterdir())
+    assert written == ["index.html", "reproducers", "run.json", "run.md", "run.xml"]
+    assert [path.name for path in Path().iterdir()] == ["new"]
+    found = json.loads(Path("new/folder/run.json").read_text())
+    assert (found["format"], found["environment"]["seed"]) == (1, 7)
+    ((ours,), (theirs,)) = found["subjects"], found["peers"]
+    assert (ours["target"], ours["verdict"]) == ("truestep.impl.optim:Adagrad", "pass")
+    assert (theirs["target"], theirs["verdict"]) == ("torch.optim:Adagrad", "fault")
+    assert [row["backend"] for row in found["timings"] if row["seconds"]] == [
+        *("loop", "foreach", "fused-cpu"),
+        *("loop", "foreach", "fused"),
+    ]
+    assert list(found["cold_start_seconds"]) == ["Adagrad"]
+    assert [(x["verdict"], x["steps"]) for x in found["convergence"]] == [("pass", 40)]
+    assert "Training loss" in Path("new/folder/index.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("rule", "status", "verdict"),
+    [
+        (optim.SGD._rule, 0, "pass"),
+        (lambda p, g, state, h: {"param": p - g}, 1, "fault"),
+        (None, 3, "untested"),
+    ],
+)
+def test_the_exit_status_is_the_verdict(rule, status, verdict, subject, monkeypatch):
+    def first_check_only(entries, outcomes, **_):
+        check = next(checks_for(entries[0]))
+        outcomes.append(runner.run(check if rule else type(check)(check.claim, [])))
+
+    monkeypatch.setattr(optim.SGD, "_rule", rule)
+    monkeypatch.setattr(verify, "sweep", first_check_only)
+    monkeypatch.setattr(sweep, "resolve", lambda pool, given, request: given)
+    monkeypatch.setattr(sweep.Sweep, "run", lambda *_: None)
+    monkeypatch.setattr(sweep.Sweep, "subjects", [subject(target=SGD)])
+    assert cli.main(["verify", SGD, "--json", "found.json"]) == status
+    assert json.loads(Path("found.json").read_text())["subjects"][0]["verdict"] == verdict
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "--workload", "resnet"], "Unknown workload 'resnet'. Did you mean resnet50? Choose from"),
+        (["run", "--workload", "llama"], "Choose from resnet50, gpt2, many-small, or give a"),
+        (["run", "--device", "cuda"], "Use --device cpu"),
+        (["verify", "--device", "tpu"], "Unknown device 'tpu'. Use cpu, cuda or cuda:N."),
+        (["verify", "--device", "cuda:x"], "Unknown device"),
+        (["bench", "truestep.impl.optim:Adamw"], "Did you mean AdamW"),
+        (["verify", "my opt:Lion"], "is no target"),
+        (["verify", "--set", "lr"], "NAME=VALUE"),
+        (["verify", "--spec", "adamww"], "Did you mean adamw?"),
+        (["verify", "--spec", "sgd", "--against", "torch.optim:SGD"], "one reference"),
+        (["verify", "--against", "torch.optim"], "is a module"),
+        (["verify", "--baseline", "absent.txt"], "--accept makes one"),
+        (["verify", "--baseline", "file"], "file, line 1"),
+        (["verify", "--accept", "known"], "--baseline"),
+        (["changes", "file"], "is not JSON"),
+        (["verify", "--out", "file"], "a file is in the way"),
+        (["verify", "--json", "."], "it is a folder"),
+        (["verify", "--json", "truestep-out/verify.html"], "Two outputs"),
+    ],
+)
+def test_a_bad_request_gets_one_line_before_any_work(arguments, message, monkeypatch, capsys):
+    Path("file").write_text("mine")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert cli.main(arguments) == 2
+    shown = capsys.readouterr()
+    assert (shown.out, shown.err.count("\n")) == ("", 1)
+    assert message in shown.err
+    assert Path("file").read_text() == "mine"
+
+
+def test_a_missing_compiler_is_named_before_any_work(monkeypatch, capsys):
+    monkeypatch.setenv("CC", "no-such-cc")
+    assert cli.main(["run"]) == 2
+    assert "CC=no-such-cc was not found. Install gcc or clang" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["fly"],
+        ["run", "--seed", "-1"],
+        ["bench", "--threads", "0"],
+        ["run", "--jobs", "²"],
+        ["verify", "--shard", "0/2"],
+    ],
+)
+def test_malformed_arguments(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(arguments)
+
+
+def test_an_ascii_terminal_does_not_change_the_status(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True))
+    monkeypatch.setattr(commands, "execute", lambda options: print("2×") or "pass")
+    assert cli.main(["verify"]) == 0
+    assert sys.stdout.buffer.getvalue() == b"2\\xd7\n"
+
+
+def test_a_crash_of_our_own_is_no_verdict(monkeypatch, capsys):
+    monkeypatch.setattr(commands, "execute", lambda options: 1 / 0)
+    assert cli.main(["verify"]) == 2
+    assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+def _workers(process):
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    return [int(pid) for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+
+@pytest.mark.skipif(
+    not Path(f"/proc/self/task/{os.getpid()}/children").exists(), reason="needs Linux's /proc"
+)
+@pytest.mark.parametrize("victim", ["worker", "group"])
+def test_a_killed_worker_or_ctrl_c_is_no_verdict_and_leaves_no_process(victim):
+    command = [sys.executable, "-m", "truestep", "verify", SGD, "--jobs", "1"]
+    heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heeding
+    ) as process:
+        while process.poll() is None and not (workers := _workers(process)):
+            time.sleep(0.1)
+        time.sleep(0.5)
+        if victim == "worker":
+            os.kill(workers[0], signal.SIGKILL)
+        else:
+            os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=300)
+    assert process.returncode == 2
+    assert errors.count("\n") == 1, errors
+    assert ("worker process died" if victim == "worker" else "interrupted") in errors
+    assert not Path(f"/proc/{workers[0]}").exists()

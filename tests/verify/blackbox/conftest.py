@@ -1,0 +1,66 @@
+import contextlib
+import runpy
+
+import pytest
+import torch
+
+from truestep.verify.blackbox import examine as examining
+from truestep.verify.core.request import Request
+from truestep.verify.core.targets import Target
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_worker():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def examine(monkeypatch):
+    """Verifies a target in this process, for the named properties or else for all."""
+    every = examining.RELATIONS
+
+    def run(target, *properties, **request):
+        chosen = [kind for kind in every if kind.name in properties or not properties]
+        monkeypatch.setattr(examining, "RELATIONS", chosen)
+        told = []
+        name = target if isinstance(target, str) else f"{target.__module__}:{target.__name__}"
+        examining.examine(Target.parse(name), Request(**request), told.append, lambda attempt: None)
+        return told[-1]
+
+    return run
+
+
+@pytest.fixture
+def status_of(tmp_path):
+    """The exit status of a reproducer's text."""
+
+    def run(script):
+        (path := tmp_path / "reproducer.py").write_text(script)
+        try:
+            with contextlib.redirect_stdout(None):
+                runpy.run_path(str(path))
+        except SystemExit as ended:
+            return ended.code
+        except (NameError, SyntaxError, ImportError):
+            raise
+        except Exception:
+            return 1
+        finally:
+            torch.set_default_dtype(torch.float32)
+        return 0
+
+    return run
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes a file of optimizers, and returns its path as text."""
+
+    def run(code, name="mine.py"):
+        (tmp_path / name).write_text(f"import torch\n{code}")
+        return str(tmp_path / name)
+
+    return run

@@ -1,0 +1,126 @@
+"""Each relation catches a planted fault, once, with a reproducer that passes on the sound class.
+
+`truestep selftest` runs the whole catalogue through every property.
+"""
+
+import pytest
+
+from truestep.verify.blackbox.catalogue import SPECIMENS
+from truestep.verify.blackbox.examine import RELATIONS
+from truestep.verify.core.results import PROPERTIES, Finding
+
+BY_NAME = {specimen.cls.__name__: specimen for specimen in SPECIMENS}
+
+FAULTS = {
+    "LateGradientSGD": "runs/fused+missing-grad+momentum",
+    "ZeroUpdateLamb": "finite/weight_decay+zero-grad",
+    "NegativeVarianceRMSprop": "finite/alpha+centered+steady-grad",
+    "EarlyRateDecayAdagrad": "reference/lr_decay",
+    "EpsUnderRootAdagrad": "paths/eps+fused",
+    "MaximizeStateAdam": "paths/fused+maximize",
+    "FirstDtypeSGD": "paths/foreach+half+mixed-dtypes",
+    "MaximizeAfterDecayAdadelta": "maximize/maximize+weight_decay",
+    "DeadDecayLion": "options/weight_decay",
+    "NesterovEditsGradSGD": "gradients/edits-grad+foreach+momentum+nesterov",
+    "AliasedMomentumSGD": "gradients/momentum+reused-grad",
+    "TensorRateAdagrad": "gradients/lr_decay+tensor-lr",
+    "GradStridesAdamW": "layout/fused+grad-strides",
+    "LostCopyRMSprop": "layout/foreach+non-contiguous",
+    "OverrunLion": "layout/fused+offset-param",
+    "LastChunkAdamW": "layout/fused+reversed-elements",
+    "MissingGradientEndsRMSprop": "independence/missing-grad",
+    "IdleDecayAdamW": "independence/foreach+missing-grad",
+    "IdleGroupEndsAdagrad": "groups/missing-grad+two-groups",
+    "DefaultBetasAdamW": "groups/betas+group-option",
+    "FalsyOptionRMSprop": "groups/group-option+weight_decay",
+    "CachedRateLion": "groups/fused+group-option+lr",
+    "AddedGroupAdagrad": "groups/added-group",
+    "UnsafeCheckpointRMSprop": "checkpoint/weights-only",
+    "UnsavedStepAdagrad": "checkpoint/lr_decay+resume",
+    "RoundedOnLoadAdamW": "checkpoint/half+resume",
+    "StaleOptionsAdadelta": "checkpoint/resume",
+    "ComplexSquareAdagrad": "complex/complex",
+    "SkipCountsAdamW": "scaler/fused+skipped-step",
+    "LostLossAdadelta": "closure/closure",
+    "DetachedFirstBufferSGD": "derivatives/backward+differentiable+momentum",
+    "RootAtZeroAdam": "derivatives/backward+differentiable+zero-grad",
+    "HalfVectorsSGD": "half/fused+half",
+    "HalfNormLamb": "half/half+large-tensor",
+    "TruncatingSGD": "half/half+rounding",
+    "HalfDecayFactorAdamW": "half/fused+half+small-decay",
+    "HalfStepCountAdamW": "long-run/half+many-steps",
+    "CorrectionTableAdam": "long-run/fused+many-steps",
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault(name, examine, status_of):
+    specimen = BY_NAME[name]
+    subject = examine(specimen.cls, FAULTS[name].partition("/")[0], spec=specimen.spec)
+    faults = [finding for finding in subject.findings if finding.kind == "fault"]
+    assert [fault.id for fault in faults] == [FAULTS[name]]
+    (fault,) = faults
+    assert subject.verdict == "fault"
+    assert fault.input and fault.right and fault.seen  # noqa: PT018
+    assert status_of(fault.script) == 1
+    sound = next(
+        cls for cls in specimen.cls.__mro__ if cls.__name__ in BY_NAME and not BY_NAME[cls.__name__].fault
+    )
+    faulty_import = f"from {specimen.cls.__module__} import {name}\n"
+    mended = fault.script.replace(
+        faulty_import, f"from {sound.__module__} import {sound.__name__} as {name}\n"
+    )
+    assert "truestep" not in fault.script.replace(faulty_import, "")
+    assert status_of(mended) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "properties", "trait"),
+    [
+        ("InPlaceGradRMSprop", ["gradients"], "edits .grad in place, on every path"),
+        ("GroupStepAdamW", ["independence", "groups"], "one step count for a whole group"),
+        ("GlobalClipLamb", ["independence", "groups"], "a statistic over all parameters"),
+        ("RateFloorAdagrad", ["runs"], "lr=0 it still moves"),
+        ("RandomStartLion", ["runs", "repeatable", "layout", "checkpoint"], "draws random numbers"),
+        ("OrthogonalSGD", ["runs", "layout", "half"], "bfloat16 inside"),
+        ("AttributeLion", ["runs"], "deepcopy and pickle lose"),
+        ("LateStartRMSprop", ["runs", "options"], "nothing moves at first"),
+        ("HalfEpsAdam", ["finite", "half"], "eps underflow"),
+        ("Float32ScalarsAdamW", ["paths"], "float32 scalars"),
+    ],
+)
+def test_a_design_choice_is_a_trait_and_no_fault(name, properties, trait, examine):
+    findings = examine(BY_NAME[name].cls, *properties).findings
+    assert [finding.summary for finding in findings if finding.kind == "fault"] == []
+    assert sum(finding.kind == "trait" and trait in finding.summary for finding in findings) == 1
+
+
+@pytest.mark.parametrize("name", ["StochasticSGD", "KahanAdamW"])
+def test_other_fair_roundings_pass(name, examine):
+    subject = examine(BY_NAME[name].cls, "half", seed=3)
+    assert subject.verdict_on("half") == ("pass", None)
+
+
+def test_a_path_that_is_always_wrong_is_one_finding(examine):
+    subject = examine(BY_NAME["PooledTrustLamb"].cls, "paths", "independence", "groups")
+    assert [finding.id for finding in subject.findings if finding.kind == "fault"] == ["paths/multi_tensor"]
+
+
+def test_the_same_seed_gives_the_same_result(examine):
+    first, again, other = (examine(BY_NAME["DeadNesterovSGD"].cls, "paths", seed=seed) for seed in (4, 4, 5))
+    assert first == again != other
+    assert [finding.id for finding in first.findings] == [finding.id for finding in other.findings]
+
+
+def test_every_property_has_a_relation():
+    assert list(dict.fromkeys(kind.name for kind in RELATIONS)) == list(PROPERTIES)
+
+
+def test_a_general_fault_replaces_its_special_case(subject):
+    special, other = (
+        Finding("fault", "paths", "", ("fused", "lr")),
+        Finding("fault", "half", "", ("fused", "half")),
+    )
+    found = subject(special, other)
+    found.add(general := Finding("fault", "paths", "", ("fused",)))
+    assert found.findings == [other, general]

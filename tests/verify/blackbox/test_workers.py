@@ -1,0 +1,118 @@
+"""Whatever a subject does to its process, the sweep goes on."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from truestep.verify.blackbox import sweep
+from truestep.verify.core.pool import Pool
+from truestep.verify.core.request import Request
+from truestep.verify.core.targets import Target
+from truestep.verify.core.worker import Limits
+
+UNRULY = """
+import ctypes, os, pathlib, subprocess, sys, time
+
+class _Descent(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self):
+        print("chatter")
+        for p in self.param_groups[0]["params"]:
+            if p.numel() == 0:
+                self.misbehave()
+            if p.grad is not None:
+                p.sub_(p.grad)
+
+class Crashes(_Descent):
+    def misbehave(self):
+        ctypes.string_at(0)
+
+class Eats(_Descent):
+    def misbehave(self):
+        hoard = []
+        while True:
+            hoard.append(torch.ones(2**24))
+
+class Exits(_Descent):
+    def misbehave(self):
+        sys.exit(0)
+
+class Hangs(_Descent):
+    def misbehave(self):
+        child = subprocess.Popen(["sleep", "600"])
+        pathlib.Path(__file__).with_name("pid").write_text(str(child.pid))
+        time.sleep(600)
+
+class Sound(_Descent):
+    def misbehave(self):
+        pass
+"""
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_each_death_is_a_finding_about_its_subject(write, python, tmp_path):
+    path = write(UNRULY)
+    # A worker's size, and not that of this process, which earlier tests may have grown by gigabytes.
+    imports = "import psutil, torch._dynamo, truestep.verify.blackbox.examine"
+    baseline_memory = int(python("-c", f"{imports}; print(psutil.Process().memory_info().rss)").stdout)
+    with Pool(2, Limits(seconds=8, memory_bytes=baseline_memory + (1 << 29))) as pool:
+        targets = sweep.resolve(
+            pool, [Target(write("import os; os.abort()", "early.py")), Target(path)], Request()
+        )
+        early, *dead, sound = sweep.Sweep(pool, [(target, Request()) for target in targets]).run()
+    assert sound.finished
+    assert early.findings[0].summary == "It crashes the process: Aborted, as it is imported"
+    assert is_gone(int((tmp_path / "pid").read_text()))
+    said = [
+        "It crashes the process: Segmentation fault",
+        "It takes more than",
+        "It exits the",
+        "It hangs for",
+    ]
+    for subject, start in zip(dead, said, strict=True):
+        assert (subject.verdict, subject.findings[-1].summary[: len(start)]) == ("fault", start)
+        assert "float32 [0]" in subject.findings[-1].input
+
+    (tmp_path / "reproducer.py").write_text(dead[2].findings[-1].script)
+    assert python("reproducer.py").returncode == 1
+    write(UNRULY.replace("sys.exit(0)", "pass"))
+    assert python("reproducer.py").returncode == 0
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_leaves_no_process_and_ctrl_c_keeps_the_results(how, write, tmp_path):
+    path = write(UNRULY)
+    command = [sys.executable, "-m", "truestep", "verify", f"{path}:Exits", f"{path}:Hangs", "--jobs", "1"]
+    with subprocess.Popen(
+        command,
+        cwd=tmp_path,
+        stdout=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while process.poll() is None and not (tmp_path / "pid").exists():
+            time.sleep(0.1)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(how)
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline and not all(is_gone(member.pid) for member in family):
+        time.sleep(0.1)
+    assert len(family) == 3
+    assert all(is_gone(member.pid) for member in family)
+    if how == signal.SIGINT:
+        found = json.loads((tmp_path / "truestep-out/verify.json").read_text())
+        assert (process.returncode, found["interrupted"]) == (2, True)
+        assert [subject["verdict"] for subject in found["subjects"]] == ["fault", "untested"]

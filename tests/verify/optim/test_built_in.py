@@ -1,0 +1,57 @@
+"""Every check of `truestep verify` passes, on a seed other than the command's default."""
+
+import pytest
+
+from truestep.impl.optim.backends.fused import Fused
+from truestep.verify import runner
+from truestep.verify.core.errors import Violation
+from truestep.verify.core.evidence import Evidence
+from truestep.verify.optim import large, machine_code
+from truestep.verify.optim.checks import PROPERTIES, checks_for
+from truestep.verify.optim.subject import FLAGS, Subject
+from truestep.verify.scenario import DTYPES, Param, Scenario
+
+
+def test_every_check_passes(entry, backend):
+    outcomes = [
+        runner.run(x, seed=1) for x in checks_for(entry, depth="quick") if x.claim.subject.backend == backend
+    ]
+    assert [f"{x.claim}: {x.reason}\n{x.scenario}" for x in outcomes if x.verdict != "pass"] == []
+    assert [x.claim.dtype for x in outcomes if x.claim.property == "oracle"] == list(DTYPES)
+
+
+def test_every_property_and_back_end_is_checked(entry):
+    claims = [check.claim for check in checks_for(entry)]
+    wanted = set(PROPERTIES) - (set() if entry.peer else {"torch.optim"})
+    assert {check.claim.property for check in checks_for(entry, "cuda")} == wanted
+    assert {claim.property for claim in claims} == wanted - {"large tensor"}
+    for witness in wanted & {"oracle", "torch.optim"}:
+        assert {claim.subject.backend for claim in claims if claim.property == witness} == set(FLAGS)
+    assert {claim.subject.backend for claim in claims if claim.subject.interpreted} == {"fused-triton"}
+    assert not any(check.claim.subject.interpreted for check in checks_for(entry, "cuda"))
+
+
+def test_the_check_of_a_large_tensor_notices_a_length_that_wraps(entries, monkeypatch):
+    arguments = (Subject(entries["Adam"], "fused-cpu"), large.scenario(entries["Adam"], 100_000))
+    large.steps_whole(*arguments, evidence := Evidence(examples=1))
+    assert evidence.gap() is None
+    blocks = Fused.blocks
+
+    def wrapped(self, table):
+        table["numel"] %= 2**16
+        return blocks(self, table)
+
+    monkeypatch.setattr(Fused, "blocks", wrapped)
+    with pytest.raises(Violation, match=r"'param' is wrong .* from 32,672 on"):
+        large.steps_whole(*arguments, Evidence())
+    assert large.scenario(entries["Adam"]).params[0].shape[0] * 1021 > 2**31
+
+
+@pytest.mark.parametrize("backend", ["fused-triton"], indirect=True)
+@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
+def test_machine_code_is_wide_and_exact_in_the_other_dtypes(entries, backend, dtype):
+    entry, evidence = entries["Adam"], Evidence()
+    scenario = Scenario(dtype, (Param((64,)),), (entry.variants[0],), steps=1)
+    machine_code.compiles_well(Subject(entry, backend), scenario, evidence)
+    assert machine_code.CAPABILITIES == (80, 90, 100)
+    assert evidence.judged == 3

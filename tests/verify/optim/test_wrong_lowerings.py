@@ -1,0 +1,146 @@
+"""A right rule, with one mistake planted in a back end or in what feeds it, is caught."""
+
+import dataclasses
+import functools
+import inspect
+import textwrap
+
+import pytest
+
+from truestep.impl.optim import checked_optimizer, options, tensors
+from truestep.impl.optim.backends import (
+    differentiable,
+    foreach,
+    foreach_schedule,
+    fused,
+    fused_cpu,
+    fused_triton,
+    loop,
+)
+from truestep.impl.optim.step import scalar_state
+from truestep.verify import runner
+from truestep.verify.core import hypothesis_runner
+from truestep.verify.optim.checks import checks_for
+
+C, TRITON = fused_cpu.FusedCpu, fused_triton.FusedTriton
+
+
+@dataclasses.dataclass
+class Mistake:
+    name: str
+    caught_by: str
+    """A claim."""
+    where: object
+    """A function, or a fused back end for its generated source."""
+    right: str
+    wrong: str
+    says: str = "its bound"
+
+    def plant(self, monkeypatch):
+        if self.where in (C, TRITON):
+            monkeypatch.setattr(self.where, "source", staticmethod(self._edited_kernel(self.where.source)))
+            return
+        source, made = textwrap.dedent(inspect.getsource(self.where)), {}
+        assert self.right in source
+        exec(source.replace(self.right, self.wrong), self.where.__globals__, made)
+        monkeypatch.setattr(self.where, "__code__", made[self.where.__name__].__code__)
+
+    def _edited_kernel(self, source):
+        return lambda program, dtype: source(program, dtype).replace(self.right, self.wrong)
+
+
+# fmt: off
+MISTAKES = [
+    Mistake("half precision rounded at each operation", "AdamW (loop): oracle, bfloat16", loop.Loop._step,
+            "tensor.to(dtype)", "tensor"),
+    Mistake("one step count for all", "Adam (loop): oracle, float32", scalar_state.HostLedger.prepare,
+            "(held != distinct).any()", "False", "but its count is"),
+    Mistake("complex values squared whole", "Adagrad (loop): oracle, complex64", tensors.real,
+            "torch.view_as_real(tensor) if tensor.is_complex() else tensor",
+            "torch.view_as_real(tensor)[..., 0] if tensor.is_complex() else tensor"),
+    Mistake("the last piece of a large tensor is lost", "SGD (loop): oracle, float32", tensors.pieces,
+            "tensor.split(rows, dim)", "tensor.split(rows, dim)[:-1]"),
+    Mistake("a count that does not advance", "Adadelta (loop): oracle, float32",
+            scalar_state.HostLedger.prepare, "self._values[:] = draft", "self._values[:] = 1", "but its count is 1"),
+    Mistake("a count on the device that does not advance", "Adam (fused-cpu): capturable",
+            scalar_state.TensorLedger.prepare, "torch._foreach_copy_(targets, sources)", "pass",
+            "count is 1"),
+    Mistake("scalars on the device through half precision", "NAdam (foreach): capturable",
+            scalar_state.TensorLedger.prepare, "rows.to(batch.dtype)", "rows.half().to(batch.dtype)"),
+    Mistake("the constructor drops an argument", "SGD (loop): oracle, float32",
+            checked_optimizer.defaults_from,
+            "name: value for", "name: value and name != 'maximize' and value for"),
+    Mistake("a checkpoint is rounded on loading", "Adam (fused-cpu): torch.optim", checked_optimizer._fit,
+            "value.to_dense()", "value.bfloat16()", "changed in a checkpoint"),
+    Mistake("lerp from the wrong end", "Adam (foreach): loop", foreach_schedule._Matcher._sum,
+            '"lerp", start', '"lerp", term; factors = [start]'),
+    Mistake("alpha dropped", "SGD (foreach): loop", foreach._call, ", alpha=scalar", ""),
+    Mistake("the gradient as a temporary", "Adadelta (foreach): oracle, float32", foreach._call,
+            "'_' * call.in_place}\")", "'_' * call.in_place}\"); "
+            "call.op == 'neg' and torch._foreach_zero_(operands[0])", "changed the gradient"),
+    Mistake("state not narrowed again", "Adam (foreach): oracle, float16", foreach.Foreach._run_widened,
+            "in self.program.outputs", "in ['param']"),
+    Mistake("a detached input", "SGD (differentiable): first derivatives",
+            differentiable.Differentiable.prepare, "real(tensor).to(",
+            "real(tensor.detach() if name == 'momentum_buffer' else tensor).to(", "finite differences"),
+    Mistake("a detached learning rate", "Adam (differentiable): first derivatives",
+            options._number, "(value if learned else value.detach())", "value.detach()",
+            "finite differences"),
+    Mistake("an unguarded root", "Adam (differentiable): first derivatives", differentiable._sqrt,
+            "torch.where(zero, 0, torch.where(zero, 1, x).sqrt())", "x.sqrt()", "not finite"),
+    Mistake("a root that is right to first order", "Adagrad (differentiable): second derivatives",
+            differentiable._sqrt, "torch.where(zero, 1, x).sqrt())",
+            "x.detach().sqrt() + (x - x.detach()) / (2 * torch.where(zero, 1, x).detach().sqrt()))",
+            "finite differences"),
+    Mistake("a root guarded by adding to it", "Adam (differentiable): loop", differentiable._sqrt,
+            "torch.where(zero, 0, torch.where(zero, 1, x).sqrt())", "(x + 1e-24).sqrt()"),
+    Mistake("strides ignored", "AdamW (fused-cpu): oracle, float32", tensors.is_flat,
+            "all(map(Tensor.is_contiguous, tensors))", "True", "outside|its bound"),
+    Mistake("the gradient's strides ignored", "SGD (fused-cpu): loop", tensors.is_flat,
+            "first = tensors[0]", "first = tensors[0]; tensors = [first]"),
+    Mistake("copies not written back", "Adam (fused-cpu): oracle, float32", fused.Fused._step_copies,
+            "name in self.program.outputs", "name == 'param'"),
+    Mistake("no new version", "SGD (fused-cpu): oracle, float32", fused.Fused.prepare,
+            'increment_version(lists["param"])', "increment_version([])", "_version"),
+    Mistake("scalars through float32", "Adam (fused-cpu): oracle, float64", fused.Fused.prepare,
+            "np.array(rows)", "np.array(rows, np.float32)"),
+    Mistake("the scalar tail is lost", "SGD (fused-cpu): oracle, float32", C, "i < n;", "i < offset;"),
+    Mistake("one element too many", "Adagrad (fused-cpu): oracle, float64", C,
+            "i < n;", "i <= n;", "outside"),
+    Mistake("a claim overlaps the next", "SGD (fused-cpu): oracle, float32", C,
+            "from + CLAIM * BLOCK", "from + CLAIM * BLOCK + 1"),
+    Mistake("bfloat16 truncated", "AdamW (fused-cpu): oracle, bfloat16", C,
+            "bits + 0x7fffu + (bits >> 16 & 1)", "bits"),
+    Mistake("float16 subnormals flushed", "Adam (fused-cpu): oracle, float16", C, "? subnormal : normal <",
+            "? 0 : normal <"),
+    Mistake("a single-precision root", "Adadelta (fused-cpu): oracle, float64", C,
+            "__builtin_sqrt(", "__builtin_sqrtf("),
+    Mistake("a mask one too long", "SGD (fused-triton): oracle, float32", TRITON,
+            "offsets < n", "offsets <= n", "outside"),
+    Mistake("every block is the first", "Adam (fused-triton): oracle, float32", TRITON,
+            "offsets = offset + ", "offsets = 0 * offset + "),
+    Mistake("a minimum for AMSGrad", "Adam (fused-triton): loop", TRITON, "max_exp_avg_sq > ",
+            "max_exp_avg_sq < "),
+    Mistake("an approximate root", "Adagrad (fused-triton): machine code", TRITON, "tl.sqrt_rn", "tl.sqrt",
+            "sqrt.approx"),
+    Mistake("an approximate quotient", "Adagrad (fused-triton): machine code", TRITON, "tl.div_rn", "tl.fdiv",
+            "div.full"),
+    Mistake("alignment not declared", "SGD (fused-triton): machine code", TRITON, ", 16) + offsets",
+            ", 4) + offsets", "128-bit"),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize("mistake", MISTAKES, ids=lambda mistake: mistake.name)
+def test_a_wrong_lowering_is_caught(mistake, entries, monkeypatch):
+    if "triton" in mistake.caught_by:
+        pytest.importorskip("triton")
+    mistake.plant(monkeypatch)
+    monkeypatch.setattr(foreach, "schedule", functools.cache(foreach_schedule.schedule.__wrapped__))
+    monkeypatch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
+    (check,) = (
+        x for x in checks_for(entries[mistake.caught_by.split()[0]]) if str(x.claim) == mistake.caught_by
+    )
+    outcome = runner.run(check)
+    assert outcome.verdict == "fault"
+    assert any(words in outcome.reason for words in mistake.says.split("|")), outcome.reason

@@ -1,0 +1,161 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from truestep import cli
+
+RECORDINGS = Path(__file__).parents[2] / "data" / "recordings"
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    """Replays a file's contents. Returns the status, each case's result, and what was printed."""
+
+    def run(contents):
+        (tmp_path / "file.json").write_text(contents if isinstance(contents, str) else json.dumps(contents))
+        status = cli.main(
+            ["replay", str(tmp_path / "file.json"), "--json", str(found := tmp_path / "found.json")]
+        )
+        cases = json.loads(found.read_text())["files"][0]["cases"] if found.exists() else []
+        return status, {case["name"]: case["verdict"] for case in cases}, "".join(capsys.readouterr())
+
+    return run
+
+
+def recorded(file, *names):
+    contents = json.loads((RECORDINGS / f"{file}.json").read_text())
+    return contents | {"cases": [case for case in contents["cases"] if case["name"] in names or not names]}
+
+
+def others(verdicts):
+    return {name: verdict for name, verdict in verdicts.items() if verdict != "same"}
+
+
+def test_fbgemms_cases_replay(replay):
+    status, verdicts, _ = replay(recorded("fbgemm_tbe"))
+    flagged = ["rowwise_l2_unshared", "rowwise_decouple_unshared", "rowwise_max_norm"]
+    assert (status, len(verdicts), others(verdicts)) == (0, 54, dict.fromkeys(flagged, "departs"))
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "said"),
+    [
+        ("adagrad_weighted", ("upstream", "weights", 1, 2, 3), "table 1's weights at [2, 3]"),
+        ("adagrad_weighted", ("upstream", "state", 0, 0, 0), "table 0's state"),
+        ("adagrad_weighted", ("upstream", "steps", 1, "output", 0, 0), "output of step 2"),
+        ("adagrad_weighted", ("upstream", "steps", 0, "per_sample_weights_grad", 0), "weights' gradient"),
+        ("rowwise_max_norm", ("formula", "weights", 0, 0, 0), "table 0's weights"),
+    ],
+)
+def test_one_changed_number_of_fbgemms_names_its_case(replay, name, place, said):
+    contents = recorded("fbgemm_tbe", "sgd_sum", name)
+    values = contents["cases"][1]
+    for key in place[:-1]:
+        values = values[key]
+    values[place[-1]] += 1e-4
+    status, verdicts, shown = replay(contents)
+    assert (status, others(verdicts)) == (1, {name: "differs"})
+    assert name in shown
+    assert said in shown
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"tolerance": float("inf")}, "'tolerance'"),
+        ({"optimizer": "ADAM"}, "'ADAM'"),
+        ({"steps": []}, "0 steps"),
+        ({"weights": [[[1.0]], [["x"]]]}, "not made of numbers"),
+        ({"lr": None}, "lr must be a number"),
+        ({"upstream": {}}, "'steps' is missing"),
+    ],
+)
+def test_a_damaged_case_is_no_verdict(replay, change, said):
+    contents = recorded("fbgemm_tbe", "sgd_sum", "sgd_mean")
+    contents["cases"][0] |= change
+    status, verdicts, shown = replay(contents)
+    assert (status, verdicts) == (2, {"sgd_sum": "unreadable", "sgd_mean": "same"})
+    assert said in shown
+
+
+@pytest.mark.parametrize(
+    ("contents", "status", "said"),
+    [
+        ('{"cases": [', 2, "is not JSON"),
+        ([], 2, "no recordings file"),
+        ({"upstream": "jax", "cases": []}, 2, "'jax'"),
+        ({"upstream": "fbgemm", "cases": [3]}, 2, "case 1"),
+        ({"upstream": "fbgemm", "cases": []}, 3, "nothing to replay"),
+    ],
+)
+def test_a_file_with_nothing_to_replay_is_no_pass(replay, contents, status, said):
+    found, _, shown = replay(contents)
+    assert found == status
+    assert said in shown
+
+
+def test_paddles_cases_replay_and_each_departure_has_its_reason(replay):
+    status, verdicts, shown = replay(recorded("paddle_backward"))
+    assert (status, len(verdicts), set(others(verdicts).values())) == (0, 66, {"departs"})
+    assert all(name.startswith("append_") or name == "no_grad_by_name" for name in others(verdicts))
+    assert "append_callbacks: pairs come in the order of creation, which 3.3.1 reverses; callbacks" in shown
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "change"),
+    [
+        ("third_order", "pir", lambda x: x["values"]["k"][0].__setitem__(0, x["values"]["k"][0][0] + 1e-6)),
+        ("unreachable_input", "pir", lambda x: x["values"].update(g=[0.0, 0.0])),
+        ("append_all", "pir", lambda x: x["values"].update({"w1@GRAD": None})),
+        ("append_list_order", "pir", lambda x: x["pair_order"].reverse()),
+        ("append_list_by_name", "legacy", lambda x: x["values"]["w1@GRAD"].reverse()),
+        ("bad_target_gradient_shape", "pir", lambda x: x.update(error="KeyError")),
+        ("default_ones", "pir", lambda x: x.update(error="ValueError")),
+    ],
+)
+def test_a_changed_result_of_paddles_names_its_case(replay, name, version, change):
+    contents = recorded("paddle_backward", name, "broadcast")
+    change(next(case for case in contents["cases"] if case["name"] == name)[version])
+    status, verdicts, _ = replay(contents)
+    assert (status, others(verdicts)) == (1, {name: "differs"})
+
+
+@pytest.mark.parametrize(("file", "count"), [("lightning_manual", 16), ("torchtnt_phases", 37)])
+def test_the_loops_cases_replay(replay, file, count):
+    status, verdicts, _ = replay(recorded(file))
+    assert (status, len(verdicts), others(verdicts)) == (0, count, {})
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "place", "new", "verdict"),
+    [
+        ("lightning_manual", "toggled", ("upstream", "trace", 3, "a", 1), 0.25, "differs"),
+        ("lightning_manual", "toggled", ("upstream", "csv_rows", 4, "both_epoch"), 0.25, "differs"),
+        ("lightning_manual", "toggled", ("upstream", "csv_rows", 0, "val"), 0.25, "differs"),
+        ("lightning_manual", "toggled", ("upstream", "csv_rows"), [], "differs"),
+        ("lightning_manual", "toggled", ("upstream", "csv_header", 0), "other", "differs"),
+        ("lightning_manual", "toggled", ("upstream", "callback_metrics", "max"), 0.25, "differs"),
+        ("lightning_manual", "toggled", ("upstream", "global_step"), 8, "differs"),
+        ("lightning_manual", "toggled", ("config", "toggle"), False, "differs"),
+        ("lightning_manual", "toggled", ("config", "clip"), ["norm"], "unreadable"),
+        ("lightning_manual", "toggled", ("config", "train", 0, "y"), [1.0], "unreadable"),
+        ("lightning_manual", "toggled", ("config", "max_epochs"), -1, "unreadable"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "events", 9, 2), 7, "differs"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "events", 9, 3, "EVALUATE"), 7, "differs"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "events"), [], "differs"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "final", "eval", 0), 7, "differs"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "last_checkpoint_name"), "epoch_2", "differs"),
+        ("torchtnt_phases", "fit_caps", ("upstream", "error"), "ValueError", "differs"),
+        ("torchtnt_phases", "fit_caps", ("args", "max_epochs"), "2", "unreadable"),
+        ("torchtnt_phases", "fit_caps", ("resume",), {"train": [1]}, "unreadable"),
+    ],
+)
+def test_a_changed_run_of_a_loop_names_its_case(replay, file, name, place, new, verdict):
+    contents = recorded(file, name, "random_0")
+    values = contents["cases"][0]
+    for key in place[:-1]:
+        values = values[key]
+    values[place[-1]] = new
+    status, verdicts, _ = replay(contents)
+    assert (status, others(verdicts)) == (1 if verdict == "differs" else 2, {name: verdict})

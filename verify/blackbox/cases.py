@@ -1,0 +1,275 @@
+"""The cases that relations choose from: systematic ones that no seed can miss, and drawn ones."""
+
+import functools
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import hypothesis
+from hypothesis import strategies as st
+
+from truestep.verify.blackbox.case import Case, Shape
+from truestep.verify.blackbox.execution import Raised, Ran
+from truestep.verify.blackbox.experiments import Lab
+
+Options: TypeAlias = Mapping[str, Any]
+
+CONVOLUTION: Shape = (4, 3, 2, 2)
+MOST_PAIRS = 40
+DRAWN = 8
+INTERPRETED = 8
+HEAVY = 120
+"""Operations in a step of two small tensors. Adam takes about 30."""
+
+
+class Absences(NamedTuple):
+    """Gradients that come late, skip a step or never come."""
+
+    late: Case
+    first_late: Case
+    skipping: Case
+    frozen: Case
+    all_late: Case
+
+
+class OddShapes(NamedTuple):
+    empty: Case
+    scalar: Case
+    one_element: Case
+    many_dimensions: Case
+
+
+class OddValues(NamedTuple):
+    zero_gradients: Case
+    zero_parameters: Case
+    some_zeros: Case
+    tiny: Case
+    huge: Case
+
+
+class Cases:
+    def __init__(self, lab: Lab, base: Case, *, thorough: bool, sample: int = 1) -> None:
+        self._sample = sample
+        self.lab, self.base, self.thorough = lab, base, thorough
+        self.known = lab.signature.options
+        self.paths: list[str | None] = [None]
+        """Those that can take a step here."""
+        self.refused_paths: dict[str, Raised] = {}
+        for name in list(lab.signature.paths)[1:]:
+            ran = lab.first_run(base.but(path=name, steps=1))
+            if isinstance(ran, Raised) and ran.refusal:
+                self.refused_paths[name] = ran
+            else:
+                self.paths.append(name)
+
+    @functools.cached_property
+    def weight(self) -> int:
+        """How many times the usual work a step is. Operations are counted and not timed, so that the same
+        seed gives the same result."""
+        most = max(self.lab.watched(self.base, path).operations for path in self.paths)
+        return 1 if self.thorough else min(1 + most // (2 * HEAVY), 20)
+
+    @property
+    def heavy(self) -> bool:
+        """Whether the largest and longest cases are left out. So they are if gradients follow the
+        parameters, since a long run may then diverge through no fault of the optimizer's."""
+        return self.weight > 2 or self.lab.driver.needs not in ("gradients", "sparse")
+
+    def thinned(self, cases: Iterable[Case]) -> Iterator[Case]:
+        """The first on each path, the brief and plain ones, and one in `weight` of the rest. Triton's
+        interpreter is slow too, so it gets every kind of tensor and each option, but few mixtures."""
+        lot = random.Random(0)
+        for i, case in enumerate(cases):
+            slow = len(case.options) > 1 and not self.thorough and self.lab.interprets(case)
+            drawn = i < len(self.paths) or (
+                lot.random() * self._sample * self.weight * (INTERPRETED if slow else 1) < 1
+            )
+            brief = case.steps <= 3 and len(case.shapes) <= 4 and not (case.options or case.path)
+            if drawn or (brief and self._sample == 1):
+                yield case
+
+    def accepts(self, options: Options) -> bool:
+        """Whether the subject does not turn the options down."""
+        ran = self.lab.run(self.base.but(options=options, steps=1))
+        return isinstance(ran, Ran) or not (ran.refusal or ran.in_constructor)
+
+    def runs(self, options: Options) -> bool:
+        return isinstance(self.lab.run(self.base.but(options=options)), Ran)
+
+    def certain(self, case: Case) -> bool:
+        """Whether all its option values are known to be valid, and not only guessed."""
+        return all(self.known[name].certain for name in case.features if name in self.known)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, list[Options]]:
+        """For each option, its accepted values: each alone, or with the one other option that it needs."""
+        found: dict[str, list[Options]] = {}
+        for name, option in self.known.items():
+            others = [{other: x.values[0]} for other, x in self.known.items() if other != name]
+            tried = ([{**other, name: value} for other in ({}, *others)] for value in option.values)
+            found[name] = [x for choices in tried for x in itertools.islice(filter(self.accepts, choices), 1)]
+        return found
+
+    @functools.cached_property
+    def singles(self) -> list[Options]:
+        """No option, and then each on its own. A zero is always tried, since it takes another branch."""
+        firsts = [
+            x
+            for settings in self.settings.values()
+            for x in settings
+            if self.thorough or x is settings[0] or 0 in x.values()
+        ]
+        return _distinct([{}, *firsts])
+
+    @functools.cached_property
+    def crowds(self) -> list[Options]:
+        """Many options at once: all that go together, from either end, and two halves."""
+        singles = [x for x in self.singles if self.runs(x)]
+        rows = []
+        for order in (singles, singles[::-1], singles[::2], singles[1::2]):
+            row: Options = functools.reduce(lambda row, x: {**x, **row}, order, {})
+            if not self.runs(row):
+                row = functools.reduce(
+                    lambda row, x: {**x, **row} if self.runs({**x, **row}) else row, order, {}
+                )
+            rows.append(row)
+        return _distinct(rows)
+
+    @property
+    def pairs(self) -> list[Options]:
+        pairs: list[Options] = [
+            {**one, **other} for one, other in itertools.combinations(self.singles[1:], 2)
+        ]
+        if len(pairs) > MOST_PAIRS and not self.thorough:
+            pairs = random.Random(self.base.seed).sample(pairs, MOST_PAIRS)
+        return pairs
+
+    @property
+    def few(self) -> list[Options]:
+        """Options enough to reach most branches, for cases that are about something else."""
+        return _distinct([{}, *self.crowds[: None if self.thorough else 2]])
+
+    @property
+    def every(self) -> list[Options]:
+        return _distinct([*self.singles, *self.crowds])
+
+    def cross(self, options: Iterable[Options], cases: Iterable[Case] | None = None) -> Iterator[Case]:
+        """The cases, or the plain one, on every path and with each of the options."""
+        for case, chosen, path in itertools.product(
+            [self.base] if cases is None else cases, options, self.paths
+        ):
+            yield case.but(path=path, options=chosen)
+
+    def sized(self, elements: int) -> Shape:
+        """A shape that the subject takes."""
+        return (elements,) if any(len(shape) == 1 for shape in self.base.shapes) else (elements // 4 + 1, 4)
+
+    @property
+    def absences(self) -> Absences:
+        base = self.base
+        return Absences(
+            late=base.but(missing=((0, 1),)),
+            first_late=base.but(missing=((0, 0), (1, 0))),
+            skipping=base.but(missing=((1, 0), (3, 1))),
+            frozen=base.but(missing=tuple((step, 0) for step in range(base.steps))),
+            all_late=base.but(missing=((0, 0), (0, 1))),
+        )
+
+    @property
+    def odd_shapes(self) -> OddShapes:
+        first, short = self.base.shapes[0], self.base.but(steps=3)
+        return OddShapes(
+            empty=short.but(shapes=(first, (0, *self.sized(4)[1:]), first)),
+            scalar=short.but(shapes=((), first)),
+            one_element=short.but(shapes=((1,) * len(self.sized(4)), first)),
+            many_dimensions=short.but(shapes=(CONVOLUTION, (2, 3, 2))),
+        )
+
+    @property
+    def odd_values(self) -> OddValues:
+        base = self.base
+        return OddValues(
+            zero_gradients=base.but(grad_size=0),
+            zero_parameters=base.but(size=0),
+            some_zeros=base.but(some_zeros=True),
+            tiny=base.but(grad_size=1e-8),
+            huge=base.but(grad_size=1e4),
+        )
+
+    @property
+    def float64(self) -> Case:
+        return self.base.but(dtypes=("float64",))
+
+    @property
+    def mixed_dtypes(self) -> Case:
+        dtypes = ("bfloat16", "float32", "float64")
+        return self.half("bfloat16").but(dtypes=dtypes, shapes=(self.sized(17),) * 4)
+
+    def half(self, dtype: str) -> Case:
+        """Small parameters and few steps, so that the update stands clear of the rounding."""
+        return self.base.but(
+            dtypes=(dtype,), shapes=(self.sized(67), self.base.shapes[0]), steps=2, size=2**-4
+        )
+
+    @property
+    def long_list(self) -> Case:
+        """Past the tensors that fit one launch."""
+        count = 330 if self.thorough else 10 if self.heavy else 130
+        return self.base.but(steps=2, shapes=(self.sized(4),) * count)
+
+    @property
+    def large(self) -> list[Case]:
+        """Past the widths of vectors and blocks, and the long list."""
+        short = self.base.but(steps=2)
+        widest = [short.but(shapes=(self.sized(65_539),))] * self.thorough
+        return [short.but(shapes=(self.sized(4099), (33, 35))), self.long_list, *widest]
+
+    @functools.cached_property
+    def drawn(self) -> list[Case]:
+        """Mixtures of options, shapes, dtypes, sizes and absences, which depend on the seed."""
+        least_dims = min(map(len, self.base.shapes))
+        shape = st.lists(
+            st.integers(2, 6), min_size=least_dims, max_size=max(map(len, self.base.shapes))
+        ).map(tuple)
+        settings = [x for each in self.settings.values() for x in each if self.runs(x)]
+        found: list[Case] = []
+
+        @hypothesis.seed(self.base.seed)
+        @hypothesis.settings(
+            hypothesis.settings.get_profile("default"),
+            max_examples=1 + DRAWN * (20 if self.thorough else 1),
+            derandomize=False,
+            database=None,
+            deadline=None,
+            phases=[hypothesis.Phase.generate],
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(st.data())
+        def draw(data: st.DataObject) -> None:
+            shapes = data.draw(
+                st.lists(shape | st.sampled_from([16, 33, 64]).map(self.sized), min_size=2, max_size=3)
+            )
+            steps = data.draw(st.integers(3, 12))
+            absent = st.tuples(st.integers(0, steps - 1), st.integers(0, len(shapes) - 1))
+            chosen = data.draw(st.lists(st.sampled_from([{}, *settings]), min_size=2, max_size=5))
+            case = self.base.but(
+                shapes=tuple(shapes),
+                steps=steps,
+                path=data.draw(st.sampled_from(self.paths[::-1])),
+                options={name: value for options in chosen for name, value in options.items()},
+                dtypes=(data.draw(st.sampled_from(["float32", "float64"])),),
+                grad_size=10.0 ** data.draw(st.just(0) | st.integers(-8, 4)),
+                some_zeros=data.draw(st.booleans()),
+                missing=tuple(sorted(data.draw(st.sets(absent, max_size=2)))),
+                seed=data.draw(st.integers(0, 9999)),
+            )
+            hypothesis.assume(self.accepts(case.options))
+            found.append(case)
+
+        draw()
+        return found[1:]  # The first is always the simplest.
+
+
+def _distinct(rows: Sequence[Options]) -> list[Options]:
+    return [row for i, row in enumerate(rows) if row not in rows[:i]]

@@ -1,0 +1,76 @@
+"""Optimizers with one planted fault each, and sound ones, on which to test a verifier.
+
+They import only torch and each other. Every class in a `faults_*` or `sound_*` module is a specimen,
+and a faulty one's docstring says what is wrong with it.
+"""
+
+from dataclasses import dataclass
+from types import ModuleType
+
+from torch.optim import Optimizer
+
+from truestep.verify.blackbox.catalogue import (
+    faults_checkpoints,
+    faults_derivatives,
+    faults_isolation,
+    faults_memory,
+    faults_numerics,
+    faults_options,
+    faults_protocol,
+    faults_rules,
+    sound_rounding,
+    sound_traits,
+)
+from truestep.verify.blackbox.catalogue.adam_bases import Adam, AdamW, Lamb
+from truestep.verify.blackbox.catalogue.bases import SGD, Adadelta, Adagrad, Lion, OptimisticSGD, RMSprop
+
+__all__ = ["SPECIMENS", "Specimen"]
+
+
+@dataclass(frozen=True)
+class Specimen:
+    """An optimizer, what is wrong with it (None if sound), and the torch algorithm it claims to be."""
+
+    cls: type[Optimizer]
+    fault: str | None
+    spec: str | None = None
+
+
+_SPECS = {Adadelta: "adadelta", Adagrad: "adagrad", Adam: "adam", AdamW: "adamw", SGD: "sgd"}
+
+
+def _classes(*modules: ModuleType) -> list[type[Optimizer]]:
+    return [
+        value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, type) and value.__module__ == module.__name__
+    ]
+
+
+def _spec(cls: type[Optimizer]) -> str | None:
+    return next((spec for base, spec in _SPECS.items() if issubclass(cls, base)), None)
+
+
+def _fault(cls: type[Optimizer]) -> str:
+    # `python -OO` strips docstrings.
+    return cls.__doc__ or cls.__name__
+
+
+_BASES = (Adadelta, Adagrad, Adam, AdamW, Lamb, Lion, OptimisticSGD, RMSprop, SGD)
+_SELF_EVIDENT = _classes(
+    faults_memory,
+    faults_isolation,
+    faults_options,
+    faults_protocol,
+    faults_checkpoints,
+    faults_numerics,
+    faults_derivatives,
+)
+
+SPECIMENS: tuple[Specimen, ...] = (
+    *(Specimen(cls, None, _spec(cls)) for cls in (*_BASES, *_classes(sound_rounding))),
+    *(Specimen(cls, None) for cls in _classes(sound_traits)),
+    *(Specimen(cls, _fault(cls)) for cls in _SELF_EVIDENT),
+    *(Specimen(cls, _fault(cls), _spec(cls)) for cls in _classes(faults_rules)),
+)

@@ -1,0 +1,113 @@
+"""Takes one subject through every relation. This runs in a worker process."""
+
+import warnings
+from collections.abc import Callable
+
+from truestep.verify.blackbox.cases import Cases
+from truestep.verify.blackbox.relations import (
+    agreement,
+    complex_values,
+    derivatives,
+    effect,
+    groups,
+    half,
+    independence,
+    long_run,
+    memory,
+    reference,
+    soundness,
+    training,
+)
+from truestep.verify.blackbox.relations.base import Relation
+from truestep.verify.blackbox.runner import Announce
+from truestep.verify.blackbox.search import Search
+from truestep.verify.blackbox.setup import Untestable, open_lab
+from truestep.verify.core.request import Request
+from truestep.verify.core.results import PROPERTIES, Finding, Subject, Tally
+from truestep.verify.core.targets import Target
+
+RELATIONS: tuple[type[Relation], ...] = (
+    soundness.Runs,
+    soundness.Repeatable,
+    soundness.Finite,
+    reference.AgainstOracle,
+    reference.AgainstOther,
+    agreement.Paths,
+    agreement.Maximize,
+    effect.Effect,
+    memory.GradientsKept,
+    memory.ReusedBuffer,
+    memory.TensorRate,
+    memory.Layout,
+    memory.Neighbours,
+    memory.Position,
+    independence.Order,
+    independence.Alone,
+    independence.IdleSteps,
+    independence.Frozen,
+    groups.Split,
+    groups.OwnOption,
+    groups.OnlyGroup,
+    groups.Scheduled,
+    groups.ScheduledPaths,
+    groups.AddedLater,
+    training.WeightsOnly,
+    training.Resume,
+    training.ResumeScheduled,
+    complex_values.Complex,
+    training.Scaler,
+    training.Closure,
+    derivatives.Derivatives,
+    derivatives.FiniteDerivatives,
+    half.FollowsFloat32,
+    half.LargeTensor,
+    half.Unbiased,
+    half.SmallDecay,
+    long_run.StaysFinite,
+    long_run.KeepsCounting,
+    long_run.NoDrift,
+)
+
+
+def examine(target: Target, request: Request, tell: Callable[[Subject], None], announce: Announce) -> None:
+    """`tell` gets the result so far after every property, since the process may not live to the next."""
+    warnings.simplefilter("ignore")
+    subject = Subject(str(target), wants_reference=bool(request.spec or request.against))
+    try:
+        lab, base = open_lab(target, request, announce)
+    except Untestable as reason:
+        subject.findings.append(Finding("untested", "runs", f"It cannot be tested: {reason}"))
+        tell(subject)
+        return
+    cases = Cases(lab, base, thorough=request.thorough, sample=request.sample)
+    subject.paths = [path or next(iter(lab.signature.paths)) for path in cases.paths]
+    search = Search(cases, subject.add)
+    for name in PROPERTIES:
+        tally, reasons = Tally(), []
+        for relation in (kind(cases, request) for kind in RELATIONS if kind.name == name):
+            reasons.append(_inapplicable(relation))
+            if reasons[-1] is None:
+                search.check(relation, tally)
+        if all(reasons):
+            tally.inapplicable = max(map(str, reasons), key=len, default="it was left out")
+        subject.tallies[name] = tally
+        subject.finished = len(subject.tallies) == len(PROPERTIES)
+        if name == "reference" and (wanted := request.spec or request.against):
+            if gap := tally.gap():
+                search.say(Finding("untested", name, f"It could not be compared with {wanted}: {gap}"))
+            else:
+                subject.evidence = f"the {wanted} oracle" if request.spec else str(wanted)
+        tell(subject)
+        if request.first_fault and subject.verdict == "fault":
+            return
+        if name == "repeatable" and search.spoilt(name, soundness.Repeatable):
+            return  # Every other property compares two runs.
+
+
+def _inapplicable(relation: Relation) -> str | None:
+    lab = relation.lab
+    if relation.needs_gradients and lab.driver.needs != "gradients":
+        return "it needs its own backward, a closure, a graph or sparse gradients"
+    if relation.needs_groups and lab.signature.takes != "params":
+        return "it does not take parameter groups"
+    return relation.inapplicable()

@@ -1,0 +1,190 @@
+"""Executes a generated run, and records what it returned or raised."""
+
+import copy
+import functools
+import importlib.util
+import io
+import os
+import random
+import re
+import sys
+import textwrap
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from truestep.impl.errors import KernelUnavailable
+from truestep.verify.blackbox import program
+from truestep.verify.core.errors import CannotRun
+
+Inputs: TypeAlias = tuple[list[Tensor], list[list[Tensor | None]]]
+
+_GENERATED = "<experiment>"
+_INTERPRETER = "triton.runtime.interpreter"
+_TORCH = Path(torch.__file__).parent
+_UNSUPPORTED = re.compile(
+    r"not implemented for|not supported|n[o']t support|only support|unsupported (dtype|device)"
+    r"|not compiled with|no (NVIDIA|CUDA|active) driver|active drivers|requires? (a )?(CUDA|GPU)"
+    r"|cpu tensor\?",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Ran:
+    results: Mapping[str, Tensor]
+    optimizer: Any
+    params: list[Tensor]
+    random: bool
+    """Whether it drew random numbers."""
+    interpreted: bool
+    """Whether it launched a kernel in Triton's interpreter."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    message: str
+    site: str
+    """Where in the subject, or else in which line of the experiment."""
+    refusal: bool
+    """Whether the subject, or torch, said on purpose that it does not take this."""
+    in_constructor: bool
+    in_subject: bool
+
+    @property
+    def place(self) -> str:
+        """The same for errors that have one cause."""
+        return f"{self.message.partition(':')[0]} at {self.site}"
+
+
+class Executor:
+    """The namespace of a subject's experiments."""
+
+    def __init__(self) -> None:
+        modules = (copy, importlib, io, os, random, sys, torch)
+        self.names: dict[str, Any] = {module.__name__: module for module in modules}
+        exec(_compiled("\n".join(program.HELPERS.values())), self.names)
+        self._imported: set[str] = set()
+        self._last: tuple[Any, list[Tensor]] = (None, [])
+        self._other_random_state = _other_random_state()
+        results = self.names["results"]
+
+        def remembering(optimizer: Any, params: list[Tensor]) -> Any:
+            self._last = (optimizer, params)
+            return results(optimizer, params)
+
+        self.names["results"] = remembering
+
+    def load(self, imports: str) -> None:
+        if imports not in self._imported:
+            exec(_compiled(imports), self.names)
+            self._imported.add(imports)
+            self._other_random_state = _other_random_state()
+
+    def inputs(self, code: str) -> Inputs:
+        # torch.manual_seed would also queue work for every other kind of device, at several times the cost.
+        names = dict(self.names)
+        exec(_compiled(code.replace("torch.manual_seed", "torch.default_generator.manual_seed")), names)
+        return names["starts"], names["gradients"]
+
+    def run(self, source: str, inputs: Inputs, *, float64_default: bool = False) -> Ran | Raised:
+        """`source` defines the function `run`."""
+        made: dict[str, Callable[..., Mapping[str, Tensor]]] = {}
+        exec(_compiled(source), self.names, made)
+        self._last, launches = (None, []), _Interpreter.launches()
+        before = _torch_random_state(), self._other_random_state
+        torch.set_default_dtype(torch.float64 if float64_default else torch.float32)
+        try:
+            results = dict(made["run"](*inputs))
+        except KernelUnavailable as error:
+            raise CannotRun(str(error)) from None
+        except Exception as error:
+            return _raised(error, source)
+        finally:
+            torch.set_default_dtype(torch.float32)
+            torch.set_grad_enabled(True)
+            self._other_random_state = _other_random_state()  # Slow to read, and only a run can change it.
+        optimizer, params = self._last
+        drew = before != (_torch_random_state(), self._other_random_state) or _holds_generator(optimizer)
+        return Ran(results, optimizer, params, drew, _Interpreter.launches() > launches)
+
+
+class _Interpreter:
+    """Counts the kernels that Triton's interpreter runs, once a subject has loaded it."""
+
+    _count: int | None = None
+
+    @classmethod
+    def launches(cls) -> int:
+        if cls._count is None and _INTERPRETER in sys.modules:
+            grid = sys.modules[_INTERPRETER].GridExecutor
+            launch, cls._count = grid.__call__, 0
+
+            def counted(*arguments: Any, **keywords: Any) -> Any:
+                cls._count = (cls._count or 0) + 1
+                return launch(*arguments, **keywords)
+
+            grid.__call__ = counted
+        return cls._count or 0
+
+
+def uses_interpreter() -> bool:
+    """Whether any run so far has launched a kernel in Triton's interpreter."""
+    return _Interpreter.launches() > 0
+
+
+@functools.lru_cache(maxsize=512)
+def _compiled(source: str) -> Any:
+    return compile(source, _GENERATED, "exec")
+
+
+def _torch_random_state() -> list[bytes]:
+    devices = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *devices)]
+
+
+def _other_random_state() -> tuple[object, ...]:
+    numpys: Any = np.random.get_state()
+    return (random.getstate(), numpys[1].tobytes(), numpys[2])
+
+
+def _holds_generator(optimizer: Any) -> bool:
+    kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+    return any(isinstance(value, kinds) for value in getattr(optimizer, "__dict__", {}).values())
+
+
+def _raised(error: Exception, source: str) -> Raised:
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    lines = source.splitlines()
+    own_line = lines[(frames[0].lineno or 1) - 1].strip() if frames else ""
+    theirs = [frame for frame in frames if _is_subjects(frame.filename)]
+    site = f"{Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else own_line
+    # A message makes it a refusal, and so does asking for a GPU. torch.optim's checks speak for a subject.
+    line = (theirs[-1].line or "") if theirs and theirs[-1] is frames[-1] else ""
+    deliberate = bool(re.match(r"(if .*: *)?(raise|assert)\b", line) and (str(error) or "cuda" in line))
+    message = " ".join(re.sub(r"\b0x[0-9a-f]+|\x1b\[[\d;]*m", "", str(error)).split())
+    message = "".join(x if x.isprintable() else repr(x)[1:-1] for x in message)
+    return Raised(
+        f"{type(error).__name__}: {textwrap.shorten(message, 200, placeholder=' …')}".rstrip(": "),
+        site,
+        deliberate
+        or isinstance(error, NotImplementedError | ImportError)
+        or bool(_UNSUPPORTED.search(message)),
+        own_line.startswith("optimizer = "),
+        bool(theirs),
+    )
+
+
+def _is_subjects(filename: str) -> bool:
+    path = Path(filename)
+    if filename.startswith("<") or (
+        path.is_relative_to(Path(os.__file__).parent) and "site-packages" not in path.parts
+    ):
+        return False
+    return not path.is_relative_to(_TORCH) or path.is_relative_to(_TORCH / "optim")

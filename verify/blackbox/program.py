@@ -1,0 +1,314 @@
+"""Writes experiments as Python source. The same text is run by the verifier and saved as a reproducer."""
+
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from truestep.verify.blackbox.case import Case, keywords, literal
+
+Needs: TypeAlias = Literal["backward", "gradients", "closure", "graph", "sparse"]
+"""What a subject's step needs: gradients from its own `backward(loss)`, dense `.grad`s, a closure,
+gradients that have a graph, or sparse ones."""
+
+HELPERS: Mapping[str, str] = {
+    "draw": '''
+def draw(shape, dtype):
+    """Random values, none of them near zero."""
+    x = torch.randn(shape, dtype=dtype)
+    return x + x.sgn() / 2
+''',
+    "transposed": """
+def transposed(x):
+    return x.mT.contiguous().mT.clone() if x.dim() > 1 else x.clone()
+""",
+    "channels_last": """
+def channels_last(x):
+    return x.clone(memory_format=torch.channels_last) if x.dim() == 4 else x.clone()
+""",
+    "strided": '''
+def strided(x):
+    """Every second element of a buffer of sevens."""
+    return torch.stack([x, torch.full_like(x, 7)], -1)[..., 0]
+''',
+    "offset": '''
+def offset(x):
+    """A view that starts one element into a buffer of sevens."""
+    return torch.cat([x.new_full([1], 7), x.flatten(), x.new_full([64], 7)])[1:-64].view(x.shape)
+''',
+    "reseed": """
+def reseed(seed):
+    (torch if torch.cuda.is_initialized() else torch.default_generator).manual_seed(seed)
+    random.seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+""",
+    "results": '''
+def results(optimizer, params):
+    """The parameters and their state, by name."""
+    found = {f"parameter {i}": p.detach() for i, p in enumerate(params)}
+    for i, p in enumerate(params):
+        for key, value in getattr(optimizer, "state", {}).get(p, {}).items():
+            if torch.is_tensor(value) or isinstance(value, (int, float)):
+                found[f"{key!r} of parameter {i}"] = torch.as_tensor(value).detach()
+    return found
+''',
+}
+MODULES = ("copy", "importlib.util", "io", "os", "random", "subprocess", "sys")
+
+_PROMISE = "Exits 1 while the fault is there, and 0 once it is fixed."
+_ASSIGN = """
+for p, g in zip(params, gradients[step]):
+    p.grad = {gradient}
+"""
+_CLOSURE = """
+@torch.enable_grad()
+def closure():
+    for p in params:
+        p.grad = None
+    terms = [(p, g, x) for p, g, x in zip(params, gradients[step], starts) if g is not None]
+    loss = {sign}sum(((p - x + g) ** 2 / 2).sum() for p, g, x in terms)
+    if terms:
+        {backward}
+    return loss
+
+closure()
+"""
+
+
+@dataclass(frozen=True)
+class Driver:
+    """How a subject is imported, built and stepped."""
+
+    imports: str
+    build: str
+    """An expression, with `{arguments}` for the parameters and `{options}` for ", name=value" pairs."""
+    needs: Needs = "gradients"
+    has_train_mode: bool = False
+    delay: int = 0
+    """Steps that it takes before anything moves. They come on top of a case's."""
+    size: float = 1.0
+    """A magnitude of parameters at which its updates can be seen."""
+    device: str = "cpu"
+
+    def construct(self, groups: str, options: Mapping[str, Any]) -> str:
+        listed = f", {keywords(options)}" if options else ""
+        code = "optimizer = " + self.build.replace("{arguments}", groups).replace("{options}", listed)
+        return code + "\noptimizer.train()" * self.has_train_mode
+
+
+@dataclass(frozen=True)
+class Run:
+    """One training run. The strings are code, which sees `params`, `optimizer`, `step` and the inputs."""
+
+    about: str
+    options: Mapping[str, Any]
+    """All arguments but the parameters."""
+    convert: str | None = None
+    """An expression of `x`, applied to every start and gradient first."""
+    layout: str | None = None
+    grad_layout: str | None = None
+    negate: bool = False
+    groups: str = "params"
+    first: str = ""
+    """Before the optimizer is built."""
+    before: str = ""
+    """Before each step."""
+    assign: str | None = None
+    """Replaces the code that sets the gradients."""
+    step: str | None = None
+    after: str = ""
+    finish: str = "return results(optimizer, params)"
+    build: str | None = None
+    """Replaces the driver's, for another class."""
+    body: str | None = None
+    """Replaces everything."""
+    constant: bool = False
+    """Whether the body ignores the inputs, and returns values that were worked out for them."""
+    again: bool = False
+    """Whether to run it even if the same code has been run before."""
+
+    def but(self, **changes: Any) -> "Run":
+        return replace(self, **changes)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Two runs on one input, whose results must agree. With no `expected`, all results must be zero."""
+
+    case: Case
+    actual: Run
+    expected: Run | None = None
+    only: str = ""
+    """A pattern for the names of the results that count."""
+    tolerance: float | None = None
+    """A fixed share of each result's size, in place of the derived tolerance."""
+    absolute: float = 0.0
+    """Added to a fixed tolerance."""
+    must_differ: bool = False
+    """Turns the experiment round: it fails if the parameters are the same."""
+    must_be_finite: bool = False
+    """For one run alone: any finite result will do."""
+    float64_default: bool = False
+    imports: str = ""
+
+    def but(self, **changes: Any) -> "Experiment":
+        return replace(self, **changes)
+
+
+def inputs(case: Case, driver: Driver) -> str:
+    """Code that makes `starts`, and `gradients[step]` with one entry for each of them."""
+    kinds = [f"({shape}, torch.{case.dtype_of(i)})" for i, shape in enumerate(case.shapes)]
+    listed = (
+        f"[{kinds[0]}] * {len(kinds)}" if len(kinds) > 2 and len(set(kinds)) == 1 else f"[{', '.join(kinds)}]"
+    )
+    moved = f".to({driver.device!r})" * (driver.device != "cpu")
+    size, steps = case.size * driver.size, case.steps + driver.delay
+    scale = f" * {case.grad_size:g}" * (case.grad_size != 1) + " / 8 ** (step % 3)" * (steps > 1)
+    scale += " * (torch.rand(kind[0]) < 0.5)" * case.some_zeros
+    gradient = f"(draw(*kind){scale}){moved}" if moved else f"draw(*kind){scale}"
+    lines = [
+        f"torch.manual_seed({case.seed})",
+        f"kinds = {listed}",
+        f"starts = [draw(*kind){moved}{f' * {size:g}' * (size != 1)} for kind in kinds]",
+        f"gradients = [[{gradient} for kind in kinds] for step in range({steps})]",
+        *[f"gradients = gradients[:1] * {steps}"] * case.steady,
+    ]
+    return "\n".join([*lines, *(f"gradients[{step}][{index}] = None" for step, index in case.missing)])
+
+
+def function(name: str, run: Run, case: Case, driver: Driver, *, seeded: bool) -> str:
+    """The run as a function of the inputs."""
+    body = run.body or _training(run, case, driver, seeded)
+    return f'def {name}(starts, gradients):\n    """{run.about}"""\n' + textwrap.indent(body.strip(), "    ")
+
+
+def parameter(run: Run, value: str) -> str:
+    """Code that makes a parameter of `value`. A differentiable step refuses a leaf that requires grad."""
+    return value if run.options.get("differentiable") else f"torch.nn.Parameter({value})"
+
+
+def _training(run: Run, case: Case, driver: Driver, seeded: bool) -> str:
+    def laid_out(layout: str | None, name: str) -> str:
+        return f"{layout}({name})" if layout else f"{name}.clone()"
+
+    unless_none = "None if {} is None else " * bool(case.missing)
+    head = []
+    if run.convert:
+        head.append(f"starts = [{run.convert} for x in starts]")
+        head.append(
+            f"gradients = [[{unless_none.format('x')}{run.convert} for x in row] for row in gradients]"
+        )
+    head += [
+        f"params = [{parameter(run, laid_out(run.layout, 'x'))} for x in starts]",
+        run.first,
+        "reseed(0)" * seeded,
+        replace(driver, build=run.build or driver.build).construct(run.groups, run.options),
+        "for step in range(len(gradients)):",
+    ]
+    sign = "-" * run.negate
+    assign = _ASSIGN.format(gradient=unless_none.format("g") + sign + laid_out(run.grad_layout, "g"))
+    if driver.needs == "sparse":
+        assign = _ASSIGN.format(gradient=f"{unless_none.format('g')}({sign}g).to_sparse(min(g.dim(), 1))")
+    elif driver.needs != "gradients":
+        calls = {"graph": "loss.backward(create_graph=True)", "backward": "optimizer.backward(loss)"}
+        assign = _CLOSURE.format(sign=sign, backward=calls.get(driver.needs, "loss.backward()"))
+    step = "optimizer.step(closure)" if driver.needs == "closure" else "optimizer.step()"
+    loop = [run.before, run.assign or assign, "reseed(step)" * seeded, run.step or step, run.after]
+    return "\n".join([_joined(head), textwrap.indent(_joined(loop), "    "), run.finish.strip()])
+
+
+def _joined(parts: list[str]) -> str:
+    return "\n".join(part.strip() for part in parts if part)
+
+
+def script(
+    summary: str, experiment: Experiment, driver: Driver, verdict: str, *, seeded: bool, interpreted: bool
+) -> str:
+    """The whole experiment as a file that stands alone. `verdict` is its last lines."""
+    case, runs = experiment.case, {"expected": experiment.expected, "actual": experiment.actual}
+    functions = [function(name, run, case, driver, seeded=seeded) for name, run in runs.items() if run]
+    setup = "torch.use_deterministic_algorithms(True, warn_only=True)  # Uninitialised memory reads as NaN."
+    setup += "\ntorch.set_default_dtype(torch.float64)" * experiment.float64_default
+    main = "\n\n\n".join([*functions, f"{inputs(case, driver)}\n\n{verdict.strip()}"])
+    helpers = [code.strip() for name, code in HELPERS.items() if re.search(rf"\b{name}\(", main)]
+    interpret = 'os.environ["TRITON_INTERPRET"] = "1"  # Runs Triton kernels on the CPU.\n\n'
+    imports = _joined([driver.imports, experiment.imports])
+    code = "\n\n\n".join([f"{interpret * interpreted}import torch\n\n{imports}\n\n{setup}", *helpers, main])
+    modules = "".join(f"import {name}\n" for name in MODULES if re.search(rf"(?<![.\w]){name}\.", code))
+    # A comment, so that no text of the subject's can end it and become code.
+    heading = [*textwrap.wrap(summary, 98), _PROMISE]
+    return "".join(f"# {line}\n" for line in heading) + f"{modules}\n{code}\n"
+
+
+def comparing(experiment: Experiment, key: str, tolerance: float) -> str:
+    """The last lines of a script that fails while the result `key` is off."""
+    expected = "expected(starts, gradients)" if experiment.expected else None
+    if experiment.must_differ:
+        return f"""
+one, other = {expected}, actual(starts, gradients)
+differs = any(not torch.equal(one[key], other[key]) for key in one if key.startswith("parameter"))
+print("The parameters differ." if differs else "Both runs give the same parameters.")
+sys.exit(0 if differs else 1)
+"""
+    if experiment.must_be_finite:
+        return f"""
+seen = actual(starts, gradients)[{key!r}]
+print({key!r}, "is", seen)
+sys.exit(0 if seen.isfinite().all() else 1)
+"""
+    results = f"""right = {f"{expected}[key]" if expected else "torch.zeros(())"}
+seen = actual(starts, gradients)[key]"""
+    if expected and key.startswith("'"):
+        results = f"""right, seen = {expected}.get(key), actual(starts, gradients).get(key)
+if right is None or seen is None:
+    print("It no longer keeps", key)
+    sys.exit(0)"""
+    return f"""
+key = {key!r}
+{results}
+print(f"{{key}}\\nright: {{right}}\\nseen:  {{seen}}")
+wide = torch.complex128 if seen.is_complex() else torch.float64
+sys.exit(0 if torch.allclose(seen.to(wide), right.to(seen.device, wide), rtol=0, atol={tolerance:.2g}) else 1)
+"""
+
+
+def constants(about: str, parameters: Sequence[Any]) -> Run:
+    """A run that returns the given nested lists as its parameters."""
+    lines = [
+        f'    "parameter {i}": torch.tensor({literal(x)}, dtype=torch.float64),'
+        for i, x in enumerate(parameters)
+    ]
+    return Run(about, {}, body="\n".join(["return {", *lines, "}"]), constant=True)
+
+
+def merely_running(experiment: Experiment) -> str:
+    """The last lines of a script that fails by raising."""
+    calls = ["expected(starts, gradients)"] * bool(experiment.expected) + ["actual(starts, gradients)"]
+    return "\n".join([*calls, 'print("It runs.")'])
+
+
+def supervised(source: str, seconds: float, memory_bytes: int) -> str:
+    """A script that runs `source` in a child process, and exits 1 unless that reaches its end."""
+    heading, _, code = source.partition(f"{_PROMISE}\n")
+    quoted = code.replace("\\", "\\\\").replace("'''", "\\'\\'\\'")
+    return f"""{heading}{_PROMISE}
+import resource
+import subprocess
+import sys
+
+PROGRAM = '''
+{quoted}'''
+
+
+def limit_memory():
+    resource.setrlimit(resource.RLIMIT_DATA, ({memory_bytes}, {memory_bytes}))
+
+
+command = [sys.executable, "-c", PROGRAM]
+limits = dict(timeout={seconds:g}, preexec_fn=limit_memory)
+child = subprocess.run(command, stdout=subprocess.PIPE, text=True, errors="replace", **limits)
+print(child.stdout, "Exit status:", child.returncode)
+sys.exit(0 if child.returncode == 0 and "It runs." in child.stdout else 1)
+"""

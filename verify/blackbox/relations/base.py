@@ -1,0 +1,76 @@
+"""What a relation has to say: on which cases, which two runs must agree, and what it means if they do not."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from truestep.verify.blackbox.case import Case
+from truestep.verify.blackbox.cases import Cases
+from truestep.verify.blackbox.experiments import Agreed, Differed
+from truestep.verify.blackbox.program import Experiment
+from truestep.verify.core.request import Request
+from truestep.verify.core.results import Finding, Kind
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """A reading of a difference as something other than a fault."""
+
+    kind: Kind
+    summary: str
+    general: bool = True
+    """Whether it explains all richer cases too, so that they need not be tried."""
+
+
+class Relation:
+    name: ClassVar[str]
+    fault: ClassVar[str]
+    """What is wrong if it fails. `{path}` and `{option}` are filled in."""
+    feature: ClassVar[str | None] = None
+    """What the relation does to the subject that a plain run does not. It is part of a fault's trigger."""
+    doing: ClassVar[str] = "the step"
+    """What to say raises, if only this relation's run does."""
+    needs_gradients: ClassVar[bool] = False
+    """Whether it sets `.grad` itself, which a subject that is driven through a closure does not allow."""
+    needs_groups: ClassVar[bool] = False
+    may_crash: ClassVar[bool] = False
+    """Whether its input goes beyond what every optimizer should take, so that any error is a refusal."""
+    thins: ClassVar[bool] = True
+    """Whether a subject with slow steps gets only a part of the cases."""
+    merges_options: ClassVar[bool] = False
+    """Whether failures that differ only in the option under test have one cause."""
+
+    def __init__(self, cases: Cases, request: Request) -> None:
+        self.all, self.lab, self.base, self.request = cases, cases.lab, cases.base, request
+
+    def inapplicable(self) -> str | None:
+        """Why the subject has nothing that this could test."""
+        return None
+
+    def cases(self) -> Iterable[Case]:
+        raise NotImplementedError
+
+    def experiment(self, case: Case) -> Experiment | None:
+        """None if the case is not one that the relation speaks of. Shrinking proposes such cases."""
+        raise NotImplementedError
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        """What a confirmed difference means, if not a fault."""
+        return None
+
+    def remark(self, case: Case, agreement: Agreed) -> Meaning | None:
+        """Something worth knowing about a case that passed."""
+        return None
+
+    def observations(self) -> Iterator[Finding]:
+        """Traits that need no search."""
+        yield from ()
+
+    def trait(self, summary: str) -> Finding:
+        return Finding("trait", self.name, summary)
+
+    def unless_random(self, case: Case) -> Meaning | None:
+        """For relations that change which random number meets which element."""
+        if self.lab.is_random(Experiment(case, self.lab.plain(case))):
+            return Meaning("untested", "it draws random numbers, so rearranged runs cannot be compared")
+        return None

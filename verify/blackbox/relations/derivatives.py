@@ -1,0 +1,92 @@
+"""Derivatives through several differentiable steps."""
+
+from collections.abc import Iterable
+
+from truestep.verify import bounds
+from truestep.verify.blackbox import program
+from truestep.verify.blackbox.case import Case
+from truestep.verify.blackbox.program import Experiment
+from truestep.verify.blackbox.relations.base import Relation
+
+_MOVED_GRADIENTS = """
+for p, g in zip(params, gradients[step]):
+    p.grad = g + b * (g + (g == 0)) * torch.cos(step + g)
+"""
+_RETURN = 'return {"derivative for the start": by_start, "derivative for the gradients": by_gradients}'
+
+
+class Derivatives(Relation):
+    name = "derivatives"
+    fault = "derivatives through the steps differ from finite differences"
+    feature = "backward"
+    doing = "differentiating through the steps"
+    needs_gradients = True
+
+    def inapplicable(self) -> str | None:
+        return None if self._paths() else "it has no differentiable path"
+
+    def _paths(self) -> list[str | None]:
+        return [x for x in self.all.paths if self.lab.options(self.base.but(path=x)).get("differentiable")]
+
+    def cases(self) -> Iterable[Case]:
+        usual = self.base.but(shapes=self.base.shapes[:1], steps=8)
+        for path in self._paths():
+            yield from (usual.but(path=path, options=options) for options in self.all.every)
+
+    def _total(self, case: Case) -> str | None:
+        """Code that defines `total(a, b)`: the end of training, with the start and the gradients moved."""
+        if case.path not in self._paths() or case.used_dtypes != {"float32"}:
+            return None
+        run = self.lab.plain(
+            case,
+            "The parameters' weighted sum after training from starts moved by a, on gradients moved by b.",
+            convert="x.double()",
+            first="params = [x + a * torch.cos(x) for x in starts]",
+            assign=_MOVED_GRADIENTS,
+            finish="return sum((p * torch.cos(3 * x)).sum() for p, x in zip(params, starts))",
+        )
+        source = program.function("total", run, case, self.lab.driver, seeded=False)
+        return source.replace("total(starts, gradients)", "total(a, b, starts=starts, gradients=gradients)")
+
+    def _by_autograd(self, total: str) -> str:
+        return f"""
+{total}
+
+a, b = (torch.zeros((), dtype=torch.float64, requires_grad=True) for _ in range(2))
+by_start, by_gradients = torch.autograd.grad(total(a, b), (a, b), materialize_grads=True)
+{_RETURN}
+"""
+
+    def experiment(self, case: Case) -> Experiment | None:
+        if not (total := self._total(case)):
+            return None
+        differences = f"""
+{total}
+
+h = {bounds.DIFFERENCE_STEP:.3g}
+by_start, by_gradients = (total(h, 0) - total(-h, 0)) / (2 * h), (total(0, h) - total(0, -h)) / (2 * h)
+{_RETURN}
+"""
+        actual = self.lab.plain(case, "By autograd.", body=self._by_autograd(total))
+        expected = self.lab.plain(case, "By central differences.", body=differences)
+        return Experiment(
+            case,
+            actual,
+            expected,
+            absolute=10 * bounds.DIFFERENCE_ERROR,
+            tolerance=1e-3,
+            float64_default=True,
+        )
+
+
+class FiniteDerivatives(Derivatives):
+    fault = "derivatives through the steps are not finite"
+
+    def cases(self) -> Iterable[Case]:
+        return (case.but(grad_size=0) for case in super().cases() if case.options in self.all.few)
+
+    def experiment(self, case: Case) -> Experiment | None:
+        if not (total := self._total(case)):
+            return None
+        actual = self.lab.plain(case, "By autograd.", body=self._by_autograd(total))
+        return Experiment(case, actual, must_be_finite=True, float64_default=True)

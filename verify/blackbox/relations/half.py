@@ -1,0 +1,163 @@
+"""Half precision."""
+
+import math
+from collections.abc import Iterable
+
+from truestep.verify.blackbox import program
+from truestep.verify.blackbox.case import HALF, Case
+from truestep.verify.blackbox.cases import Options
+from truestep.verify.blackbox.execution import Ran
+from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
+from truestep.verify.blackbox.program import Experiment
+from truestep.verify.blackbox.relations.base import Meaning, Relation
+
+
+class FollowsFloat32(Relation):
+    name = "half"
+    fault = "the step is far from the same path's in float32"
+
+    def cases(self) -> Iterable[Case]:
+        return self.all.cross(self.all.few, map(self.all.half, HALF))
+
+    def experiment(self, case: Case) -> Experiment | None:
+        if "half" not in case.features:
+            return None
+        expected = self.lab.plain(case, "The same values in float32.", convert="x.float()")
+        return Experiment(case, self.lab.plain(case, "In half precision."), expected, PARAMETERS)
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        if "float16" in case.used_dtypes and self.lab.agrees(self.experiment(case.but(dtypes=("bfloat16",)))):
+            plainest = self.experiment(case.but(path=None))
+            if self.lab.differs(plainest) or not math.isfinite(difference.seen):
+                return Meaning("trait", "some of its values leave float16's narrow range")
+        if difference.gap < difference.scale and self.lab.differs(
+            self.experiment(case.but(path=None, shapes=self.base.shapes))
+        ):
+            return Meaning(
+                "trait", "its arithmetic loses over a quarter of the update to rounding", general=False
+            )
+        return self.unless_random(case)
+
+
+class LargeTensor(Relation):
+    """A sum of squares over an ordinary layer's worth of ordinary values leaves float16's range."""
+
+    name = "half"
+    fault = "a large tensor's step is far from the same path's in float32, while a small one's is not"
+    feature = "large-tensor"
+
+    def cases(self) -> Iterable[Case]:
+        case = self.base.but(dtypes=("float16",), shapes=((300, 260),), steps=1)
+        return [x for x in self.all.cross([{}], [case]) if not (self.all.heavy or self.lab.interprets(x))]
+
+    def _moves(self, case: Case) -> Experiment:
+        finish = """
+moves = (params[0].detach().float() - starts[0].float()).abs()
+return {"the median move": moves.flatten().sort().values[moves.numel() // 2]}  # NaN sorts last.
+"""
+        actual = self.lab.plain(case, "In float16.", finish=finish)
+        expected = actual.but(about="In float32.", convert="x.float()")
+        return Experiment(case, actual, expected, tolerance=0.5, absolute=0.01 * self.lab.driver.size)
+
+    def experiment(self, case: Case) -> Experiment | None:
+        small_is_right = "half" in case.features and self.lab.agrees(self._moves(case.but(shapes=((8, 8),))))
+        return self._moves(case) if small_is_right else None
+
+
+class Unbiased(Relation):
+    """Parameters and gradients come in all four combinations of sign. An error in the update then cancels,
+    and what is left is the rounding of the parameter itself."""
+
+    name = "half"
+    fault = "parameters are rounded with a bias, as by truncation"
+    feature = "rounding"
+
+    _BIAS = 0.2
+    """In spacings. Truncation has 0.5, and 4,096 fair roundings stay within 0.03."""
+
+    def cases(self) -> Iterable[Case]:
+        options = {"weight_decay": 0.0} if self.lab.signature.defaults.get("weight_decay") else {}
+        for case in self.all.cross([options], map(self.all.half, HALF)):
+            yield case.but(shapes=(self.all.sized(1024),), steps=1, size=1.0)
+
+    def experiment(self, case: Case) -> Experiment | None:
+        if "half" not in case.features or case.shapes != (self.all.sized(1024),) or self.lab.driver.delay:
+            return None
+        first = """
+x, g = 1.25 + starts[0].abs().frac() / 2, gradients[0][0]
+starts, gradients = [torch.cat([x, x, -x, -x]).to(dtype)], [[torch.cat([g, -g, g, -g]).to(dtype)]]
+params = [{parameter} for x in starts]
+"""
+        finish = f"""
+moved = (params[0].detach().double() - starts[0].double()) / torch.finfo(torch.{case.dtypes[0]}).eps
+outward = moved * starts[0].sign()
+return {{"the mean move, in spacings": moved.mean(), "the mean move outward, in spacings": outward.mean()}}
+"""
+        gentle = {"lr": 0.01} if "lr" in self.all.known else {}
+        run = self.lab.plain(case, options=self.lab.options(case) | gentle, finish=finish)
+        first = first.format(parameter=program.parameter(run, "x.clone()"))
+        expected = run.but(about="In float32.", first=f"dtype = torch.float32{first}")
+        actual = run.but(about="In half precision.", first=f"dtype = torch.{case.dtypes[0]}{first}")
+        ran = self.lab.run(case, expected)
+        if not isinstance(ran, Ran) or any(not abs(x) < self._BIAS / 4 for x in ran.results.values()):
+            return None  # It pulls parameters one way by design, and rounding that pull is no bias.
+        farthest = self.lab.run(case, expected.but(finish='return {"": (params[0] - starts[0]).abs().max()}'))
+        if not isinstance(farthest, Ran) or farthest.results[""] > 0.24:
+            return None  # Some would leave [1, 2), where the spacing is even.
+        ran = self.lab.run(case, actual)
+        if isinstance(ran, Ran) and not all(x.isfinite() for x in ran.results.values()):
+            return None
+        return Experiment(case, actual, expected, tolerance=0, absolute=self._BIAS)
+
+
+class SmallDecay(Relation):
+    """Rounding to nearest loses any change under half a spacing. An optimizer that carries such updates
+    over, by compensation or by chance, must carry its weight decay over too."""
+
+    name = "half"
+    fault = "weight decay vanishes, although updates of the same size are kept"
+    feature = "small-decay"
+
+    _STEPS, _RATE = 48, 2**-11
+
+    def cases(self) -> Iterable[Case]:
+        if {"lr", "weight_decay"} <= self.all.known.keys() and not self.lab.driver.delay:
+            options = [x for x in self.all.singles if all(isinstance(value, bool) for value in x.values())]
+            case = self.base.but(dtypes=("bfloat16",), shapes=(self.all.sized(256),), steps=self._STEPS)
+            yield from self.all.cross([x for x in options if self._differs(x)], [case])
+
+    def _differs(self, options: Options) -> bool:
+        """Whether the switch is one that only half precision feels, or there is none."""
+        half = self.all.half("bfloat16")
+        outcomes = [
+            self.lab.judge(
+                Experiment(x, self.lab.plain(x.but(options=options)), self.lab.plain(x), PARAMETERS, 0)
+            )
+            for x in (self.base, half)
+        ]
+        return not options or (isinstance(outcomes[0], Agreed) and isinstance(outcomes[1], Differed))
+
+    def _shrinkage(self, case: Case, gradient: str, decay: float) -> Experiment:
+        options = {**self.lab.options(case), "lr": self._RATE, "weight_decay": decay}
+        finish = """
+lost = starts[0].double().abs() - params[0].detach().double().abs()
+return {"the mean loss of size": lost.mean()}
+"""
+        first = f"gradients = [[{gradient}] for _ in gradients]"
+        actual = self.lab.plain(case, "In bfloat16.", options=options, first=first, finish=finish)
+        return Experiment(case, actual, actual.but(about="In float32.", convert="x.float()"), tolerance=0.7)
+
+    def experiment(self, case: Case) -> Experiment | None:
+        if case.dtypes != ("bfloat16",) or case.steps < self._STEPS or case.shapes != (self.all.sized(256),):
+            return None
+        return self._shrinkage(case, "0 * starts[0]", 1.0)
+
+    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+        by_gradient = self._shrinkage(case, "starts[0]", 0.0)
+        ran = self.lab.run(case, by_gradient.expected)
+        size = abs(float(next(iter(ran.results.values())))) if isinstance(ran, Ran) else 0.0
+        if not (0.25 < size / difference.scale < 1.5 and self.lab.agrees(by_gradient)):
+            return Meaning(
+                "trait", "in bfloat16, small weight decay and other tiny updates are rounded away", False
+            )
+        return None

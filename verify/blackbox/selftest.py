@@ -1,0 +1,37 @@
+"""Runs the verifier on the catalogue, in which the right answers are known."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from truestep.verify.blackbox.catalogue import Specimen
+from truestep.verify.core.request import Request
+from truestep.verify.core.results import Subject
+from truestep.verify.core.targets import Target
+
+
+@dataclass(frozen=True)
+class Score:
+    name: str
+    planted: str | None
+    result: Literal["caught", "missed", "passed", "false alarm", "untested"]
+    found: list[str]
+    """The faults that were reported."""
+
+
+def work(specimens: Sequence[Specimen], request: Request) -> list[tuple[Target, Request]]:
+    """The verifier is told what a specimen claims to be, if anything, and never whether it is faulty."""
+    return [
+        (Target(x.cls.__module__, x.cls.__name__), replace(request, spec=x.spec, first_fault=True))
+        for x in specimens
+    ]
+
+
+def score(specimen: Specimen, subject: Subject) -> Score:
+    faults = [finding.id for finding in subject.findings if finding.kind == "fault"]
+    name, planted = specimen.cls.__name__, specimen.fault
+    if faults:
+        return Score(name, planted, "caught" if planted else "false alarm", faults)
+    if subject.verdict == "untested":
+        return Score(name, planted, "untested", [])
+    return Score(name, planted, "missed" if planted else "passed", [])

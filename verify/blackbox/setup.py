@@ -1,0 +1,114 @@
+"""Finds out, by trying, how a subject can be built and stepped."""
+
+import inspect
+import itertools
+import typing
+from collections.abc import Iterator
+from dataclasses import replace
+
+from truestep.verify.blackbox import signature as signatures
+from truestep.verify.blackbox import tolerance
+from truestep.verify.blackbox.case import Case, Shape
+from truestep.verify.blackbox.execution import Executor, Raised, Ran
+from truestep.verify.blackbox.experiments import Lab
+from truestep.verify.blackbox.program import Driver, Needs
+from truestep.verify.blackbox.runner import Announce
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.request import Request
+from truestep.verify.core.targets import Target, load
+
+STEPS = 7
+"""Past the first period of a lookahead, and RAdam's rectification."""
+
+_SHAPES: tuple[tuple[Shape, ...], ...] = (((4, 3), (5,)), ((4, 3), (3, 5)), ((12,), (5,)))
+_DELAYS = (0, 12, 40, 130)
+_SIZES = (1.0, 2.0**-11, 2.0**-20)
+_FIRST_ARGUMENT = {
+    "params": "{arguments}",
+    "model": "torch.nn.ParameterList({arguments})",
+    "optimizer": "torch.optim.SGD({arguments}, lr=0.1, momentum=0.5)",
+}
+
+
+class Untestable(Exception):
+    """No way was found to make the subject move a parameter."""
+
+
+def open_lab(target: Target, request: Request, announce: Announce) -> tuple[Lab, Case]:
+    """A lab for the subject, and the plainest case in which it moves."""
+    try:
+        load(target)
+    except CannotRun as error:
+        raise Untestable(error) from None
+    executor = Executor()
+    name = target.name if target.name[0].isupper() and not target.is_file else "Subject"
+    imports = [
+        target.import_code(name),
+        *([request.factory.import_code("factory")] if request.factory else []),
+    ]
+    executor.load("\n".join(imports))
+    cls = executor.names[name]
+    fixed = request.fixed
+    if foreign := [key for key in fixed if not (request.factory or signatures.accepts(cls, key))]:
+        raise Untestable(f"its constructor has no argument {foreign[0]!r}, which --set gives")
+    signature = signatures.read(cls, fixed)
+    if request.factory:
+        build = f"factory({name}, {{arguments}}{{options}})"
+        required = signature.given.keys() - signature.defaults.keys() - fixed.keys() - {"lr"}
+        given = {key: value for key, value in signature.given.items() if key not in required}
+        options = {key: value for key, value in signature.options.items() if key not in required}
+        signature = replace(signature, takes="factory", given=given, options=options)
+    elif signature.unknown:
+        raise Untestable(f"its constructor needs {', '.join(signature.unknown)}. Use --set or --factory")
+    else:
+        build = f"{name}({_FIRST_ARGUMENT[signature.takes]}{{options}})"
+    train = inspect.getattr_static(cls, "train", None)
+    driver = Driver(
+        "\n".join(imports),
+        build,
+        has_train_mode=inspect.isfunction(train),
+        device=request.device,
+    )
+
+    first_error, ran_at_all = None, False
+    needs = [x for x in typing.get_args(Needs) if x != "backward" or hasattr(cls, "backward")]
+    for attempt, lab in _attempts(Lab(executor, signature, driver, announce), needs, announce):
+        case = attempt.but(seed=request.seed)
+        ran = lab.first_run(case)
+        if isinstance(ran, Raised):
+            first_error = first_error or ran
+            continue
+        ran_at_all = True
+        for delay, size in itertools.product(_DELAYS, _SIZES):
+            tuned = Lab(executor, lab.signature, replace(lab.driver, delay=delay, size=size), announce)
+            ran = tuned.run(case.but(steps=2))
+            if isinstance(ran, Ran) and _moves_clearly(tuned, case.but(steps=2), ran):
+                tuned.first_differences = lab.first_differences
+                return tuned, case
+    if first_error and not ran_at_all:
+        raise Untestable(f"no step could be taken: {first_error.message} (at {first_error.site})")
+    raise Untestable(f"no parameter moved by a finite amount in {_DELAYS[-1]} steps")
+
+
+def _attempts(lab: Lab, kinds: list[Needs], announce: Announce) -> Iterator[tuple[Case, Lab]]:
+    """Ways to drive it, the plainest first."""
+    signature = lab.signature
+    variants = [signature]
+    if (
+        "lr" in signature.given and "lr" in signature.defaults and "lr" in signature.options
+    ):  # It may set its own.
+        given = {key: value for key, value in signature.given.items() if key != "lr"}
+        variants.append(replace(signature, given=given))
+    variants += [  # Its plainest path may be one that this machine lacks.
+        replace(signature, paths={name: flags, **signature.paths})
+        for name, flags in list(signature.paths.items())[1:]
+    ]
+    for variant, shapes, needs in itertools.product(variants, _SHAPES, kinds):
+        yield Case(shapes, STEPS), Lab(lab.executor, variant, replace(lab.driver, needs=needs), announce)
+
+
+def _moves_clearly(lab: Lab, case: Case, ran: Ran) -> bool:
+    """Whether an error of a few percent in the update would stand clear of the parameter's rounding."""
+    floor = 200 * tolerance.FLOAT32 * (case.steps + lab.driver.delay) * lab.driver.size
+    updates = [(p.detach() - x).abs().max() for p, x in zip(ran.params, lab.inputs(case)[0], strict=True)]
+    return all(update.isfinite() for update in updates) and bool(max(updates) > floor)

@@ -1,0 +1,77 @@
+"""How far two runs may differ when there is no oracle to bound their rounding.
+
+A result may be off by the sum of three terms:
+
+- the rounding of its own storage, twice in every step;
+- a share of the update, for the rounding of everything that the update is made from;
+- a multiple of how far it moves when the inputs move by one rounding, which is what sign functions,
+  decompositions and cancellation make of the first two.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from truestep.verify.blackbox.execution import Inputs
+
+FLOAT32 = torch.finfo(torch.float32).eps
+"""The finest rounding that anything is held to: many optimizers keep float32 scalars in a float64 run."""
+
+OPERATIONS = 64
+"""The roundings that an update may add up to."""
+
+MOST_SHARE = 0.25
+"""No rounding explains more of an update than this. Half precision is held to it."""
+
+NOISE_RUNS = 3
+NOISE_FACTOR = 8
+
+
+def share_of_update(eps: float, options: Mapping[str, Any]) -> float:
+    """`1 - beta` magnifies the rounding of beta, and so does a bias correction."""
+    values = [
+        x for value in options.values() for x in (value if isinstance(value, tuple | list) else [value])
+    ]
+    decays = [x for x in values if isinstance(x, float) and 0 < x < 1]
+    return min(MOST_SHARE, eps * (OPERATIONS + 2 / (1 - max(decays, default=0.0))))
+
+
+def epsilon(dtypes: Iterable[torch.dtype]) -> float:
+    """The coarsest spacing among the dtypes."""
+    return max([FLOAT32, *(torch.finfo(x).eps for x in dtypes if x.is_floating_point or x.is_complex)])
+
+
+def jiggled(inputs: Inputs, eps: float) -> Iterator[Inputs]:
+    """Copies of the inputs, with each value moved by up to two roundings: of `eps`, or of its own dtype."""
+    generator = torch.Generator().manual_seed(0)
+
+    def jiggle(x: Tensor) -> Tensor:
+        own = max(eps, epsilon([x.dtype]))
+        factor = 1 + own * (4 * torch.rand(x.shape, generator=generator, dtype=torch.float64) - 2)
+        return (x * factor.to(x.device)).to(x.dtype)
+
+    starts, gradients = inputs
+    for _ in range(NOISE_RUNS):
+        yield [jiggle(x) for x in starts], [[x if x is None else jiggle(x) for x in row] for row in gradients]
+
+
+class Watch(TorchDispatchMode):
+    """Counts what torch computes, and collects the dtypes."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.dtypes: set[torch.dtype] = set()
+        self.operations = 0
+        self.complex_sign = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operations += 1
+        result = func(*args, **(kwargs or {}))
+        self.dtypes.update(x.dtype for x in tree_leaves(result) if isinstance(x, Tensor))
+        if func.overloadpacket in (torch.ops.aten.sgn, torch.ops.aten.sgn_):
+            self.complex_sign |= result.is_complex()
+        return result

@@ -1,0 +1,1 @@
+"""What all verifiers share: requests, targets, the worker pool, results and baselines."""

@@ -1,0 +1,80 @@
+"""Runs Hypothesis as every check here does: seeded, silent, with no database and bounded shrinking."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import hypothesis
+from hypothesis import strategies as st
+from hypothesis.errors import Flaky, Unsatisfiable, UnsatisfiedAssumption
+
+from truestep.verify.core.errors import Violation
+from truestep.verify.core.evidence import Evidence
+
+Example = TypeVar("Example")
+
+SHRINK_ATTEMPTS = 60
+"""One wrong rule fails dozens of checks, so each gets a bounded search for a smaller example."""
+
+
+class Search(Generic[Example]):
+    """Tries examples on a test that raises a Violation, counts them, and keeps the latest that failed."""
+
+    def __init__(self, test: Callable[[Example, Evidence], None], evidence: Evidence | None = None) -> None:
+        self.evidence = evidence or Evidence()
+        self.failure: tuple[Example, str] | None = None
+        self._test = test
+        self._reasons: dict[str, str] = {}
+        self._attempts_left = SHRINK_ATTEMPTS
+
+    def draw(self, strategy: st.SearchStrategy[Example], examples: int, seed: str) -> None:
+        """The same seed draws the same. Checks that share a strategy should each have their own."""
+        if self.failure or not examples:
+            return
+        settings = hypothesis.settings(quiet_settings(), max_examples=examples)
+
+        def test(example: Example) -> None:
+            self._attempt(example)
+
+        with contextlib.suppress(Violation, Flaky, Unsatisfiable):  # Each of these has been recorded.
+            hypothesis.seed(seed)(settings(hypothesis.given(strategy)(test)))()
+
+    def fails(self, example: Example) -> bool:
+        try:
+            self._attempt(example)
+        except Violation:
+            return True
+        except UnsatisfiedAssumption:
+            pass
+        return False
+
+    def _attempt(self, example: Example) -> None:
+        """Raise a Violation if the example fails. Out of attempts, a new one passes untried."""
+        key = repr(example)
+        if key not in self._reasons and self._attempts_left:
+            self._attempts_left -= bool(self._reasons)
+            self.evidence.examples += 1
+            try:
+                self._test(example, self.evidence)
+            except Violation as violation:
+                self._reasons[key] = str(violation)
+            except UnsatisfiedAssumption:
+                self.evidence.discarded += 1
+                raise
+        if key in self._reasons:
+            self.failure = example, self._reasons[key]
+            raise Violation(self._reasons[key])
+
+
+def quiet_settings() -> hypothesis.settings:
+    """Whatever profile the user's process has loaded."""
+    return hypothesis.settings(
+        hypothesis.settings.get_profile("default"),
+        derandomize=False,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+        report_multiple_bugs=False,
+    )

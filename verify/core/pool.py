@@ -1,0 +1,95 @@
+"""Hands tasks to worker processes."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import Any, Self
+
+import truestep
+from truestep.impl.runtime import kernel_cache
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.worker import Ended, Limits, Task
+
+_INSIDE = "TRUESTEP_WORKER"
+_START = "import sys; sys.path.append({!r}); from truestep.verify.core.worker import main; main({})"
+
+
+@dataclass
+class Job:
+    task: Task
+    told: Any = None
+    """The last thing that the task told."""
+    ended: Ended | None = None
+
+
+class Pool:
+    """Workers start when they are first needed, and none outlives the `with` block or this process."""
+
+    def __init__(self, jobs: int, limits: Limits, device: str = "cpu") -> None:
+        if _INSIDE in os.environ:
+            raise CannotRun(
+                'The target calls truestep as it is imported. Put that under `if __name__ == "__main__":`.'
+            )
+        self.jobs, self.limits, self._device = jobs, limits, device
+        self._workers: dict[Connection, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for connection in self._workers:
+            connection.close()  # A worker takes this as the order to end its child and itself.
+        for process in self._workers.values():
+            try:
+                process.wait(timeout=1)
+            except subprocess.TimeoutExpired:  # Still importing torch, so it has no child.
+                process.kill()
+                process.wait()
+
+    def start(self, count: int) -> None:
+        """Have that many workers, or as many as are allowed."""
+        while len(self._workers) < min(count, self.jobs):
+            ours, theirs = Pipe()
+            variables = {
+                _INSIDE: "1",
+                "PYTHONHASHSEED": "0",
+                "HYPOTHESIS_STORAGE_DIRECTORY": str(kernel_cache.directory() / "hypothesis"),
+                **({"TRITON_INTERPRET": "1"} if self._device == "cpu" else {}),
+            }
+            code = _START.format(str(Path(truestep.__file__).parent.parent), theirs.fileno())
+            self._workers[ours] = subprocess.Popen(
+                [sys.executable, "-P", "-c", code],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | variables,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for this process to handle.
+            )
+            theirs.close()
+            ours.send((sys.path, self.limits))
+
+    def run(self, jobs: Sequence[Job], heard: Callable[[Job], None] = lambda job: None) -> None:
+        """Fill in the jobs. `heard` is called whenever one has told something or ended."""
+        self.start(len(jobs))
+        waiting, idle = list(reversed(jobs)), list(self._workers)
+        busy: dict[Any, Job] = {}
+        while waiting or busy:
+            try:
+                while waiting and idle:
+                    busy[idle[-1]] = job = waiting.pop()
+                    idle.pop().send(job.task)
+                ready: Any = wait(busy)[0]
+                message = ready.recv()
+            except (EOFError, OSError):
+                raise CannotRun("A worker process died. It was killed, or ran out of memory.") from None
+            job = busy[ready]
+            if isinstance(message, Ended):
+                job.ended = message
+                del busy[ready]
+                idle.append(ready)
+            else:
+                job.told = message
+            heard(job)

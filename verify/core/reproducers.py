@@ -1,0 +1,50 @@
+"""A subject's findings in a result file, with their reproducers beside it."""
+
+import dataclasses
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+from truestep.verify.core.results import Finding, Subject
+
+
+def to_json(subject: Subject, reproducers: Path) -> dict[str, Any]:
+    properties = []
+    for name in subject.properties:
+        verdict, reason = subject.verdict_on(name)
+        counts = {
+            key: getattr(subject.tallies.get(name), key, 0) for key in ("examples", "discarded", "moved")
+        }
+        properties.append({"property": name, "verdict": verdict, "reason": reason, **counts})
+    return {
+        "target": subject.target,
+        "verdict": subject.verdict,
+        "evidence": subject.evidence,
+        "paths": subject.paths,
+        "findings": [_finding(subject.target, finding, reproducers) for finding in subject.findings],
+        "properties": properties,
+    }
+
+
+def _finding(target: str, finding: Finding, folder: Path) -> dict[str, Any]:
+    fields = {key: value for key, value in dataclasses.asdict(finding).items() if key != "trigger"}
+    path = write_reproducer(target, finding, folder)
+    return {
+        **fields,
+        "id": finding.id,
+        "cause": finding.cause or finding.summary,
+        "reproducer": path and str(path),
+    }
+
+
+def write_reproducer(target: str, finding: Finding, folder: Path) -> Path | None:
+    if finding.script is None:
+        return None
+    # The digest tells apart classes of one name, and faults of one trigger.
+    digest = hashlib.sha256(f"{target} {finding.summary}".encode(errors="replace")).hexdigest()[:6]
+    name = re.sub(r"\W+", "_", f"{target.rpartition(':')[2]} {finding.id}", flags=re.ASCII)[:100]
+    path = folder / f"{name}_{digest}.py"
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(finding.script, encoding="utf-8", errors="backslashreplace")
+    return path

@@ -1,0 +1,86 @@
+"""What the user asked for, apart from the targets."""
+
+import ast
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from truestep.impl.spelling import did_you_mean
+from truestep.verify import oracle
+from truestep.verify.blackbox.case import Code, literal
+from truestep.verify.core.devices import usable_device
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.targets import Target
+
+
+@dataclass(frozen=True)
+class Request:
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    factory: Target | None = None
+    against: Target | None = None
+    spec: str | None = None
+    seed: int = 0
+    thorough: bool = False
+    device: str = "cpu"
+    sample: int = 1
+    """One case in this many is tried."""
+    first_fault: bool = False
+    """Whether to stop after the first property that shows a fault."""
+
+
+def make(
+    fixed: Mapping[str, Any],
+    factory: str | None,
+    against: str | None,
+    spec: str | None,
+    seed: int,
+    thorough: bool,
+    device: str,
+) -> Request:
+    """A request that has been checked."""
+    if spec is not None and (spec := spec.lower()) not in oracle.NAMES:
+        hint = did_you_mean(spec, oracle.NAMES)
+        raise CannotRun(
+            f"There is no oracle {spec!r}.{hint} Choose from {', '.join(oracle.NAMES)}, or use --against."
+        )
+    if spec and against:
+        raise CannotRun("Give one reference: --spec or --against.")
+    values = {name: _writable(name, value) for name, value in fixed.items()}
+    return Request(values, _single(factory), _single(against), spec, seed, thorough, usable_device(device))
+
+
+def assignments(texts: Iterable[str]) -> dict[str, Any]:
+    """Reads `K=V`. A value is a Python literal, a dtype such as torch.bfloat16, or else a string."""
+    found = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.partition("="))
+        if not (equals and value and name.isidentifier()):
+            raise CannotRun(f"--set {text!r} is not of the form NAME=VALUE.")
+        words = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+        try:
+            found[name] = words[value.lower()] if value.lower() in words else ast.literal_eval(value)
+        except (ValueError, SyntaxError):
+            dtype = getattr(torch, value.removeprefix("torch."), None) if value.startswith("torch.") else None
+            found[name] = dtype if isinstance(dtype, torch.dtype) else value
+    return found
+
+
+def _single(text: str | None) -> Target | None:
+    target = None if text is None else Target.parse(text)
+    if target and not target.name:
+        raise CannotRun(f"{text} is a module. Name one thing in it, as {text}:Name.")
+    return target
+
+
+def _writable(name: str, value: Any) -> Any:
+    """The value in a form that a reproducer can spell."""
+    if isinstance(value, torch.dtype):
+        return Code(value)
+    try:
+        if name.isidentifier() and (isinstance(value, float) or ast.literal_eval(literal(value)) == value):
+            return value
+    except (ValueError, SyntaxError):
+        pass
+    raise CannotRun(f"{name}={value!r} cannot be written as a literal. Pass it from a factory.")

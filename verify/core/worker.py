@@ -1,0 +1,136 @@
+"""A worker process. It imports torch once, and forks a child for each task, which it watches.
+
+A task runs the subject's code, so it may hang, crash, exit or eat memory. The worker itself never runs any.
+"""
+
+import contextlib
+import mmap
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, TypeAlias
+
+import psutil
+
+from truestep.verify.core.errors import CannotRun
+
+Task: TypeAlias = Callable[[Callable[[Any], None], Callable[[Any], None]], None]
+"""Called with `tell`, whose last value is its result, and `announce`, which names what it is about to try."""
+
+_NOTE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 60.0
+    """From one announcement to the next."""
+    memory_bytes: int = 4 << 30
+
+
+@dataclass(frozen=True)
+class Ended:
+    """How a task ended. With no field set, it returned."""
+
+    error: str | None = None
+    """Why it could not run."""
+    bug: str | None = None
+    """The traceback of an exception that the task did not expect."""
+    death: str | None = None
+    """What the subject did, to follow "it"."""
+    attempt: Any = None
+    """The last announcement before a death."""
+
+
+def main(descriptor: int) -> None:
+    parent = Connection(descriptor)
+    with contextlib.suppress(EOFError, OSError):
+        sys.path[:], limits = parent.recv()
+        _warm_up()
+        while True:
+            parent.send(_supervise(parent.recv(), parent, limits))
+
+
+def _warm_up() -> None:
+    """What every child would otherwise import for itself. No threaded operation may run before a fork."""
+    import torch._dynamo
+
+    import truestep.verify.blackbox.examine  # noqa: F401
+
+    torch.set_num_threads(1)
+    torch.compiler.set_stance("force_eager")  # A compiled step would compile again for every case.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def _supervise(task: Task, parent: Connection, limits: Limits) -> Ended:
+    note = mmap.mmap(-1, _NOTE_BYTES)
+    reader, writer = Pipe(duplex=False)
+    if not (pid := os.fork()):
+        parent.close()
+        _child(task, writer, note)
+    writer.close()
+    child = psutil.Process(pid)
+    stamp, since = note[:8], time.monotonic()
+    try:
+        while True:
+            ready = wait([reader, parent], 0.05)
+            if parent in ready:  # It sends nothing during a task, so it has gone.
+                raise EOFError
+            if reader in ready:
+                try:
+                    message = reader.recv()
+                except (EOFError, OSError):
+                    time.sleep(0.05)
+                else:
+                    if isinstance(message, Ended):
+                        return message
+                    parent.send(message)
+                    continue
+            if note[:8] != stamp:
+                stamp, since = note[:8], time.monotonic()
+            if death := _death(child, time.monotonic() - since, limits):
+                return Ended(death=death, attempt=pickle.loads(note[8:]) if any(stamp) else None)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)  # With whatever it has started.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def _death(child: psutil.Process, waited: float, limits: Limits) -> str | None:
+    if ended := os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if ended.si_code == os.CLD_EXITED:
+            return f"exits the process, with status {ended.si_status}"
+        return f"crashes the process: {signal.strsignal(ended.si_status)}"
+    if child.memory_info().rss > limits.memory_bytes:
+        return f"takes more than {limits.memory_bytes / 2**30:g} GiB of memory"
+    return f"hangs for more than {limits.seconds:g} s" if waited > limits.seconds else None
+
+
+def _child(task: Task, writer: Connection, note: mmap.mmap) -> None:
+    def announce(attempt: Any) -> None:
+        if len(data := pickle.dumps(attempt)) + 8 <= _NOTE_BYTES:
+            note[8 : 8 + len(data)] = data
+        note[:8] = time.monotonic_ns().to_bytes(8)
+
+    status = 0
+    try:
+        os.setsid()
+        for descriptor in (1, 2):  # What a subject prints is no part of the report.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        task(writer.send, announce)
+        writer.send(Ended())
+    except CannotRun as error:
+        writer.send(Ended(error=str(error)))
+    except SystemExit as error:
+        status = error.code if isinstance(error.code, int) else int(error.code is not None)
+    except BaseException:
+        writer.send(Ended(bug=traceback.format_exc()))
+    finally:
+        os._exit(status)
