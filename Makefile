@@ -11,7 +11,8 @@ run: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-test-deep: test
+test-deep: $(READY)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' $(ARGS)
 	$(BIN)/truestep selftest
 	$(BIN)/truestep verify --thorough
 

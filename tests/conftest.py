@@ -7,18 +7,15 @@ import pytest
 import torch
 
 from truestep.impl.runtime import kernel_cache
-from truestep.verify.core.results import PROPERTIES, Tally
-from truestep.verify.core.results import Subject as Examined
+from truestep.verify.core.results import PROPERTIES, Result, Tally
 from truestep.verify.optim.registry import ENTRIES
 from truestep.verify.optim.subject import FLAGS, Subject
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_caches(tmp_path_factory):
-    """Every run builds its kernels afresh, and leaves the user's caches alone."""
-    root = tmp_path_factory.getbasetemp()
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        root = root.parent
+def _own_caches(pytestconfig):
+    """Leaves the user's caches alone. Kernels are keyed by their source, so runs can share them."""
+    root = pytestconfig.rootpath / ".kernel_cache"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(kernel_cache.VARIABLE, str(root / "kernels"))
         patch.setenv("TRITON_CACHE_DIR", str(root / "triton"))
@@ -90,7 +87,7 @@ def subject():
     def make(*findings, target="pkg.a:One", **changes):
         tallies = {name: Tally(examples=5, moved=5) for name in PROPERTIES}
         fields = {"paths": ["loop"], "tallies": tallies, "finished": True, **changes}
-        return Examined(target, findings=list(findings), **fields)
+        return Result(target, findings=list(findings), **fields)
 
     return make
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from truestep.verify.core.errors import Violation
 from truestep.verify.core.evidence import Evidence
-from truestep.verify.core.results import Finding, Subject, Tally, Verdict
+from truestep.verify.core.results import Finding, Result, Tally, Verdict
 
 
 @dataclass
-class Report(Subject):
+class Report(Result):
     @property
     def examples(self) -> int:
         return sum(tally.examples for tally in self.tallies.values())

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from truestep.verify.core.errors import CannotRun
-from truestep.verify.core.results import Subject
+from truestep.verify.core.results import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +29,7 @@ def check(
     thorough: bool = False,
     device: str = "cpu",
     jobs: int = 1,
-) -> list[Subject]:
+) -> list[Result]:
     """Verify an optimizer, or each one in a module, as `truestep verify` does. `fixed` is its `--set`.
 
     This runs the target's code, in worker processes. Raises CannotRun if the request is at fault.

@@ -18,7 +18,7 @@ import pytest
 from truestep.api import check
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.reproducers import write_reproducer
-from truestep.verify.core.results import PROPERTIES, Subject
+from truestep.verify.core.results import PROPERTIES, Result
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -56,7 +56,7 @@ def check_property(
     return run
 
 
-def _verified_once(marker: pytest.Mark, folder: Path) -> list[Subject] | CannotRun:
+def _verified_once(marker: pytest.Mark, folder: Path) -> list[Result] | CannotRun:
     """All properties are checked at once, so that one cause fails one test. xdist's workers share it."""
     import filelock
 
@@ -68,11 +68,11 @@ def _verified_once(marker: pytest.Mark, folder: Path) -> list[Subject] | CannotR
                 path.write_bytes(pickle.dumps(check(*marker.args, **marker.kwargs)))
             except CannotRun as error:
                 path.write_bytes(pickle.dumps(error))
-        found: list[Subject] | CannotRun = pickle.loads(path.read_bytes())
+        found: list[Result] | CannotRun = pickle.loads(path.read_bytes())
     return found
 
 
-def _problems(subject: Subject, name: str, folder: Path) -> list[str]:
+def _problems(subject: Result, name: str, folder: Path) -> list[str]:
     lines = []
     for finding in subject.findings:
         if finding.counts and finding.property == name:

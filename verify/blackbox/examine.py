@@ -23,7 +23,7 @@ from truestep.verify.blackbox.runner import Announce
 from truestep.verify.blackbox.search import Search
 from truestep.verify.blackbox.setup import Untestable, open_lab
 from truestep.verify.core.request import Request
-from truestep.verify.core.results import PROPERTIES, Finding, Subject, Tally
+from truestep.verify.core.results import PROPERTIES, Finding, Result, Tally
 from truestep.verify.core.targets import Target
 
 RELATIONS: tuple[type[Relation], ...] = (
@@ -69,10 +69,10 @@ RELATIONS: tuple[type[Relation], ...] = (
 )
 
 
-def examine(target: Target, request: Request, tell: Callable[[Subject], None], announce: Announce) -> None:
+def examine(target: Target, request: Request, tell: Callable[[Result], None], announce: Announce) -> None:
     """`tell` gets the result so far after every property, since the process may not live to the next."""
     warnings.simplefilter("ignore")
-    subject = Subject(str(target), wants_reference=bool(request.spec or request.against))
+    subject = Result(str(target), wants_reference=bool(request.spec or request.against))
     try:
         lab, base = open_lab(target, request, announce)
     except Untestable as reason:

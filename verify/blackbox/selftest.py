@@ -6,7 +6,7 @@ from typing import Literal
 
 from truestep.verify.blackbox.catalogue import Specimen
 from truestep.verify.core.request import Request
-from truestep.verify.core.results import Subject
+from truestep.verify.core.results import Result
 from truestep.verify.core.targets import Target
 
 
@@ -27,7 +27,7 @@ def work(specimens: Sequence[Specimen], request: Request) -> list[tuple[Target, 
     ]
 
 
-def score(specimen: Specimen, subject: Subject) -> Score:
+def score(specimen: Specimen, subject: Result) -> Score:
     faults = [finding.id for finding in subject.findings if finding.kind == "fault"]
     name, planted = specimen.cls.__name__, specimen.fault
     if faults:

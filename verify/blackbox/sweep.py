@@ -15,7 +15,7 @@ from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.pool import Job, Pool
 from truestep.verify.core.progress import Progress, silent
 from truestep.verify.core.request import Request
-from truestep.verify.core.results import PROPERTIES, Finding, Subject
+from truestep.verify.core.results import PROPERTIES, Finding, Result
 from truestep.verify.core.targets import Target
 from truestep.verify.core.worker import Limits
 
@@ -60,7 +60,7 @@ class Sweep:
         self._pool = pool
         self._jobs = [(each, Job(functools.partial(examine, each, request))) for each, request in work]
 
-    def run(self, progress: Progress = silent) -> list[Subject]:
+    def run(self, progress: Progress = silent) -> list[Result]:
         def heard(job: Job) -> None:
             if job.ended and job.ended.error:
                 raise CannotRun(job.ended.error)
@@ -73,12 +73,12 @@ class Sweep:
         return self.subjects
 
     @property
-    def subjects(self) -> list[Subject]:
+    def subjects(self) -> list[Result]:
         return [_subject(each, job, self._pool.limits) for each, job in self._jobs]
 
 
-def _subject(each: Target, job: Job, limits: Limits) -> Subject:
-    told: Subject = job.told or Subject(str(each))
+def _subject(each: Target, job: Job, limits: Limits) -> Result:
+    told: Result = job.told or Result(str(each))
     name = next((name for name in PROPERTIES if name not in told.tallies), "runs")
     last = []
     if job.ended is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from truestep.impl.spelling import did_you_mean
 from truestep.verify.core.errors import CannotRun
-from truestep.verify.core.results import PART_PROPERTIES, PROPERTIES, Subject
+from truestep.verify.core.results import PART_PROPERTIES, PROPERTIES, Result
 
 HEADER = "format 1"
 
@@ -48,7 +48,7 @@ class Baseline:
                 raise CannotRun(f"{path}, line {number}: {error}") from None
         return cls(path, text, entries)
 
-    def applied_to(self, subject: Subject) -> Subject:
+    def applied_to(self, subject: Result) -> Result:
         reasons = {entry.id: entry.reason for entry in self.entries if entry.target == subject.target}
         findings = [
             dataclasses.replace(x, accepted=reasons.get(x.id)) if x.kind == "fault" else x
@@ -56,7 +56,7 @@ class Baseline:
         ]
         return dataclasses.replace(subject, findings=findings)
 
-    def stale(self, subjects: Sequence[Subject], targets: Sequence[str]) -> list[str]:
+    def stale(self, subjects: Sequence[Result], targets: Sequence[str]) -> list[str]:
         """A line for each entry that accepts nothing. `targets` has those of other shards too."""
         faults = {x.target: [f.id for f in x.findings if f.kind == "fault"] for x in subjects if x.finished}
         notes = []
@@ -73,7 +73,7 @@ class Baseline:
                 )
         return notes
 
-    def accepting(self, subjects: Sequence[Subject], reason: str) -> str:
+    def accepting(self, subjects: Sequence[Result], reason: str) -> str:
         """The file's text with a line for each fault that it does not accept yet."""
         lines = [self.text.rstrip("\n") or HEADER]
         for subject in map(self.applied_to, subjects):

@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from truestep.verify.core.results import Finding, Subject
+from truestep.verify.core.results import Finding, Result
 
 
-def to_json(subject: Subject, reproducers: Path) -> dict[str, Any]:
+def to_json(subject: Result, reproducers: Path) -> dict[str, Any]:
     properties = []
     for name in subject.properties:
         verdict, reason = subject.verdict_on(name)

@@ -102,7 +102,7 @@ class Tally:
 
 
 @dataclass
-class Subject:
+class Result:
     target: str
     evidence: str = "self-consistency"
     paths: list[str] = field(default_factory=list)

@@ -7,7 +7,7 @@ from truestep.bench.converge import runs, trial
 from truestep.bench.optim import contenders
 from truestep.impl import optim
 from truestep.reports import console
-from truestep.verify import parts
+from truestep.verify import components
 from truestep.verify.core import request
 from truestep.verify.core.devices import using_threads
 from truestep.verify.core.errors import CannotRun
@@ -22,7 +22,7 @@ class Convergence:
         steps = trial.SHORT if short else options.steps or trial.USUAL
         if steps % runs.TURN:
             raise CannotRun(f"--steps must be a multiple of {runs.TURN}, and not {steps}.")
-        if others := [text for text in options.targets if parts.named_by(Target.parse(text))]:
+        if others := [text for text in options.targets if components.named_by(Target.parse(text))]:
             raise CannotRun(f"converge trains with optimizers, and {others[0]} is none.")
         fixed = request.assignments(options.set)
         self._fields = contenders.fields([f"{optim.__name__}:AdamW"] if short else options.targets, fixed)

@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from truestep.bench import verdict
 from truestep.bench.measure import environment
 from truestep.commands.converging import Convergence
 from truestep.commands.timing import Timing
@@ -50,7 +51,7 @@ def execute(options: Namespace) -> Verdict:
             raise
         interrupted = True
     found["interrupted"] = interrupted
-    found["verdict"] = tables.verdict(found)
+    found["verdict"] = overall = verdict.of_results(found)
 
     try:
         for path, render in reversed(wanted):
@@ -60,7 +61,7 @@ def execute(options: Namespace) -> Verdict:
     print(f"Report: {page_path}")
     if interrupted:
         raise KeyboardInterrupt
-    return tables.verdict(found)
+    return overall
 
 
 def _json(results: tables.Results) -> str:

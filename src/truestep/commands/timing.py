@@ -11,7 +11,7 @@ from truestep.bench.optim import contenders, shapes, sweep
 from truestep.bench.suites.workloads import WORKLOADS
 from truestep.impl.runtime import native
 from truestep.reports import console
-from truestep.verify import parts as built_in
+from truestep.verify import components as built_in
 from truestep.verify.core import request
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.targets import Target

@@ -9,13 +9,13 @@ import torch
 
 from truestep.commands import workers
 from truestep.reports import console
-from truestep.verify import parts
+from truestep.verify import components
 from truestep.verify.blackbox import sweep
 from truestep.verify.core import outputs, request
 from truestep.verify.core import reproducers as probe_results
 from truestep.verify.core.baseline import Baseline
 from truestep.verify.core.errors import CannotRun
-from truestep.verify.core.results import Subject, overall
+from truestep.verify.core.results import Result, overall
 from truestep.verify.core.targets import Target
 from truestep.verify.optim import registry, results
 from truestep.verify.optim import sweep as built_in
@@ -38,10 +38,10 @@ class Verification:
         )
         everything = [*(entry.target for entry in registry.ENTRIES), *registry.WITHOUT_ORACLE]
         if not (fixed or options.factory or options.against or options.spec):
-            everything += parts.TARGETS.values()
+            everything += components.TARGETS.values()
         given = [Target.parse(text) for text in options.targets or ([] if options.embedding else everything)]
-        self._given = [target for target in given if not parts.named_by(target)]
-        self._parts = list(dict.fromkeys(filter(None, map(parts.named_by, given))))
+        self._given = [target for target in given if not components.named_by(target)]
+        self._parts = list(dict.fromkeys(filter(None, map(components.named_by, given))))
         if not self._given and (fixed or options.factory or options.against or options.spec):
             raise CannotRun("--set, --factory, --against and --spec apply only to optimizers.")
         self._baseline = None
@@ -69,7 +69,7 @@ class Verification:
             )
             depth = "thorough" if asked.thorough else "fixed" if options.quick else "usual"
             names, embeddings = (workers.shard(options, x) for x in (self._parts, options.embedding))
-            others = parts.Sweep(names, embeddings, options.timeout, asked.device, asked.seed, depth)
+            others = components.Sweep(names, embeddings, options.timeout, asked.device, asked.seed, depth)
             try:
                 with console.progress("parts") as progress:
                     others.run(pool.jobs, progress)
@@ -109,8 +109,8 @@ class Verification:
 
     def _other_targets(self) -> list[str]:
         return [
-            *(parts.TARGETS[name] for name in self._parts),
-            *map(parts.embedding_target, self._options.embedding),
+            *(components.TARGETS[name] for name in self._parts),
+            *map(components.embedding_target, self._options.embedding),
         ]
 
 
@@ -121,7 +121,7 @@ def _witnessed(target: Target, asked: request.Request) -> request.Request:
     return asked
 
 
-def _merged(subject: Subject, outcomes: list[results.Outcome], reproducers: Path) -> dict[str, Any]:
+def _merged(subject: Result, outcomes: list[results.Outcome], reproducers: Path) -> dict[str, Any]:
     """A built-in optimizer has been checked from outside, like any other, and against its witnesses."""
     found = probe_results.to_json(subject, reproducers)
     if own := [outcome for outcome in outcomes if outcome.claim.subject.entry.target == subject.target]:
