@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from truestep.bench.optim import contenders
 from truestep.bench.optim.contenders import Build, Field
 from truestep.impl import optim
-from truestep.verify.blackbox import signature
+from truestep.verify.core import signature
 
 _RATES = (1, 0.1, 10, 0.01, 100)
 """Multiples of the default learning rate, in the order in which they are tried."""

@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 
 from truestep.impl import optim
 from truestep.impl.optim.choice import FUSED_BY_DEVICE
-from truestep.verify.blackbox import signature
-from truestep.verify.blackbox.case import Code
-from truestep.verify.core import targets
+from truestep.verify.core import signature, targets
 from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.literals import Code
 from truestep.verify.optim import registry
 from truestep.verify.optim.registry import Entry
 from truestep.verify.optim.subject import Subject

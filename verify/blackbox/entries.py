@@ -1,11 +1,12 @@
 """Writes up a fault: what is wrong, on which input, the values, and the reproducer."""
 
 from truestep.verify.blackbox import program
-from truestep.verify.blackbox.case import Case, keywords
+from truestep.verify.blackbox.case import Case
 from truestep.verify.blackbox.execution import Raised
 from truestep.verify.blackbox.experiments import Differed, Lab
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.wording import condition, distinguished, sentence
+from truestep.verify.core.literals import keywords
 from truestep.verify.core.results import Finding
 
 

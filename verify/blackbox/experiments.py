@@ -15,8 +15,8 @@ from truestep.verify.blackbox.case import Case
 from truestep.verify.blackbox.execution import Executor, Inputs, Raised, Ran
 from truestep.verify.blackbox.program import Driver, Experiment
 from truestep.verify.blackbox.runner import Announce, Runner
-from truestep.verify.blackbox.signature import Signature
 from truestep.verify.core.evidence import flat
+from truestep.verify.core.signature import Signature
 
 PARAMETERS = r"^parameter \d+$"
 

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from truestep.verify.blackbox.case import Case, keywords, literal
+from truestep.verify.blackbox.case import Case
+from truestep.verify.core.literals import keywords, literal
 
 Needs: TypeAlias = Literal["backward", "gradients", "closure", "graph", "sparse"]
 """What a subject's step needs: gradients from its own `backward(loss)`, dense `.grad`s, a closure,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from truestep.verify.blackbox import program
-from truestep.verify.blackbox.case import Case, Code, keywords
+from truestep.verify.blackbox.case import Case
 from truestep.verify.blackbox.cases import Cases
 from truestep.verify.blackbox.execution import Ran
 from truestep.verify.blackbox.experiments import PARAMETERS, Crashed, Differed, Lab
@@ -19,6 +19,7 @@ from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.runner import Announce
 from truestep.verify.blackbox.setup import Untestable, open_lab
 from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.literals import Code, keywords
 from truestep.verify.core.request import Request
 from truestep.verify.core.targets import Target
 

@@ -10,7 +10,7 @@ from truestep.verify.blackbox import program, tolerance
 from truestep.verify.blackbox.case import Case
 from truestep.verify.blackbox.execution import Executor, Inputs, Raised, Ran, uses_interpreter
 from truestep.verify.blackbox.program import Driver, Experiment, Run
-from truestep.verify.blackbox.signature import Signature
+from truestep.verify.core.signature import Signature
 
 
 @dataclass(frozen=True)

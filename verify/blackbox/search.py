@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from truestep.verify.blackbox import entries, program
-from truestep.verify.blackbox.case import Case, keywords
+from truestep.verify.blackbox.case import Case
 from truestep.verify.blackbox.cases import Cases
 from truestep.verify.blackbox.execution import Ran
 from truestep.verify.blackbox.experiments import Agreed, Crashed, Differed, Outcome
 from truestep.verify.blackbox.relations.base import Meaning, Relation
 from truestep.verify.blackbox.wording import condition, sentence
+from truestep.verify.core.literals import keywords
 from truestep.verify.core.results import Finding, Tally
 
 OTHER_SEEDS = 3

@@ -6,13 +6,13 @@ import typing
 from collections.abc import Iterator
 from dataclasses import replace
 
-from truestep.verify.blackbox import signature as signatures
 from truestep.verify.blackbox import tolerance
 from truestep.verify.blackbox.case import Case, Shape
 from truestep.verify.blackbox.execution import Executor, Raised, Ran
 from truestep.verify.blackbox.experiments import Lab
 from truestep.verify.blackbox.program import Driver, Needs
 from truestep.verify.blackbox.runner import Announce
+from truestep.verify.core import signature as signatures
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.request import Request
 from truestep.verify.core.targets import Target, load

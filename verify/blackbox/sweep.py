@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from truestep.impl.spelling import did_you_mean
-from truestep.verify.blackbox import program, signature
-from truestep.verify.blackbox.case import keywords
+from truestep.verify.blackbox import program
 from truestep.verify.blackbox.examine import examine
 from truestep.verify.blackbox.runner import Attempt
-from truestep.verify.core import targets
+from truestep.verify.core import signature, targets
 from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.literals import keywords
 from truestep.verify.core.pool import Job, Pool
 from truestep.verify.core.progress import Progress, silent
 from truestep.verify.core.request import Request

@@ -2,7 +2,8 @@
 
 import re
 
-from truestep.verify.blackbox.case import HALF, Case, keywords
+from truestep.verify.blackbox.case import HALF, Case
+from truestep.verify.core.literals import keywords
 
 _WORDS = {
     "half": "half precision",

@@ -9,9 +9,9 @@ import torch
 
 from truestep.impl.spelling import did_you_mean
 from truestep.verify import oracle
-from truestep.verify.blackbox.case import Code, literal
 from truestep.verify.core.devices import usable_device
 from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.literals import Code, literal
 from truestep.verify.core.targets import Target
 
 

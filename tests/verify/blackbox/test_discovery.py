@@ -3,10 +3,9 @@ from typing import Literal
 import pytest
 import torch
 
-from truestep.verify.blackbox import signature
-from truestep.verify.blackbox.case import literal
-from truestep.verify.core import request
+from truestep.verify.core import request, signature
 from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.literals import literal
 from truestep.verify.core.targets import Target, expand
 
 

@@ -12,8 +12,8 @@ from truestep.verify.blackbox.execution import Ran
 from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Meaning, Relation
-from truestep.verify.blackbox.signature import CONVENTIONAL
 from truestep.verify.core.request import Request
+from truestep.verify.core.signature import CONVENTIONAL
 
 _OWN = str(Path(__file__).parent.parent)
 _CONSTRUCTORS = ("__init__", "__setstate__")

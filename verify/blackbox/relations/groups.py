@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
-from truestep.verify.blackbox.case import Case, literal
+from truestep.verify.blackbox.case import Case
 from truestep.verify.blackbox.cases import Options
 from truestep.verify.blackbox.execution import Ran
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment, Run
 from truestep.verify.blackbox.relations.base import Meaning, Relation
 from truestep.verify.blackbox.relations.independence import Alone
-from truestep.verify.blackbox.signature import CONVENTIONAL
+from truestep.verify.core.literals import literal
+from truestep.verify.core.signature import CONVENTIONAL
 
 _TWO_GROUPS = '[{"params": params[:1]}, {"params": params[1:]}]'
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
-from truestep.verify.blackbox.case import Case, Code
+from truestep.verify.blackbox.case import Case
 from truestep.verify.blackbox.cases import CONVOLUTION
 from truestep.verify.blackbox.execution import Ran
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Meaning, Relation
+from truestep.verify.core.literals import Code
 
 
 class Layout(Relation):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from truestep.verify import oracle
-from truestep.verify.blackbox import program, signature
+from truestep.verify.blackbox import program
 from truestep.verify.blackbox.case import Case
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment
@@ -15,6 +15,7 @@ from truestep.verify.blackbox.relations.base import Meaning, Relation
 from truestep.verify.blackbox.relations.independence import IdleSteps
 from truestep.verify.blackbox.relations.long_run import LONG
 from truestep.verify.bounds import Precision
+from truestep.verify.core import signature
 from truestep.verify.core.evidence import flat
 from truestep.verify.optim import registry
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from truestep.verify.blackbox.case import Code
+from truestep.verify.core.literals import Code
 
 _PATH_FLAG = re.compile(
     r"(use_|enable_)?(for_?each|fused?|triton|multi_?tensor|differentiable|capturable|vectori[sz]ed|batched)"
