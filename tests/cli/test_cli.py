@@ -13,7 +13,7 @@ import torch
 
 from truestep import cli, commands
 from truestep.impl import optim
-from truestep.verify import parts, runner
+from truestep.verify import components, runner
 from truestep.verify.blackbox import sweep
 from truestep.verify.optim import registry
 from truestep.verify.optim import sweep as verify
@@ -30,7 +30,7 @@ def _outside_the_checkout(tmp_path, monkeypatch):
 def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
     monkeypatch.setattr(registry, "ENTRIES", [entries["Adagrad"]])
     monkeypatch.setattr(registry, "WITHOUT_ORACLE", ())
-    monkeypatch.setattr(parts, "TARGETS", {})
+    monkeypatch.setattr(components, "TARGETS", {})
     assert cli.main(["run", "--workload", "many-small", "--seed", "7", "--out", "new/folder"]) == 0
     shown = capfd.readouterr()
     assert shown.err == ""
