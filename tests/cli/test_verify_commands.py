@@ -11,7 +11,7 @@ import truestep
 from truestep import cli
 from truestep.commands import selftest
 from truestep.verify.blackbox import recording
-from truestep.verify.blackbox.catalogue import SPECIMENS, Specimen
+from truestep.verify.blackbox.catalogue import CATALOGUE, KnownOptimizer
 from truestep.verify.core.errors import CannotRun
 
 MINE = """
@@ -118,10 +118,14 @@ def test_a_damaged_record_is_refused(old, new, message):
 
 
 def test_selftest_scores_both_kinds_of_mistake(monkeypatch, capsys):
-    faulty = next(x.cls for x in SPECIMENS if x.cls.__name__ == "EmptyMeanLamb")
-    sound = next(x.cls for x in SPECIMENS if x.cls.__name__ == "Lion")
-    mislabelled = [Specimen(faulty, "planted"), Specimen(faulty, None), Specimen(sound, "not really")]
-    monkeypatch.setattr(selftest, "SPECIMENS", mislabelled)
+    faulty = next(x.cls for x in CATALOGUE if x.cls.__name__ == "EmptyMeanLamb")
+    sound = next(x.cls for x in CATALOGUE if x.cls.__name__ == "Lion")
+    mislabelled = [
+        KnownOptimizer(faulty, "planted"),
+        KnownOptimizer(faulty, None),
+        KnownOptimizer(sound, "not really"),
+    ]
+    monkeypatch.setattr(selftest, "CATALOGUE", mislabelled)
     assert cli.main(["selftest"]) == 1
     assert "Caught 1 of 2 planted faults, missed 1. False alarms: 1 of 1" in capsys.readouterr().out
 

@@ -11,10 +11,10 @@ HALF = ("bfloat16", "float16")
 
 
 @dataclass(frozen=True)
-class Case:
+class InputCase:
     shapes: tuple[Shape, ...]
     steps: int
-    path: str | None = None
+    backend: str | None = None
     """None is the plainest one."""
     options: Mapping[str, Any] = field(default_factory=dict)
     dtypes: tuple[str, ...] = ("float32",)
@@ -36,10 +36,10 @@ class Case:
     """The step at which a relation interferes."""
     seed: int = 0
 
-    def but(self, **changes: Any) -> "Case":
+    def but(self, **changes: Any) -> "InputCase":
         return replace(self, **changes)
 
-    def without(self, option: str) -> "Case":
+    def without(self, option: str) -> "InputCase":
         return self.but(options={name: value for name, value in self.options.items() if name != option})
 
     def dtype_of(self, index: int) -> str:
@@ -73,13 +73,13 @@ class Case:
             # However the two differ, it is one mistake to assume that they do not.
             "grad-strides": self.grad_layout != self.layout and self.layout != "strided",
         }
-        named = [*self.options, *(self.under_test or ())[:1], *filter(None, [self.path])]
+        named = [*self.options, *(self.under_test or ())[:1], *filter(None, [self.backend])]
         return frozenset([*named, *(name for name, holds in present.items() if holds)])
 
-    def simpler(self, plain_shapes: tuple[Shape, ...]) -> Iterator["Case"]:
+    def simpler(self, plain_shapes: tuple[Shape, ...]) -> Iterator["InputCase"]:
         """Cases that are one simplification away, the greatest first."""
         count = len(self.shapes)
-        yield self.but(path=None)
+        yield self.but(backend=None)
         yield self.but(options={})
         yield from map(self.without, self.options)
         for steps in sorted({1, 2, 3, self.steps // 2, self.steps * 7 // 8} - {0}):
@@ -113,7 +113,7 @@ class Case:
             for other in _smaller(shape, plain_shapes):
                 yield self.but(shapes=(*self.shapes[:i], other, *self.shapes[i + 1 :]))
 
-    def _only(self, kept: range | list[int]) -> "Case":
+    def _only(self, kept: range | list[int]) -> "InputCase":
         dtypes = tuple(map(self.dtype_of, kept))
         return self.but(
             shapes=tuple(self.shapes[i] for i in kept),

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import hypothesis
 from hypothesis import strategies as st
 
-from truestep.verify.blackbox.case import Case, Shape
-from truestep.verify.blackbox.execution import Raised, Ran
-from truestep.verify.blackbox.experiments import Lab
+from truestep.verify.blackbox.case import InputCase, Shape
+from truestep.verify.blackbox.execution import Completed, Raised
+from truestep.verify.blackbox.experiments import ExperimentRunner
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -23,81 +23,81 @@ HEAVY = 120
 """Operations in a step of two small tensors. Adam takes about 30."""
 
 
-class Absences(NamedTuple):
+class MissingGradients(NamedTuple):
     """Gradients that come late, skip a step or never come."""
 
-    late: Case
-    first_late: Case
-    skipping: Case
-    frozen: Case
-    all_late: Case
+    late: InputCase
+    first_late: InputCase
+    skipping: InputCase
+    frozen: InputCase
+    all_late: InputCase
 
 
 class OddShapes(NamedTuple):
-    empty: Case
-    scalar: Case
-    one_element: Case
-    many_dimensions: Case
+    empty: InputCase
+    scalar: InputCase
+    one_element: InputCase
+    many_dimensions: InputCase
 
 
 class OddValues(NamedTuple):
-    zero_gradients: Case
-    zero_parameters: Case
-    some_zeros: Case
-    tiny: Case
-    huge: Case
+    zero_gradients: InputCase
+    zero_parameters: InputCase
+    some_zeros: InputCase
+    tiny: InputCase
+    huge: InputCase
 
 
-class Cases:
-    def __init__(self, lab: Lab, base: Case, *, thorough: bool, sample: int = 1) -> None:
+class CaseSource:
+    def __init__(self, runner: ExperimentRunner, base: InputCase, *, thorough: bool, sample: int = 1) -> None:
         self._sample = sample
-        self.lab, self.base, self.thorough = lab, base, thorough
-        self.known = lab.signature.options
-        self.paths: list[str | None] = [None]
+        self.runner, self.base, self.thorough = runner, base, thorough
+        self.known = runner.signature.options
+        self.backends: list[str | None] = [None]
         """Those that can take a step here."""
-        self.refused_paths: dict[str, Raised] = {}
-        for name in list(lab.signature.paths)[1:]:
-            ran = lab.first_run(base.but(path=name, steps=1))
+        self.refused_backends: dict[str, Raised] = {}
+        for name in list(runner.signature.paths)[1:]:
+            ran = runner.first_run(base.but(backend=name, steps=1))
             if isinstance(ran, Raised) and ran.refusal:
-                self.refused_paths[name] = ran
+                self.refused_backends[name] = ran
             else:
-                self.paths.append(name)
+                self.backends.append(name)
 
     @functools.cached_property
     def weight(self) -> int:
         """How many times the usual work a step is. Operations are counted and not timed, so that the same
         seed gives the same result."""
-        most = max(self.lab.watched(self.base, path).operations for path in self.paths)
+        most = max(self.runner.operation_log(self.base, backend).operations for backend in self.backends)
         return 1 if self.thorough else min(1 + most // (2 * HEAVY), 20)
 
     @property
     def heavy(self) -> bool:
         """Whether the largest and longest cases are left out. So they are if gradients follow the
         parameters, since a long run may then diverge through no fault of the optimizer's."""
-        return self.weight > 2 or self.lab.driver.needs not in ("gradients", "sparse")
+        return self.weight > 2 or self.runner.driver.needs not in ("gradients", "sparse")
 
-    def thinned(self, cases: Iterable[Case]) -> Iterator[Case]:
+    def thinned(self, cases: Iterable[InputCase]) -> Iterator[InputCase]:
         """The first on each path, the brief and plain ones, and one in `weight` of the rest. Triton's
         interpreter is slow too, so it gets every kind of tensor and each option, but few mixtures."""
         lot = random.Random(0)
         for i, case in enumerate(cases):
-            slow = len(case.options) > 1 and not self.thorough and self.lab.interprets(case)
-            drawn = i < len(self.paths) or (
+            slow = len(case.options) > 1 and not self.thorough and self.runner.interprets(case)
+            drawn = i < len(self.backends) or (
                 lot.random() * self._sample * self.weight * (INTERPRETED if slow else 1) < 1
             )
-            brief = case.steps <= 3 and len(case.shapes) <= 4 and not (case.options or case.path)
+            brief = case.steps <= 3 and len(case.shapes) <= 4 and not (case.options or case.backend)
             if drawn or (brief and self._sample == 1):
                 yield case
 
     def accepts(self, options: Options) -> bool:
         """Whether the subject does not turn the options down."""
-        ran = self.lab.run(self.base.but(options=options, steps=1))
-        return isinstance(ran, Ran) or not (ran.refusal or ran.in_constructor)
+        ran = self.runner.run(self.base.but(options=options, steps=1))
+        return isinstance(ran, Completed) or not (ran.refusal or ran.in_constructor)
 
     def runs(self, options: Options) -> bool:
-        return isinstance(self.lab.run(self.base.but(options=options)), Ran)
+        return isinstance(self.runner.run(self.base.but(options=options)), Completed)
 
-    def certain(self, case: Case) -> bool:
+    def certain(self, case: InputCase) -> bool:
         """Whether all its option values are known to be valid, and not only guessed."""
         return all(self.known[name].certain for name in case.features if name in self.known)
 
@@ -112,7 +112,7 @@ class Cases:
         return found
 
     @functools.cached_property
-    def singles(self) -> list[Options]:
+    def single_options(self) -> list[Options]:
         """No option, and then each on its own. A zero is always tried, since it takes another branch."""
         firsts = [
             x
@@ -123,11 +123,11 @@ class Cases:
         return _distinct([{}, *firsts])
 
     @functools.cached_property
-    def crowds(self) -> list[Options]:
+    def option_combinations(self) -> list[Options]:
         """Many options at once: all that go together, from either end, and two halves."""
-        singles = [x for x in self.singles if self.runs(x)]
+        single_options = [x for x in self.single_options if self.runs(x)]
         rows = []
-        for order in (singles, singles[::-1], singles[::2], singles[1::2]):
+        for order in (single_options, single_options[::-1], single_options[::2], single_options[1::2]):
             row: Options = functools.reduce(lambda row, x: {**x, **row}, order, {})
             if not self.runs(row):
                 row = functools.reduce(
@@ -137,38 +137,40 @@ class Cases:
         return _distinct(rows)
 
     @property
-    def pairs(self) -> list[Options]:
+    def option_pairs(self) -> list[Options]:
         pairs: list[Options] = [
-            {**one, **other} for one, other in itertools.combinations(self.singles[1:], 2)
+            {**one, **other} for one, other in itertools.combinations(self.single_options[1:], 2)
         ]
         if len(pairs) > MOST_PAIRS and not self.thorough:
             pairs = random.Random(self.base.seed).sample(pairs, MOST_PAIRS)
         return pairs
 
     @property
-    def few(self) -> list[Options]:
+    def few_options(self) -> list[Options]:
         """Options enough to reach most branches, for cases that are about something else."""
-        return _distinct([{}, *self.crowds[: None if self.thorough else 2]])
+        return _distinct([{}, *self.option_combinations[: None if self.thorough else 2]])
 
     @property
-    def every(self) -> list[Options]:
-        return _distinct([*self.singles, *self.crowds])
+    def all_options(self) -> list[Options]:
+        return _distinct([*self.single_options, *self.option_combinations])
 
-    def cross(self, options: Iterable[Options], cases: Iterable[Case] | None = None) -> Iterator[Case]:
+    def cross(
+        self, options: Iterable[Options], cases: Iterable[InputCase] | None = None
+    ) -> Iterator[InputCase]:
         """The cases, or the plain one, on every path and with each of the options."""
-        for case, chosen, path in itertools.product(
-            [self.base] if cases is None else cases, options, self.paths
+        for case, chosen, backend in itertools.product(
+            [self.base] if cases is None else cases, options, self.backends
         ):
-            yield case.but(path=path, options=chosen)
+            yield case.but(backend=backend, options=chosen)
 
     def sized(self, elements: int) -> Shape:
         """A shape that the subject takes."""
         return (elements,) if any(len(shape) == 1 for shape in self.base.shapes) else (elements // 4 + 1, 4)
 
     @property
-    def absences(self) -> Absences:
+    def missing_gradients(self) -> MissingGradients:
         base = self.base
-        return Absences(
+        return MissingGradients(
             late=base.but(missing=((0, 1),)),
             first_late=base.but(missing=((0, 0), (1, 0))),
             skipping=base.but(missing=((1, 0), (3, 1))),
@@ -198,42 +200,42 @@ class Cases:
         )
 
     @property
-    def float64(self) -> Case:
+    def float64(self) -> InputCase:
         return self.base.but(dtypes=("float64",))
 
     @property
-    def mixed_dtypes(self) -> Case:
+    def mixed_dtypes(self) -> InputCase:
         dtypes = ("bfloat16", "float32", "float64")
         return self.half("bfloat16").but(dtypes=dtypes, shapes=(self.sized(17),) * 4)
 
-    def half(self, dtype: str) -> Case:
+    def half(self, dtype: str) -> InputCase:
         """Small parameters and few steps, so that the update stands clear of the rounding."""
         return self.base.but(
             dtypes=(dtype,), shapes=(self.sized(67), self.base.shapes[0]), steps=2, size=2**-4
         )
 
     @property
-    def long_list(self) -> Case:
+    def long_list(self) -> InputCase:
         """Past the tensors that fit one launch."""
         count = 330 if self.thorough else 10 if self.heavy else 130
         return self.base.but(steps=2, shapes=(self.sized(4),) * count)
 
     @property
-    def large(self) -> list[Case]:
+    def large(self) -> list[InputCase]:
         """Past the widths of vectors and blocks, and the long list."""
         short = self.base.but(steps=2)
         widest = [short.but(shapes=(self.sized(65_539),))] * self.thorough
         return [short.but(shapes=(self.sized(4099), (33, 35))), self.long_list, *widest]
 
     @functools.cached_property
-    def drawn(self) -> list[Case]:
+    def drawn(self) -> list[InputCase]:
         """Mixtures of options, shapes, dtypes, sizes and absences, which depend on the seed."""
         least_dims = min(map(len, self.base.shapes))
         shape = st.lists(
             st.integers(2, 6), min_size=least_dims, max_size=max(map(len, self.base.shapes))
         ).map(tuple)
         settings = [x for each in self.settings.values() for x in each if self.runs(x)]
-        found: list[Case] = []
+        found: list[InputCase] = []
 
         @hypothesis.seed(self.base.seed)
         @hypothesis.settings(
@@ -256,7 +258,7 @@ class Cases:
             case = self.base.but(
                 shapes=tuple(shapes),
                 steps=steps,
-                path=data.draw(st.sampled_from(self.paths[::-1])),
+                backend=data.draw(st.sampled_from(self.backends[::-1])),
                 options={name: value for options in chosen for name, value in options.items()},
                 dtypes=(data.draw(st.sampled_from(["float32", "float64"])),),
                 grad_size=10.0 ** data.draw(st.just(0) | st.integers(-8, 4)),

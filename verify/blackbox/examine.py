@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Callable
 
-from truestep.verify.blackbox.cases import Cases
+from truestep.verify.blackbox.cases import CaseSource
+from truestep.verify.blackbox.finder import FaultFinder
 from truestep.verify.blackbox.relations import (
     agreement,
     complex_values,
@@ -20,8 +21,7 @@ from truestep.verify.blackbox.relations import (
 )
 from truestep.verify.blackbox.relations.base import Relation
 from truestep.verify.blackbox.runner import Announce
-from truestep.verify.blackbox.search import Search
-from truestep.verify.blackbox.setup import Untestable, open_lab
+from truestep.verify.blackbox.setup import Untestable, open_runner
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import PROPERTIES, Finding, Result, Tally
 from truestep.verify.core.targets import Target
@@ -74,40 +74,40 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
     warnings.simplefilter("ignore")
     subject = Result(str(target), wants_reference=bool(request.spec or request.against))
     try:
-        lab, base = open_lab(target, request, announce)
+        runner, base = open_runner(target, request, announce)
     except Untestable as reason:
         subject.findings.append(Finding("untested", "runs", f"It cannot be tested: {reason}"))
         tell(subject)
         return
-    cases = Cases(lab, base, thorough=request.thorough, sample=request.sample)
-    subject.paths = [path or next(iter(lab.signature.paths)) for path in cases.paths]
-    search = Search(cases, subject.add)
+    cases = CaseSource(runner, base, thorough=request.thorough, sample=request.sample)
+    subject.paths = [backend or next(iter(runner.signature.paths)) for backend in cases.backends]
+    finder = FaultFinder(cases, subject.add)
     for name in PROPERTIES:
         tally, reasons = Tally(), []
         for relation in (kind(cases, request) for kind in RELATIONS if kind.name == name):
             reasons.append(_inapplicable(relation))
             if reasons[-1] is None:
-                search.check(relation, tally)
+                finder.check(relation, tally)
         if all(reasons):
             tally.inapplicable = max(map(str, reasons), key=len, default="it was left out")
         subject.tallies[name] = tally
         subject.finished = len(subject.tallies) == len(PROPERTIES)
         if name == "reference" and (wanted := request.spec or request.against):
             if gap := tally.gap():
-                search.say(Finding("untested", name, f"It could not be compared with {wanted}: {gap}"))
+                finder.say(Finding("untested", name, f"It could not be compared with {wanted}: {gap}"))
             else:
                 subject.evidence = f"the {wanted} oracle" if request.spec else str(wanted)
         tell(subject)
         if request.first_fault and subject.verdict == "fault":
             return
-        if name == "repeatable" and search.spoilt(name, soundness.Repeatable):
+        if name == "repeatable" and finder.spoilt(name, soundness.Repeatable):
             return  # Every other property compares two runs.
 
 
 def _inapplicable(relation: Relation) -> str | None:
-    lab = relation.lab
-    if relation.needs_gradients and lab.driver.needs != "gradients":
+    runner = relation.runner
+    if relation.needs_gradients and runner.driver.needs != "gradients":
         return "it needs its own backward, a closure, a graph or sparse gradients"
-    if relation.needs_groups and lab.signature.takes != "params":
+    if relation.needs_groups and runner.signature.takes != "params":
         return "it does not take parameter groups"
     return relation.inapplicable()

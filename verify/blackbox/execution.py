@@ -23,7 +23,7 @@ from truestep.impl.errors import KernelUnavailable
 from truestep.verify.blackbox import program
 from truestep.verify.core.errors import CannotRun
 
-Inputs: TypeAlias = tuple[list[Tensor], list[list[Tensor | None]]]
+Tensors: TypeAlias = tuple[list[Tensor], list[list[Tensor | None]]]
 
 _GENERATED = "<experiment>"
 _INTERPRETER = "triton.runtime.interpreter"
@@ -37,7 +37,7 @@ _UNSUPPORTED = re.compile(
 
 
 @dataclass(frozen=True)
-class Ran:
+class Completed:
     results: Mapping[str, Tensor]
     optimizer: Any
     params: list[Tensor]
@@ -87,13 +87,13 @@ class Executor:
             self._imported.add(imports)
             self._other_random_state = _other_random_state()
 
-    def inputs(self, code: str) -> Inputs:
+    def inputs(self, code: str) -> Tensors:
         # torch.manual_seed would also queue work for every other kind of device, at several times the cost.
         names = dict(self.names)
         exec(_compiled(code.replace("torch.manual_seed", "torch.default_generator.manual_seed")), names)
         return names["starts"], names["gradients"]
 
-    def run(self, source: str, inputs: Inputs, *, float64_default: bool = False) -> Ran | Raised:
+    def run(self, source: str, inputs: Tensors, *, float64_default: bool = False) -> Completed | Raised:
         """`source` defines the function `run`."""
         made: dict[str, Callable[..., Mapping[str, Tensor]]] = {}
         exec(_compiled(source), self.names, made)
@@ -112,7 +112,7 @@ class Executor:
             self._other_random_state = _other_random_state()  # Slow to read, and only a run can change it.
         optimizer, params = self._last
         drew = before != (_torch_random_state(), self._other_random_state) or _holds_generator(optimizer)
-        return Ran(results, optimizer, params, drew, _Interpreter.launches() > launches)
+        return Completed(results, optimizer, params, drew, _Interpreter.launches() > launches)
 
 
 class _Interpreter:

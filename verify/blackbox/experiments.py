@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from truestep.verify.blackbox import tolerance
-from truestep.verify.blackbox.case import Case
-from truestep.verify.blackbox.execution import Executor, Inputs, Raised, Ran
+from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.execution import Completed, Executor, Raised, Tensors
 from truestep.verify.blackbox.program import Driver, Experiment
 from truestep.verify.blackbox.runner import Announce, Runner
 from truestep.verify.core.evidence import flat
@@ -54,16 +54,16 @@ Outcome: TypeAlias = Agreed | Differed | Crashed | None
 """None: the expected run was not finite, so there is nothing to compare with."""
 
 
-class Lab(Runner):
+class ExperimentRunner(Runner):
     def __init__(self, executor: Executor, signature: Signature, driver: Driver, announce: Announce) -> None:
         super().__init__(executor, signature, driver, announce)
-        self.first_differences: list[tuple[Case, Differed]] = []
+        self.first_differences: list[tuple[InputCase, Differed]] = []
 
-    def twice(self, case: Case) -> Experiment:
+    def twice(self, case: InputCase) -> Experiment:
         again = self.plain(case, "The same again.", again=True)
         return Experiment(case, again, self.plain(case), PARAMETERS, tolerance=1e-3)
 
-    def first_run(self, case: Case) -> Ran | Raised:
+    def first_run(self, case: InputCase) -> Completed | Raised:
         """A path's first run in this process. What happens only then, such as autotuning, cannot be
         shown again, so it is compared with a second run at once."""
         if isinstance(outcome := self.judge(self.twice(case)), Differed):
@@ -94,7 +94,7 @@ class Lab(Runner):
     def differs(self, experiment: Experiment | None) -> bool:
         return isinstance(self.judge(experiment), Differed)
 
-    def _judge_alone(self, experiment: Experiment, actual: Ran) -> Outcome:
+    def _judge_alone(self, experiment: Experiment, actual: Completed) -> Outcome:
         for key, tensor in _chosen(actual.results, experiment.only).items():
             seen = flat(tensor)
             wrong = ~np.isfinite(seen) if experiment.must_be_finite else seen != 0
@@ -103,7 +103,9 @@ class Lab(Runner):
                 return Differed(key, _where(at, tensor), 0.0, float(seen[at]), 0.0, 0.0)
         return Agreed(self.moved(experiment.case, actual))
 
-    def _compare(self, experiment: Experiment, expected: Ran, actual: Ran, seeded: bool) -> Outcome:
+    def _compare(
+        self, experiment: Experiment, expected: Completed, actual: Completed, seeded: bool
+    ) -> Outcome:
         starts = _starts(self.inputs(experiment.case))
         has_parameters = bool(starts.keys() & expected.results.keys())
         noise: Mapping[str, float] | None = None
@@ -128,7 +130,7 @@ class Lab(Runner):
                 agreed = Agreed(True, max(agreed.gap, gap / scale))
         return agreed
 
-    def _unless_equal(self, case: Case, one: Ran, other: Ran) -> Outcome:
+    def _unless_equal(self, case: InputCase, one: Completed, other: Completed) -> Outcome:
         if not all(map(torch.equal, one.params, other.params)):
             return Agreed(moved=True)
         value = float(flat(other.params[0])[0])
@@ -153,26 +155,26 @@ class Lab(Runner):
         assert experiment.expected is not None
         run = experiment.actual if experiment.expected.constant else experiment.expected
         expected = self._run(experiment, run, seeded)
-        assert isinstance(expected, Ran)
+        assert isinstance(expected, Completed)
         case, inputs = experiment.case, self.inputs(experiment.case)
-        eps = tolerance.epsilon(self.watched(case).dtypes)
+        eps = tolerance.epsilon(self.operation_log(case).dtypes)
 
-        def updates(ran: Ran, given: Inputs) -> dict[str, np.ndarray]:
+        def updates(ran: Completed, given: Tensors) -> dict[str, np.ndarray]:
             starts = _starts(given)
             values = {key: flat(x) for key, x in ran.results.items() if x.layout == torch.strided}
             return {key: x - starts[key] if key in starts else x for key, x in values.items()}
 
         centre = updates(expected, inputs)
         noise = dict.fromkeys(centre, 0.0)
-        for moved in tolerance.jiggled(inputs, eps):
+        for moved in tolerance.perturbed(inputs, eps):
             ran = self._run(experiment, run, seeded, moved)
-            for key, values in updates(ran, moved).items() if isinstance(ran, Ran) else ():
+            for key, values in updates(ran, moved).items() if isinstance(ran, Completed) else ():
                 if key in centre and values.shape == centre[key].shape:
                     noise[key] = max(noise[key], _largest(values - centre[key]))
         return noise
 
 
-def _starts(inputs: Inputs) -> dict[str, np.ndarray]:
+def _starts(inputs: Tensors) -> dict[str, np.ndarray]:
     return {f"parameter {i}": flat(x) for i, x in enumerate(inputs[0])}
 
 

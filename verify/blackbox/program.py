@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from truestep.verify.blackbox.case import Case
+from truestep.verify.blackbox.case import InputCase
 from truestep.verify.core.literals import keywords, literal
 
 Needs: TypeAlias = Literal["backward", "gradients", "closure", "graph", "sparse"]
@@ -100,7 +100,7 @@ class Driver:
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingRun:
     """One training run. The strings are code, which sees `params`, `optimizer`, `step` and the inputs."""
 
     about: str
@@ -130,7 +130,7 @@ class Run:
     again: bool = False
     """Whether to run it even if the same code has been run before."""
 
-    def but(self, **changes: Any) -> "Run":
+    def but(self, **changes: Any) -> "TrainingRun":
         return replace(self, **changes)
 
 
@@ -138,9 +138,9 @@ class Run:
 class Experiment:
     """Two runs on one input, whose results must agree. With no `expected`, all results must be zero."""
 
-    case: Case
-    actual: Run
-    expected: Run | None = None
+    case: InputCase
+    actual: TrainingRun
+    expected: TrainingRun | None = None
     only: str = ""
     """A pattern for the names of the results that count."""
     tolerance: float | None = None
@@ -158,7 +158,7 @@ class Experiment:
         return replace(self, **changes)
 
 
-def inputs(case: Case, driver: Driver) -> str:
+def inputs(case: InputCase, driver: Driver) -> str:
     """Code that makes `starts`, and `gradients[step]` with one entry for each of them."""
     kinds = [f"({shape}, torch.{case.dtype_of(i)})" for i, shape in enumerate(case.shapes)]
     listed = (
@@ -179,18 +179,18 @@ def inputs(case: Case, driver: Driver) -> str:
     return "\n".join([*lines, *(f"gradients[{step}][{index}] = None" for step, index in case.missing)])
 
 
-def function(name: str, run: Run, case: Case, driver: Driver, *, seeded: bool) -> str:
+def function(name: str, run: TrainingRun, case: InputCase, driver: Driver, *, seeded: bool) -> str:
     """The run as a function of the inputs."""
     body = run.body or _training(run, case, driver, seeded)
     return f'def {name}(starts, gradients):\n    """{run.about}"""\n' + textwrap.indent(body.strip(), "    ")
 
 
-def parameter(run: Run, value: str) -> str:
+def parameter(run: TrainingRun, value: str) -> str:
     """Code that makes a parameter of `value`. A differentiable step refuses a leaf that requires grad."""
     return value if run.options.get("differentiable") else f"torch.nn.Parameter({value})"
 
 
-def _training(run: Run, case: Case, driver: Driver, seeded: bool) -> str:
+def _training(run: TrainingRun, case: InputCase, driver: Driver, seeded: bool) -> str:
     def laid_out(layout: str | None, name: str) -> str:
         return f"{layout}({name})" if layout else f"{name}.clone()"
 
@@ -275,13 +275,13 @@ sys.exit(0 if torch.allclose(seen.to(wide), right.to(seen.device, wide), rtol=0,
 """
 
 
-def constants(about: str, parameters: Sequence[Any]) -> Run:
+def constants(about: str, parameters: Sequence[Any]) -> TrainingRun:
     """A run that returns the given nested lists as its parameters."""
     lines = [
         f'    "parameter {i}": torch.tensor({literal(x)}, dtype=torch.float64),'
         for i, x in enumerate(parameters)
     ]
-    return Run(about, {}, body="\n".join(["return {", *lines, "}"]), constant=True)
+    return TrainingRun(about, {}, body="\n".join(["return {", *lines, "}"]), constant=True)
 
 
 def merely_running(experiment: Experiment) -> str:

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from truestep.verify.blackbox import program
-from truestep.verify.blackbox.case import Case
-from truestep.verify.blackbox.cases import Cases
-from truestep.verify.blackbox.execution import Ran
-from truestep.verify.blackbox.experiments import PARAMETERS, Crashed, Differed, Lab
+from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.cases import CaseSource
+from truestep.verify.blackbox.execution import Completed
+from truestep.verify.blackbox.experiments import PARAMETERS, Crashed, Differed, ExperimentRunner
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.runner import Announce
-from truestep.verify.blackbox.setup import Untestable, open_lab
+from truestep.verify.blackbox.setup import Untestable, open_runner
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.literals import Code, keywords
 from truestep.verify.core.request import Request
@@ -34,16 +34,19 @@ def record(target: Target, request: Request, tell: Tell, announce: Announce) -> 
     """Tells the updates after a few steps, with the defaults, on each path and with each option."""
     warnings.simplefilter("ignore")
     try:
-        lab, base = open_lab(target, request, announce)
+        runner, base = open_runner(target, request, announce)
     except Untestable as reason:
         tell({"untested": str(reason)})
         return
-    cases, base = Cases(lab, base, thorough=False), base.but(steps=STEPS)
-    given = {name: x for name, x in lab.signature.given.items() if not isinstance(x, Code)}
-    starts, runs = lab.inputs(base)[0], []
-    for options in [*cases.singles, *(lab.signature.paths[path] for path in cases.paths if path)]:
-        ran = lab.run(base, lab.plain(base, options={**lab.options(base), **options}))
-        if isinstance(ran, Ran) and all(p.isfinite().all() for p in ran.params):
+    cases, base = CaseSource(runner, base, thorough=False), base.but(steps=STEPS)
+    given = {name: x for name, x in runner.signature.given.items() if not isinstance(x, Code)}
+    starts, runs = runner.inputs(base)[0], []
+    for options in [
+        *cases.single_options,
+        *(runner.signature.paths[path] for path in cases.backends if path),
+    ]:
+        ran = runner.run(base, runner.plain(base, options={**runner.options(base), **options}))
+        if isinstance(ran, Completed) and all(p.isfinite().all() for p in ran.params):
             updates = [(p.detach() - x).flatten().tolist() for p, x in zip(ran.params, starts, strict=True)]
             runs.append(
                 {"options": options, "updates": [[float(f"{x:.6g}") for x in row] for row in updates]}
@@ -51,23 +54,31 @@ def record(target: Target, request: Request, tell: Tell, announce: Announce) -> 
     if not runs:
         tell({"untested": _NO_RUN})
         return
-    setting = {"shapes": base.shapes, "delay": lab.driver.delay, "size": lab.driver.size, "given": given}
-    tell({**setting, "inputs": _checksum(lab, base), "defaults": _defaults(lab), "runs": runs})
+    setting = {
+        "shapes": base.shapes,
+        "delay": runner.driver.delay,
+        "size": runner.driver.size,
+        "given": given,
+    }
+    tell({**setting, "inputs": _checksum(runner, base), "defaults": _defaults(runner), "runs": runs})
 
 
 def compare(target: Target, request: Request, old: Mapping[str, Any], tell: Tell, announce: Announce) -> None:
     """Tells the changes: for each run that has one, its size as a share of the recorded update."""
     warnings.simplefilter("ignore")
     try:
-        lab, _ = open_lab(target, request, announce)
+        runner, _ = open_runner(target, request, announce)
     except Untestable as reason:
         tell({"changes": [{"what": f"it can no longer be tested: {reason}", "share": None}]})
         return
-    lab = Lab(
-        lab.executor, lab.signature, replace(lab.driver, delay=old["delay"], size=old["size"]), announce
+    runner = ExperimentRunner(
+        runner.executor,
+        runner.signature,
+        replace(runner.driver, delay=old["delay"], size=old["size"]),
+        announce,
     )
-    case = Case(tuple(map(tuple, old["shapes"])), STEPS)
-    if not math.isclose(_checksum(lab, case), old["inputs"], rel_tol=1e-5):
+    case = InputCase(tuple(map(tuple, old["shapes"])), STEPS)
+    if not math.isclose(_checksum(runner, case), old["inputs"], rel_tol=1e-5):
         raise CannotRun(
             "This torch draws other random inputs than the one that made the record. Record again."
         )
@@ -75,22 +86,22 @@ def compare(target: Target, request: Request, old: Mapping[str, Any], tell: Tell
     for run in old["runs"]:
         ends = [
             x.double() + torch.tensor(row).view(x.shape).to(x.device)
-            for x, row in zip(lab.inputs(case)[0], run["updates"], strict=True)
+            for x, row in zip(runner.inputs(case)[0], run["updates"], strict=True)
         ]
         own = {
             name: tuple(x) if isinstance(x, list) else x
             for name, x in {**old["given"], **run["options"]}.items()
         }
-        actual = lab.plain(case, options={**lab.options(case), **own})
+        actual = runner.plain(case, options={**runner.options(case), **own})
         expected = program.constants("As recorded.", [end.tolist() for end in ends])
-        outcome = lab.judge(Experiment(case, actual, expected, PARAMETERS))
+        outcome = runner.judge(Experiment(case, actual, expected, PARAMETERS))
         what = keywords(run["options"]) or "default options"
         if isinstance(outcome, Crashed):
             changes.append({"what": f"{what}: raises {outcome.error.message}", "share": None})
         elif isinstance(outcome, Differed):
             share = outcome.gap / outcome.scale if outcome.scale else math.inf
             changes.append({"what": what, "share": share if math.isfinite(share) else None})
-    now = _defaults(lab)
+    now = _defaults(runner)
     for name, value in old["defaults"].items():
         if now.get(name) != value:
             fate = f"now defaults to {now[name]}, not {value}" if name in now else "is gone"
@@ -98,16 +109,16 @@ def compare(target: Target, request: Request, old: Mapping[str, Any], tell: Tell
     tell({"changes": changes})
 
 
-def _checksum(lab: Lab, case: Case) -> float:
-    starts, gradients = lab.inputs(case)
+def _checksum(runner: ExperimentRunner, case: InputCase) -> float:
+    starts, gradients = runner.inputs(case)
     return float(sum(x.double().abs().sum() for x in (*starts, *gradients[-1]) if x is not None))
 
 
-def _defaults(lab: Lab) -> dict[str, str]:
+def _defaults(runner: ExperimentRunner) -> dict[str, str]:
     plain = (int, float, str, tuple, type(None))
     return {
         name: repr(float(x) if type(x) is int else x)
-        for name, x in lab.signature.defaults.items()
+        for name, x in runner.signature.defaults.items()
         if isinstance(x, plain)
     }
 

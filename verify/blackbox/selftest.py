@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from truestep.verify.blackbox.catalogue import Specimen
+from truestep.verify.blackbox.catalogue import KnownOptimizer
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import Result
 from truestep.verify.core.targets import Target
@@ -19,17 +19,17 @@ class Score:
     """The faults that were reported."""
 
 
-def work(specimens: Sequence[Specimen], request: Request) -> list[tuple[Target, Request]]:
+def work(optimizers: Sequence[KnownOptimizer], request: Request) -> list[tuple[Target, Request]]:
     """The verifier is told what a specimen claims to be, if anything, and never whether it is faulty."""
     return [
         (Target(x.cls.__module__, x.cls.__name__), replace(request, spec=x.spec, first_fault=True))
-        for x in specimens
+        for x in optimizers
     ]
 
 
-def score(specimen: Specimen, subject: Result) -> Score:
+def score(known: KnownOptimizer, subject: Result) -> Score:
     faults = [finding.id for finding in subject.findings if finding.kind == "fault"]
-    name, planted = specimen.cls.__name__, specimen.fault
+    name, planted = known.cls.__name__, known.fault
     if faults:
         return Score(name, planted, "caught" if planted else "false alarm", faults)
     if subject.verdict == "untested":

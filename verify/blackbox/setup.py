@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from truestep.verify.blackbox import tolerance
-from truestep.verify.blackbox.case import Case, Shape
-from truestep.verify.blackbox.execution import Executor, Raised, Ran
-from truestep.verify.blackbox.experiments import Lab
+from truestep.verify.blackbox.case import InputCase, Shape
+from truestep.verify.blackbox.execution import Completed, Executor, Raised
+from truestep.verify.blackbox.experiments import ExperimentRunner
 from truestep.verify.blackbox.program import Driver, Needs
 from truestep.verify.blackbox.runner import Announce
 from truestep.verify.core import signature as signatures
@@ -34,7 +34,7 @@ class Untestable(Exception):
     """No way was found to make the subject move a parameter."""
 
 
-def open_lab(target: Target, request: Request, announce: Announce) -> tuple[Lab, Case]:
+def open_runner(target: Target, request: Request, announce: Announce) -> tuple[ExperimentRunner, InputCase]:
     """A lab for the subject, and the plainest case in which it moves."""
     try:
         load(target)
@@ -72,27 +72,33 @@ def open_lab(target: Target, request: Request, announce: Announce) -> tuple[Lab,
 
     first_error, ran_at_all = None, False
     needs = [x for x in typing.get_args(Needs) if x != "backward" or hasattr(cls, "backward")]
-    for attempt, lab in _attempts(Lab(executor, signature, driver, announce), needs, announce):
+    for attempt, runner in _attempts(
+        ExperimentRunner(executor, signature, driver, announce), needs, announce
+    ):
         case = attempt.but(seed=request.seed)
-        ran = lab.first_run(case)
+        ran = runner.first_run(case)
         if isinstance(ran, Raised):
             first_error = first_error or ran
             continue
         ran_at_all = True
         for delay, size in itertools.product(_DELAYS, _SIZES):
-            tuned = Lab(executor, lab.signature, replace(lab.driver, delay=delay, size=size), announce)
+            tuned = ExperimentRunner(
+                executor, runner.signature, replace(runner.driver, delay=delay, size=size), announce
+            )
             ran = tuned.run(case.but(steps=2))
-            if isinstance(ran, Ran) and _moves_clearly(tuned, case.but(steps=2), ran):
-                tuned.first_differences = lab.first_differences
+            if isinstance(ran, Completed) and _moves_clearly(tuned, case.but(steps=2), ran):
+                tuned.first_differences = runner.first_differences
                 return tuned, case
     if first_error and not ran_at_all:
         raise Untestable(f"no step could be taken: {first_error.message} (at {first_error.site})")
     raise Untestable(f"no parameter moved by a finite amount in {_DELAYS[-1]} steps")
 
 
-def _attempts(lab: Lab, kinds: list[Needs], announce: Announce) -> Iterator[tuple[Case, Lab]]:
+def _attempts(
+    runner: ExperimentRunner, kinds: list[Needs], announce: Announce
+) -> Iterator[tuple[InputCase, ExperimentRunner]]:
     """Ways to drive it, the plainest first."""
-    signature = lab.signature
+    signature = runner.signature
     variants = [signature]
     if (
         "lr" in signature.given and "lr" in signature.defaults and "lr" in signature.options
@@ -104,11 +110,14 @@ def _attempts(lab: Lab, kinds: list[Needs], announce: Announce) -> Iterator[tupl
         for name, flags in list(signature.paths.items())[1:]
     ]
     for variant, shapes, needs in itertools.product(variants, _SHAPES, kinds):
-        yield Case(shapes, STEPS), Lab(lab.executor, variant, replace(lab.driver, needs=needs), announce)
+        yield (
+            InputCase(shapes, STEPS),
+            ExperimentRunner(runner.executor, variant, replace(runner.driver, needs=needs), announce),
+        )
 
 
-def _moves_clearly(lab: Lab, case: Case, ran: Ran) -> bool:
+def _moves_clearly(runner: ExperimentRunner, case: InputCase, ran: Completed) -> bool:
     """Whether an error of a few percent in the update would stand clear of the parameter's rounding."""
-    floor = 200 * tolerance.FLOAT32 * (case.steps + lab.driver.delay) * lab.driver.size
-    updates = [(p.detach() - x).abs().max() for p, x in zip(ran.params, lab.inputs(case)[0], strict=True)]
+    floor = 200 * tolerance.FLOAT32 * (case.steps + runner.driver.delay) * runner.driver.size
+    updates = [(p.detach() - x).abs().max() for p, x in zip(ran.params, runner.inputs(case)[0], strict=True)]
     return all(update.isfinite() for update in updates) and bool(max(updates) > floor)

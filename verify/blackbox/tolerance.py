@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from truestep.verify.blackbox.execution import Inputs
+from truestep.verify.blackbox.execution import Tensors
 
 FLOAT32 = torch.finfo(torch.float32).eps
 """The finest rounding that anything is held to: many optimizers keep float32 scalars in a float64 run."""
@@ -45,21 +45,24 @@ def epsilon(dtypes: Iterable[torch.dtype]) -> float:
     return max([FLOAT32, *(torch.finfo(x).eps for x in dtypes if x.is_floating_point or x.is_complex)])
 
 
-def jiggled(inputs: Inputs, eps: float) -> Iterator[Inputs]:
+def perturbed(inputs: Tensors, eps: float) -> Iterator[Tensors]:
     """Copies of the inputs, with each value moved by up to two roundings: of `eps`, or of its own dtype."""
     generator = torch.Generator().manual_seed(0)
 
-    def jiggle(x: Tensor) -> Tensor:
+    def perturb(x: Tensor) -> Tensor:
         own = max(eps, epsilon([x.dtype]))
         factor = 1 + own * (4 * torch.rand(x.shape, generator=generator, dtype=torch.float64) - 2)
         return (x * factor.to(x.device)).to(x.dtype)
 
     starts, gradients = inputs
     for _ in range(NOISE_RUNS):
-        yield [jiggle(x) for x in starts], [[x if x is None else jiggle(x) for x in row] for row in gradients]
+        yield (
+            [perturb(x) for x in starts],
+            [[x if x is None else perturb(x) for x in row] for row in gradients],
+        )
 
 
-class Watch(TorchDispatchMode):
+class OperationLog(TorchDispatchMode):
     """Counts what torch computes, and collects the dtypes."""
 
     def __init__(self) -> None:

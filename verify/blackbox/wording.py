@@ -2,7 +2,7 @@
 
 import re
 
-from truestep.verify.blackbox.case import HALF, Case
+from truestep.verify.blackbox.case import HALF, InputCase
 from truestep.verify.core.literals import keywords
 
 _WORDS = {
@@ -21,9 +21,9 @@ _WORDS = {
 }
 
 
-def condition(case: Case) -> str:
+def condition(case: InputCase) -> str:
     """The trigger as the start of a sentence."""
-    rest = sorted(case.features - {case.path, *case.options, *(case.under_test or ())[:1]})
+    rest = sorted(case.features - {case.backend, *case.options, *(case.under_test or ())[:1]})
     rest = [x for x in rest if x not in ("non-contiguous", "one-element" * ("0-d" in rest))]
     rest += [f"{case.layout} parameters"] * (case.layout in ("transposed", "channels_last"))
     if "half" in rest and len(halves := case.used_dtypes & set(HALF)) == 1:
@@ -31,7 +31,7 @@ def condition(case: Case) -> str:
     words = [_WORDS.get(x) or x.replace("-param", " parameters").replace("-grad", " gradients") for x in rest]
     words = [*(keywords({name: value}) for name, value in case.options.items()), *words]
     listed = ", ".join([*words[:-2], " and ".join(words[-2:])])
-    return f"on the {case.path} path, " * bool(case.path) + f"with {listed}, " * bool(words)
+    return f"on the {case.backend} path, " * bool(case.backend) + f"with {listed}, " * bool(words)
 
 
 def sentence(text: str) -> str:

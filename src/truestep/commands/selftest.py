@@ -8,7 +8,7 @@ from collections import Counter
 from truestep.commands import workers
 from truestep.reports import console
 from truestep.verify.blackbox import selftest
-from truestep.verify.blackbox.catalogue import SPECIMENS
+from truestep.verify.blackbox.catalogue import CATALOGUE
 from truestep.verify.blackbox.sweep import Sweep
 from truestep.verify.core import outputs
 from truestep.verify.core.request import Request
@@ -16,11 +16,11 @@ from truestep.verify.core.results import Verdict
 
 
 def execute(options: Namespace) -> Verdict:
-    specimens = workers.shard(options, SPECIMENS)
+    optimizers = workers.shard(options, CATALOGUE)
     outputs.check_writable(*filter(None, [options.json]))
     with workers.pool(options) as pool, console.progress("selftest") as progress:
-        subjects = Sweep(pool, selftest.work(specimens, Request(seed=options.seed))).run(progress)
-    scores = list(map(selftest.score, specimens, subjects))
+        subjects = Sweep(pool, selftest.work(optimizers, Request(seed=options.seed))).run(progress)
+    scores = list(map(selftest.score, optimizers, subjects))
     if options.json:
         found = {
             "format": 1,

@@ -3,7 +3,7 @@ import inspect
 import pytest
 import torch
 
-from truestep.verify.blackbox.catalogue import SPECIMENS
+from truestep.verify.blackbox.catalogue import CATALOGUE
 
 REFERENCES = {
     "adadelta": (torch.optim.Adadelta, {"rho": 0.8}),
@@ -14,8 +14,8 @@ REFERENCES = {
 }
 
 
-def each(specimens):
-    return pytest.mark.parametrize("specimen", specimens, ids=lambda specimen: specimen.cls.__name__)
+def each(optimizers):
+    return pytest.mark.parametrize("known", optimizers, ids=lambda known: known.cls.__name__)
 
 
 def paths(cls):
@@ -40,25 +40,25 @@ def variants(spec):
     return [{}, common | REFERENCES[spec][1], *nesterov]
 
 
-@each([specimen for specimen in SPECIMENS if specimen.spec])
-def test_a_specimen_matches_torch_unless_its_rule_is_faulty(specimen):
-    reference = REFERENCES[specimen.spec][0]
-    for path in paths(specimen.cls):
+@each([known for known in CATALOGUE if known.spec])
+def test_a_specimen_matches_torch_unless_its_rule_is_faulty(known):
+    reference = REFERENCES[known.spec][0]
+    for path in paths(known.cls):
         matches = all(
-            torch.allclose(run(specimen.cls, **options, **path), run(reference, **options))
-            for options in variants(specimen.spec)
+            torch.allclose(run(known.cls, **options, **path), run(reference, **options))
+            for options in variants(known.spec)
         )
-        assert matches == (specimen.fault is None), path
+        assert matches == (known.fault is None), path
 
 
-@each(SPECIMENS)
-def test_a_specimen_takes_a_default_step_on_every_path(specimen):
-    for path in paths(specimen.cls):
-        assert run(specimen.cls, steps=1, **path).isfinite().all(), path
+@each(CATALOGUE)
+def test_a_specimen_takes_a_default_step_on_every_path(known):
+    for path in paths(known.cls):
+        assert run(known.cls, steps=1, **path).isfinite().all(), path
 
 
 def test_names_are_unique_and_each_fault_has_its_own_line():
-    faults = [specimen.fault for specimen in SPECIMENS if specimen.fault]
-    assert len({specimen.cls.__name__ for specimen in SPECIMENS}) == len(SPECIMENS)
+    faults = [known.fault for known in CATALOGUE if known.fault]
+    assert len({known.cls.__name__ for known in CATALOGUE}) == len(CATALOGUE)
     assert len(set(faults)) == len(faults)
     assert not any("\n" in fault for fault in faults)

@@ -5,11 +5,11 @@
 
 import pytest
 
-from truestep.verify.blackbox.catalogue import SPECIMENS
+from truestep.verify.blackbox.catalogue import CATALOGUE
 from truestep.verify.blackbox.examine import RELATIONS
 from truestep.verify.core.results import PROPERTIES, Finding
 
-BY_NAME = {specimen.cls.__name__: specimen for specimen in SPECIMENS}
+BY_NAME = {known.cls.__name__: known for known in CATALOGUE}
 
 FAULTS = {
     "LateGradientSGD": "runs/fused+missing-grad+momentum",
@@ -55,8 +55,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault(name, examine, status_of):
-    specimen = BY_NAME[name]
-    subject = examine(specimen.cls, FAULTS[name].partition("/")[0], spec=specimen.spec)
+    known = BY_NAME[name]
+    subject = examine(known.cls, FAULTS[name].partition("/")[0], spec=known.spec)
     faults = [finding for finding in subject.findings if finding.kind == "fault"]
     assert [fault.id for fault in faults] == [FAULTS[name]]
     (fault,) = faults
@@ -64,9 +64,9 @@ def test_a_planted_fault(name, examine, status_of):
     assert fault.input and fault.right and fault.seen  # noqa: PT018
     assert status_of(fault.script) == 1
     sound = next(
-        cls for cls in specimen.cls.__mro__ if cls.__name__ in BY_NAME and not BY_NAME[cls.__name__].fault
+        cls for cls in known.cls.__mro__ if cls.__name__ in BY_NAME and not BY_NAME[cls.__name__].fault
     )
-    faulty_import = f"from {specimen.cls.__module__} import {name}\n"
+    faulty_import = f"from {known.cls.__module__} import {name}\n"
     mended = fault.script.replace(
         faulty_import, f"from {sound.__module__} import {sound.__name__} as {name}\n"
     )

@@ -24,11 +24,11 @@ from truestep.verify.blackbox.catalogue import (
 from truestep.verify.blackbox.catalogue.adam_bases import Adam, AdamW, Lamb
 from truestep.verify.blackbox.catalogue.bases import SGD, Adadelta, Adagrad, Lion, OptimisticSGD, RMSprop
 
-__all__ = ["SPECIMENS", "Specimen"]
+__all__ = ["CATALOGUE", "KnownOptimizer"]
 
 
 @dataclass(frozen=True)
-class Specimen:
+class KnownOptimizer:
     """An optimizer, what is wrong with it (None if sound), and the torch algorithm it claims to be."""
 
     cls: type[Optimizer]
@@ -68,9 +68,9 @@ _SELF_EVIDENT = _classes(
     faults_derivatives,
 )
 
-SPECIMENS: tuple[Specimen, ...] = (
-    *(Specimen(cls, None, _spec(cls)) for cls in (*_BASES, *_classes(sound_rounding))),
-    *(Specimen(cls, None) for cls in _classes(sound_traits)),
-    *(Specimen(cls, _fault(cls)) for cls in _SELF_EVIDENT),
-    *(Specimen(cls, _fault(cls), _spec(cls)) for cls in _classes(faults_rules)),
+CATALOGUE: tuple[KnownOptimizer, ...] = (
+    *(KnownOptimizer(cls, None, _spec(cls)) for cls in (*_BASES, *_classes(sound_rounding))),
+    *(KnownOptimizer(cls, None) for cls in _classes(sound_traits)),
+    *(KnownOptimizer(cls, _fault(cls)) for cls in _SELF_EVIDENT),
+    *(KnownOptimizer(cls, _fault(cls), _spec(cls)) for cls in _classes(faults_rules)),
 )

@@ -4,16 +4,16 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from truestep.verify.blackbox.case import Case
-from truestep.verify.blackbox.cases import Cases
+from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.cases import CaseSource
 from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
-from truestep.verify.blackbox.relations.base import Meaning, Relation
+from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.training import resuming
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import Finding
 
-_FLOAT32_SCALARS = Meaning("trait", "float32 scalars limit the accuracy of a float64 run", general=False)
+_FLOAT32_SCALARS = Explanation("trait", "float32 scalars limit the accuracy of a float64 run", general=False)
 _FLOAT64_ROUNDING = 1e-10
 """As a share of the update, with room for any amplification that a float32 scalar would get too."""
 _SCALAR_ROUNDING = 0.05
@@ -22,62 +22,73 @@ _SCALAR_ROUNDING = 0.05
 
 class Paths(Relation):
     name = "paths"
-    fault = "the step differs from the {path} path's"
+    fault = "the step differs from the {backend} path's"
 
-    def __init__(self, cases: Cases, request: Request) -> None:
+    def __init__(self, cases: CaseSource, request: Request) -> None:
         super().__init__(cases, request)
         self._unused_state: set[str] = set()
 
     def inapplicable(self) -> str | None:
-        return "it has one path that runs here" if len(self.all.paths) == 1 else None
+        return "it has one path that runs here" if len(self.source.backends) == 1 else None
 
-    def cases(self) -> Iterable[Case]:
-        every = self.all
-        yield from every.cross([*every.every, *every.pairs])
-        awkward = [*every.odd_values, *every.odd_shapes, *every.absences, every.float64, every.mixed_dtypes]
-        yield from every.cross(every.few, awkward)
-        yield from every.cross(every.few[-1:], every.large)
-        yield from every.drawn
+    def cases(self) -> Iterable[InputCase]:
+        source = self.source
+        yield from source.cross([*source.all_options, *source.option_pairs])
+        awkward = [
+            *source.odd_values,
+            *source.odd_shapes,
+            *source.missing_gradients,
+            source.float64,
+            source.mixed_dtypes,
+        ]
+        yield from source.cross(source.few_options, awkward)
+        yield from source.cross(source.few_options[-1:], source.large)
+        yield from source.drawn
 
-    def experiment(self, case: Case) -> Experiment | None:
-        if case.path is None:
+    def experiment(self, case: InputCase) -> Experiment | None:
+        if case.backend is None:
             return None
-        expected = self.lab.plain(case.but(path=None), "The plainest path.")
+        expected = self.runner.plain(case.but(backend=None), "The plainest path.")
         used = "^" + "".join(f"(?!{re.escape(key)})" for key in sorted(self._unused_state))
         only = PARAMETERS if "half" in case.features else used
-        return Experiment(case, self.lab.plain(case, f"The {case.path} path."), expected, only)
+        return Experiment(case, self.runner.plain(case, f"The {case.backend} path."), expected, only)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         wide = self.experiment(case.but(dtypes=("float64",)))
         if wide and difference.gap < _SCALAR_ROUNDING * difference.scale:
-            default, widened = self.lab.judge(wide), self.lab.judge(wide.but(float64_default=True))
+            default, widened = self.runner.judge(wide), self.runner.judge(wide.but(float64_default=True))
             if isinstance(default, Differed) and isinstance(widened, Agreed):
                 return _FLOAT32_SCALARS
         key = difference.key.partition(" of ")[0]
         # Where the paths' parameters differ anyway, a handover shows nothing, and that case is reported.
-        rich = self.experiment(case.but(options=self.all.few[-1], steps=case.steps + 3))
-        alike = rich is not None and not self.lab.differs(rich.but(only=PARAMETERS))
+        rich = self.experiment(case.but(options=self.source.few_options[-1], steps=case.steps + 3))
+        alike = rich is not None and not self.runner.differs(rich.but(only=PARAMETERS))
         handovers = itertools.product(
-            [case, *[case.but(options=self.all.few[-1])] * alike], [(case.path, None), (None, case.path)]
+            [case, *[case.but(options=self.source.few_options[-1])] * alike],
+            [(case.backend, None), (None, case.backend)],
         )
-        if key[0] == "'" and all(self._goes_on(each, *paths) for each, paths in handovers):
+        if key[0] == "'" and all(self._goes_on(each, *backends) for each, backends in handovers):
             self._unused_state.add(key)
-            return Meaning("trait", f"its state {key} differs, but no step depends on that", general=False)
+            return Explanation(
+                "trait", f"its state {key} differs, but no step depends on that", general=False
+            )
         return self.unless_random(case)
 
-    def _goes_on(self, case: Case, first: str | None, second: str | None) -> bool:
+    def _goes_on(self, case: InputCase, first: str | None, second: str | None) -> bool:
         """Whether one path can take over the other's state, with no effect on the parameters."""
         longer = case.but(steps=case.steps + 3)
-        start, rest = (self.lab.plain(longer.but(path=path)) for path in (first, second))
-        names = {name for flags in self.lab.signature.paths.values() for name in flags}
+        start, rest = (self.runner.plain(longer.but(backend=backend)) for backend in (first, second))
+        names = {name for flags in self.runner.signature.paths.values() for name in flags}
         flags = {
-            name: rest.options.get(name, self.lab.signature.defaults.get(name)) for name in sorted(names)
+            name: rest.options.get(name, self.runner.signature.defaults.get(name)) for name in sorted(names)
         }
         switch = f"for group in optimizer.param_groups:\n    group.update({flags!r})"
-        handed = start.but(before=resuming(self.lab, rest, case.steps + self.lab.driver.delay, then=switch))
-        return self.lab.agrees(Experiment(longer, handed, rest, PARAMETERS))
+        handed = start.but(
+            before=resuming(self.runner, rest, case.steps + self.runner.driver.delay, then=switch)
+        )
+        return self.runner.agrees(Experiment(longer, handed, rest, PARAMETERS))
 
-    def remark(self, case: Case, agreement: Agreed) -> Meaning | None:
+    def remark(self, case: InputCase, agreement: Agreed) -> Explanation | None:
         return (
             _FLOAT32_SCALARS
             if case.used_dtypes == {"float64"} and agreement.gap > _FLOAT64_ROUNDING
@@ -85,13 +96,13 @@ class Paths(Relation):
         )
 
     def observations(self) -> Iterator[Finding]:
-        for path in self.all.paths:
-            if self.lab.interprets(self.base.but(path=path)):
+        for backend in self.source.backends:
+            if self.runner.interprets(self.base.but(backend=backend)):
                 yield Finding(
                     "untested",
                     self.name,
-                    f"The {path or 'default'} path ran in Triton's interpreter, which cannot show bfloat16, "
-                    "races or a GPU's approximate arithmetic",
+                    f"The {backend or 'default'} path ran in Triton's interpreter, which cannot show "
+                    "bfloat16, races or a GPU's approximate arithmetic",
                 )
 
 
@@ -101,15 +112,15 @@ class Maximize(Relation):
     feature = "maximize"
 
     def inapplicable(self) -> str | None:
-        return None if self.all.settings.get("maximize") else "it has no maximize option"
+        return None if self.source.settings.get("maximize") else "it has no maximize option"
 
-    def cases(self) -> Iterable[Case]:
-        for case in (*self.all.cross(self.all.every), *self.all.drawn):
+    def cases(self) -> Iterable[InputCase]:
+        for case in (*self.source.cross(self.source.all_options), *self.source.drawn):
             yield case.without("maximize")
 
-    def experiment(self, case: Case) -> Experiment:
+    def experiment(self, case: InputCase) -> Experiment:
         expected, actual = (
-            self.lab.plain(case.but(options={**case.options, "maximize": x})) for x in (False, True)
+            self.runner.plain(case.but(options={**case.options, "maximize": x})) for x in (False, True)
         )
         actual = actual.but(about="Maximizes, with every gradient negated.", negate=True)
         return Experiment(case, actual, expected.but(about="Minimizes."), PARAMETERS)

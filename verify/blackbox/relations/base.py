@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from truestep.verify.blackbox.case import Case
-from truestep.verify.blackbox.cases import Cases
+from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.cases import CaseSource
 from truestep.verify.blackbox.experiments import Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.core.request import Request
@@ -13,7 +13,7 @@ from truestep.verify.core.results import Finding, Kind
 
 
 @dataclass(frozen=True)
-class Meaning:
+class Explanation:
     """A reading of a difference as something other than a fault."""
 
     kind: Kind
@@ -25,7 +25,7 @@ class Meaning:
 class Relation:
     name: ClassVar[str]
     fault: ClassVar[str]
-    """What is wrong if it fails. `{path}` and `{option}` are filled in."""
+    """What is wrong if it fails. `{backend}` and `{option}` are filled in."""
     feature: ClassVar[str | None] = None
     """What the relation does to the subject that a plain run does not. It is part of a fault's trigger."""
     doing: ClassVar[str] = "the step"
@@ -40,25 +40,25 @@ class Relation:
     merges_options: ClassVar[bool] = False
     """Whether failures that differ only in the option under test have one cause."""
 
-    def __init__(self, cases: Cases, request: Request) -> None:
-        self.all, self.lab, self.base, self.request = cases, cases.lab, cases.base, request
+    def __init__(self, cases: CaseSource, request: Request) -> None:
+        self.source, self.runner, self.base, self.request = cases, cases.runner, cases.base, request
 
     def inapplicable(self) -> str | None:
         """Why the subject has nothing that this could test."""
         return None
 
-    def cases(self) -> Iterable[Case]:
+    def cases(self) -> Iterable[InputCase]:
         raise NotImplementedError
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         """None if the case is not one that the relation speaks of. Shrinking proposes such cases."""
         raise NotImplementedError
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         """What a confirmed difference means, if not a fault."""
         return None
 
-    def remark(self, case: Case, agreement: Agreed) -> Meaning | None:
+    def remark(self, case: InputCase, agreement: Agreed) -> Explanation | None:
         """Something worth knowing about a case that passed."""
         return None
 
@@ -69,8 +69,8 @@ class Relation:
     def trait(self, summary: str) -> Finding:
         return Finding("trait", self.name, summary)
 
-    def unless_random(self, case: Case) -> Meaning | None:
+    def unless_random(self, case: InputCase) -> Explanation | None:
         """For relations that change which random number meets which element."""
-        if self.lab.is_random(Experiment(case, self.lab.plain(case))):
-            return Meaning("untested", "it draws random numbers, so rearranged runs cannot be compared")
+        if self.runner.is_random(Experiment(case, self.runner.plain(case))):
+            return Explanation("untested", "it draws random numbers, so rearranged runs cannot be compared")
         return None

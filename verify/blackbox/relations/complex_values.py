@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from truestep.verify.blackbox.case import Case
+from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment
-from truestep.verify.blackbox.relations.base import Meaning, Relation
-from truestep.verify.blackbox.tolerance import Watch
+from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.tolerance import OperationLog
 
 _FIRST_PARTS = 'return {{"real parts": torch.cat([{}.detach().flatten() for p in params])}}'
 
@@ -16,46 +16,50 @@ class Complex(Relation):
     fault = "the step is not that of two reals. Use torch.view_as_real, or refuse complex parameters"
     needs_gradients = True
 
-    def cases(self) -> Iterable[Case]:
-        return self.all.cross(self.all.few, [self.base.but(dtypes=("complex64",))])
+    def cases(self) -> Iterable[InputCase]:
+        return self.source.cross(self.source.few_options, [self.base.but(dtypes=("complex64",))])
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         if case.used_dtypes != {"complex64"}:
             return None
         finish = "return results(optimizer, [torch.view_as_complex(p.detach().contiguous()) for p in params])"
-        expected = self.lab.plain(case, "As pairs of reals.", convert="torch.view_as_real(x)", finish=finish)
-        return Experiment(case, self.lab.plain(case, "As complex numbers."), expected, PARAMETERS)
+        expected = self.runner.plain(
+            case, "As pairs of reals.", convert="torch.view_as_real(x)", finish=finish
+        )
+        return Experiment(case, self.runner.plain(case, "As complex numbers."), expected, PARAMETERS)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         real = case.but(
             dtypes=("float32",), shapes=tuple((*shape, 2) for shape in self.base.shapes), missing=()
         )
         finish = f"return results(optimizer, [p.view(*shape) for p, shape in zip(params, {real.shapes})])"
-        flat = self.lab.plain(real, convert="x.flatten()", finish=finish)
-        if not self.lab.agrees(Experiment(real, flat, self.lab.plain(real), PARAMETERS)):
-            return Meaning("untested", "its step depends on the shape, so two reals are no witness")
+        flat = self.runner.plain(real, convert="x.flatten()", finish=finish)
+        if not self.runner.agrees(Experiment(real, flat, self.runner.plain(real), PARAMETERS)):
+            return Explanation("untested", "its step depends on the shape, so two reals are no witness")
         return self.unless_random(case) or self._convention(case, real)
 
-    def _convention(self, case: Case, real: Case) -> Meaning | None:
+    def _convention(self, case: InputCase, real: InputCase) -> Explanation | None:
         """Two other ways to step a complex number are deliberate. They treat both parts alike, which a step
         that squares a value whole or drops a part does not, and so does the plainest path."""
-        plainest, usual = self.experiment(case.but(path=None)), self.lab.plain(case)
+        simplest, usual = self.experiment(case.but(backend=None)), self.runner.plain(case)
         back = "return results(optimizer, [-1j * p for p in params])"
         turned = Experiment(case, usual.but(convert="1j * x", finish=back), usual, PARAMETERS)
-        if not (self.lab.differs(plainest) and self.lab.agrees(turned)):
+        if not (self.runner.differs(simplest) and self.runner.agrees(turned)):
             return None
-        with Watch() as seen:
-            self.lab.run_afresh(case, usual)
+        with OperationLog() as seen:
+            self.runner.run_afresh(case, usual)
         if seen.complex_sign:  # torch.sign refuses a complex tensor, so this was asked for.
-            return Meaning("trait", "it steps by the complex sign, z / |z|, and not by the sign of each part")
-        pairs = self.lab.plain(real, finish=_FIRST_PARTS.format("p[..., 0]"))
+            return Explanation(
+                "trait", "it steps by the complex sign, z / |z|, and not by the sign of each part"
+            )
+        pairs = self.runner.plain(real, finish=_FIRST_PARTS.format("p[..., 0]"))
         coupled = pairs.but(convert="x * x.new_tensor([1, -9])")
         parts = usual.but(finish=_FIRST_PARTS.format("p.real"))
         apart = parts.but(convert="torch.complex(x.real, -9 * x.imag)")
-        if self.lab.differs(Experiment(real, coupled, pairs)) and self.lab.agrees(
+        if self.runner.differs(Experiment(real, coupled, pairs)) and self.runner.agrees(
             Experiment(case, apart, parts)
         ):
-            return Meaning(
+            return Explanation(
                 "trait", "it leaves out the part of its rule that couples a real tensor's elements"
             )
         return None

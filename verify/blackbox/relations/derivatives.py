@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from truestep.verify import bounds
 from truestep.verify.blackbox import program
-from truestep.verify.blackbox.case import Case
+from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Relation
 
@@ -23,21 +23,25 @@ class Derivatives(Relation):
     needs_gradients = True
 
     def inapplicable(self) -> str | None:
-        return None if self._paths() else "it has no differentiable path"
+        return None if self._backends() else "it has no differentiable path"
 
-    def _paths(self) -> list[str | None]:
-        return [x for x in self.all.paths if self.lab.options(self.base.but(path=x)).get("differentiable")]
+    def _backends(self) -> list[str | None]:
+        return [
+            x
+            for x in self.source.backends
+            if self.runner.options(self.base.but(backend=x)).get("differentiable")
+        ]
 
-    def cases(self) -> Iterable[Case]:
+    def cases(self) -> Iterable[InputCase]:
         usual = self.base.but(shapes=self.base.shapes[:1], steps=8)
-        for path in self._paths():
-            yield from (usual.but(path=path, options=options) for options in self.all.every)
+        for backend in self._backends():
+            yield from (usual.but(backend=backend, options=options) for options in self.source.all_options)
 
-    def _total(self, case: Case) -> str | None:
+    def _total(self, case: InputCase) -> str | None:
         """Code that defines `total(a, b)`: the end of training, with the start and the gradients moved."""
-        if case.path not in self._paths() or case.used_dtypes != {"float32"}:
+        if case.backend not in self._backends() or case.used_dtypes != {"float32"}:
             return None
-        run = self.lab.plain(
+        run = self.runner.plain(
             case,
             "The parameters' weighted sum after training from starts moved by a, on gradients moved by b.",
             convert="x.double()",
@@ -45,7 +49,7 @@ class Derivatives(Relation):
             assign=_MOVED_GRADIENTS,
             finish="return sum((p * torch.cos(3 * x)).sum() for p, x in zip(params, starts))",
         )
-        source = program.function("total", run, case, self.lab.driver, seeded=False)
+        source = program.function("total", run, case, self.runner.driver, seeded=False)
         return source.replace("total(starts, gradients)", "total(a, b, starts=starts, gradients=gradients)")
 
     def _by_autograd(self, total: str) -> str:
@@ -57,7 +61,7 @@ by_start, by_gradients = torch.autograd.grad(total(a, b), (a, b), materialize_gr
 {_RETURN}
 """
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         if not (total := self._total(case)):
             return None
         differences = f"""
@@ -67,8 +71,8 @@ h = {bounds.DIFFERENCE_STEP:.3g}
 by_start, by_gradients = (total(h, 0) - total(-h, 0)) / (2 * h), (total(0, h) - total(0, -h)) / (2 * h)
 {_RETURN}
 """
-        actual = self.lab.plain(case, "By autograd.", body=self._by_autograd(total))
-        expected = self.lab.plain(case, "By central differences.", body=differences)
+        actual = self.runner.plain(case, "By autograd.", body=self._by_autograd(total))
+        expected = self.runner.plain(case, "By central differences.", body=differences)
         return Experiment(
             case,
             actual,
@@ -82,11 +86,11 @@ by_start, by_gradients = (total(h, 0) - total(-h, 0)) / (2 * h), (total(0, h) - 
 class FiniteDerivatives(Derivatives):
     fault = "derivatives through the steps are not finite"
 
-    def cases(self) -> Iterable[Case]:
-        return (case.but(grad_size=0) for case in super().cases() if case.options in self.all.few)
+    def cases(self) -> Iterable[InputCase]:
+        return (case.but(grad_size=0) for case in super().cases() if case.options in self.source.few_options)
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         if not (total := self._total(case)):
             return None
-        actual = self.lab.plain(case, "By autograd.", body=self._by_autograd(total))
+        actual = self.runner.plain(case, "By autograd.", body=self._by_autograd(total))
         return Experiment(case, actual, must_be_finite=True, float64_default=True)

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType
 
-from truestep.verify.blackbox.case import Case
-from truestep.verify.blackbox.cases import CONVOLUTION, Cases
-from truestep.verify.blackbox.execution import Ran
+from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.cases import CONVOLUTION, CaseSource
+from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
-from truestep.verify.blackbox.relations.base import Meaning, Relation
+from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.core.request import Request
 from truestep.verify.core.signature import CONVENTIONAL
 
@@ -27,25 +27,25 @@ class Effect(Relation):
     fault = "the option {option} has no effect"
     thins = False
 
-    def __init__(self, cases: Cases, request: Request) -> None:
+    def __init__(self, cases: CaseSource, request: Request) -> None:
         super().__init__(cases, request)
         self._idle: set[str] = set()
 
     def inapplicable(self) -> str | None:
-        return None if any(self.all.settings.values()) else "it has no options"
+        return None if any(self.source.settings.values()) else "it has no options"
 
-    def cases(self) -> Iterable[Case]:
-        for name in (name for name, settings in self.all.settings.items() if settings):
+    def cases(self) -> Iterable[InputCase]:
+        for name in (name for name, settings in self.source.settings.items() if settings):
             tried = (case for case in self._contexts(name) if self._acts(case))
             if (case := next(tried, None)) is None:
                 self._idle.add(name)
                 case = self._showing(name)
             yield case
 
-    def _contexts(self, name: str) -> Iterator[Case]:
-        every, base = self.all, self.base
-        others = [x for x in every.singles if name not in x]
-        odd, half = every.odd_values, every.half("bfloat16").but(steps=4)
+    def _contexts(self, name: str) -> Iterator[InputCase]:
+        source, base = self.source, self.base
+        others = [x for x in source.single_options if name not in x]
+        odd, half = source.odd_values, source.half("bfloat16").but(steps=4)
         tensors = [
             odd.tiny,
             odd.huge,
@@ -57,53 +57,55 @@ class Effect(Relation):
             odd.some_zeros,
         ]
         # A switch may wait for two others, such as a decay and its decoupling.
-        crowds = [
-            *every.crowds,
-            *({**x, "weight_decay": 0.1} for x in others if "weight_decay" in every.known),
+        option_combinations = [
+            *source.option_combinations,
+            *({**x, "weight_decay": 0.1} for x in others if "weight_decay" in source.known),
         ]
-        for setting in every.settings[name]:
-            tried = [(base, x) for x in ({}, *crowds, *others)] + [(x, y) for x in tensors for y in every.few]
+        for setting in source.settings[name]:
+            tried = [(base, x) for x in ({}, *option_combinations, *others)] + [
+                (x, y) for x in tensors for y in source.few_options
+            ]
             for case, options in tried:
                 yield case.but(options={**options, **setting}, under_test=(name, setting[name])).without(name)
-        for case in every.cross(every.few, [base, half]):
-            setting = every.settings[name][0]
+        for case in source.cross(source.few_options, [base, half]):
+            setting = source.settings[name][0]
             yield case.but(options={**case.options, **setting}, under_test=(name, setting[name])).without(
                 name
             )
 
-    def _acts(self, case: Case) -> bool:
-        outcome = self.lab.judge(self._experiment(case))
+    def _acts(self, case: InputCase) -> bool:
+        outcome = self.runner.judge(self._experiment(case))
         return isinstance(outcome, Agreed) and outcome.moved
 
-    def _experiment(self, case: Case) -> Experiment:
+    def _experiment(self, case: InputCase) -> Experiment:
         assert case.under_test
         name, value = case.under_test
-        actual = self.lab.plain(case.but(options={**case.options, name: value}), f"With {name}.")
-        return Experiment(case, actual, self.lab.plain(case, "Without it."), PARAMETERS, must_differ=True)
+        actual = self.runner.plain(case.but(options={**case.options, name: value}), f"With {name}.")
+        return Experiment(case, actual, self.runner.plain(case, "Without it."), PARAMETERS, must_differ=True)
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         assert case.under_test
         name, experiment = case.under_test[0], self._experiment(case)
         if name not in self._idle:
-            return experiment if self.lab.agrees(experiment) else None
+            return experiment if self.runner.agrees(experiment) else None
         # Keep the input on which the mended option would act, so that the reproducer can pass.
         return experiment if case.but(seed=0) == self._showing(name).but(seed=0) else None
 
-    def _showing(self, name: str) -> Case:
+    def _showing(self, name: str) -> InputCase:
         plain, enablers = next(self._contexts(name)), ("momentum", "weight_decay")
         if name in (*enablers, "lr", "betas", "eps", "maximize"):
             return plain
         enabling = {
             key: value
             for x in enablers
-            for each in self.all.settings.get(x, [])[:1]
+            for each in self.source.settings.get(x, [])[:1]
             for key, value in each.items()
             if value
         }
         case = plain.but(options={**enabling, **plain.options})
-        return case if self.all.runs({**case.options, **self.all.settings[name][0]}) else plain
+        return case if self.source.runs({**case.options, **self.source.settings[name][0]}) else plain
 
-    def _waits(self, case: Case) -> bool:
+    def _waits(self, case: InputCase) -> bool:
         """Whether code that runs would read the option from the group, in a branch that is not reached."""
         assert case.under_test
         name = case.under_test[0]
@@ -112,35 +114,35 @@ class Effect(Relation):
         before = sys.getprofile()
         sys.setprofile(lambda frame, event, argument: called.add(frame.f_code))
         try:
-            ran = self.lab.run_afresh(case, self.lab.plain(case, before=remove))
+            ran = self.runner.run_afresh(case, self.runner.plain(case, before=remove))
         finally:
             sys.setprofile(before)
         stepping = [
             x for x in called if x.co_name not in _CONSTRUCTORS and not x.co_filename.startswith(("<", _OWN))
         ]
-        return isinstance(ran, Ran) and any(name in code.co_consts for code in stepping)
+        return isinstance(ran, Completed) and any(name in code.co_consts for code in stepping)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         assert case.under_test
-        name, ran = case.under_test[0], self.lab.run(self.base)
-        cls = ran.optimizer.__class__ if isinstance(ran, Ran) else object
-        if name == "lr" and self.lab.signature.defaults.get(name, 0) is None:
-            return Meaning("trait", "it needs no lr, and ignores one that is given", general=False)
+        name, ran = case.under_test[0], self.runner.run(self.base)
+        cls = ran.optimizer.__class__ if isinstance(ran, Completed) else object
+        if name == "lr" and self.runner.signature.defaults.get(name, 0) is None:
+            return Explanation("trait", "it needs no lr, and ignores one that is given", general=False)
         if self._acts_on_gradients(case):
             summary = f"the option {name} acts only on what a step leaves in .grad, for the next to add to"
-            return Meaning("trait", summary, general=False)
+            return Explanation("trait", summary, general=False)
         if name in CONVENTIONAL:
             if not self._waits(case):
                 return None
         elif name not in _names_used(cls) and self._only_stored(case):
             return None
-        return Meaning(
+        return Explanation(
             "untested", f"the option {name} had no effect in anything that was tried", general=False
         )
 
-    def _acts_on_gradients(self, case: Case) -> bool:
+    def _acts_on_gradients(self, case: InputCase) -> bool:
         """Some optimizers keep their momentum in `.grad`, and ask that it is never zeroed."""
-        if self.lab.driver.needs != "gradients":
+        if self.runner.driver.needs != "gradients":
             return False
         adding = (
             "for p, g in zip(params, gradients[step]):\n    p.grad = g + (0 if p.grad is None else p.grad)"
@@ -148,20 +150,20 @@ class Effect(Relation):
         usual = self._experiment(case)
         assert usual.expected
         kept = usual.but(actual=usual.actual.but(assign=adding), expected=usual.expected.but(assign=adding))
-        outcome = self.lab.judge(kept)
+        outcome = self.runner.judge(kept)
         return isinstance(outcome, Agreed) and outcome.moved
 
-    def _only_stored(self, case: Case) -> bool:
+    def _only_stored(self, case: InputCase) -> bool:
         """Whether the constructor keeps the option under its own name, and derives nothing from it."""
         assert case.under_test
         name, value = case.under_test
         one, other = (
-            self.lab.run(case.but(options={**case.options, **x}, steps=1)) for x in ({}, {name: value})
+            self.runner.run(case.but(options={**case.options, **x}, steps=1)) for x in ({}, {name: value})
         )
-        if not (isinstance(one, Ran) and isinstance(other, Ran)):
+        if not (isinstance(one, Completed) and isinstance(other, Completed)):
             return False
 
-        def held(ran: Ran) -> dict[str, str]:
+        def held(ran: Completed) -> dict[str, str]:
             groups = getattr(ran.optimizer, "param_groups", [{}])
             values = {**vars(ran.optimizer), **groups[0]}
             skipped = ("defaults", "param_groups", "state", "params")

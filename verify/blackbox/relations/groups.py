@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from truestep.verify.blackbox.case import Case
+from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import Options
-from truestep.verify.blackbox.execution import Ran
+from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
-from truestep.verify.blackbox.program import Experiment, Run
-from truestep.verify.blackbox.relations.base import Meaning, Relation
+from truestep.verify.blackbox.program import Experiment, TrainingRun
+from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.independence import Alone
 from truestep.verify.core.literals import literal
 from truestep.verify.core.signature import CONVENTIONAL
@@ -25,7 +25,7 @@ class _OfGroups(Relation):
     def group_options(self) -> Iterator[tuple[str, Any]]:
         """The options that the constructor hands to the groups as they are, each with a value."""
         usual = self.defaults({}) or {}
-        for name, settings in self.all.settings.items():
+        for name, settings in self.source.settings.items():
             if settings and (given := self.defaults(settings[0])):
                 changed = {key for key in given if given[key] != usual.get(key)}
                 if name in changed <= settings[0].keys() and given[name] == repr(settings[0][name]):
@@ -33,18 +33,18 @@ class _OfGroups(Relation):
 
     def defaults(self, options: Options) -> dict[str, str] | None:
         """What the constructor makes of the options, as text. None if they do not run."""
-        ran = self.lab.run(self.base.but(options=options))
-        if not isinstance(ran, Ran):
+        ran = self.runner.run(self.base.but(options=options))
+        if not isinstance(ran, Completed):
             return None
         return {key: repr(value) for key, value in getattr(ran.optimizer, "defaults", {}).items()}
 
     def beside(self, name: str) -> Iterator[dict[str, Any]]:
         """Other options, few and then many, since one may need another to have an effect."""
-        for options in (self.all.settings[name][0], self.all.crowds[0]):
+        for options in (self.source.settings[name][0], self.source.option_combinations[0]):
             yield {other: value for other, value in options.items() if other != name}
 
-    def independent(self, case: Case) -> bool:
-        alone, tested = Alone(self.all, self.request), dict(filter(None, [case.under_test]))
+    def independent(self, case: InputCase) -> bool:
+        alone, tested = Alone(self.source, self.request), dict(filter(None, [case.under_test]))
         return not any(map(alone.pools, ({}, case.options, {**case.options, **tested})))
 
 
@@ -53,21 +53,21 @@ class Split(_OfGroups):
     feature = "two-groups"
     doing = "a step with two groups"
 
-    def cases(self) -> Iterable[Case]:
-        absent = self.all.absences
-        return self.all.cross(self.all.few[:2], [self.base, absent.first_late, absent.skipping])
+    def cases(self) -> Iterable[InputCase]:
+        absent = self.source.missing_gradients
+        return self.source.cross(self.source.few_options[:2], [self.base, absent.first_late, absent.skipping])
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         if len(case.shapes) < 2 or not self.independent(case):
             return None
-        actual = self.lab.plain(
+        actual = self.runner.plain(
             case, "A group for each parameter.", groups='[{"params": [p]} for p in params]'
         )
-        return Experiment(case, actual, self.lab.plain(case, "One group."), PARAMETERS)
+        return Experiment(case, actual, self.runner.plain(case, "One group."), PARAMETERS)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
-        alone = Alone(self.all, self.request)
-        if self.lab.differs(alone.experiment(case)):
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        alone = Alone(self.source, self.request)
+        if self.runner.differs(alone.experiment(case)):
             return alone.explain(case, difference)
         return self.unless_random(case)
 
@@ -78,63 +78,64 @@ class OwnOption(_OfGroups):
     doing = "a step with an option on a group"
     merges_options = True
 
-    def cases(self) -> Iterable[Case]:
+    def cases(self) -> Iterable[InputCase]:
         for option in self.group_options():
-            yield from self.all.cross(self.beside(option[0]), [self.base.but(under_test=option, steps=4)])
+            yield from self.source.cross(self.beside(option[0]), [self.base.but(under_test=option, steps=4)])
             name, value = option
             if value and any(
-                x is not None and x == 0 for x in (self.all.known[name].default, *self.all.known[name].values)
+                x is not None and x == 0
+                for x in (self.source.known[name].default, *self.source.known[name].values)
             ):
                 off = self.base.but(under_test=(name, type(value)(0)), steps=4)  # Switched off for one group.
-                yield from self.all.cross([self.all.settings[name][0]], [off])
+                yield from self.source.cross([self.source.settings[name][0]], [off])
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         assert case.under_test
         name, value = case.under_test
         last = len(case.shapes) - 1
         own = f'{{"params": params[{last}:], "{name}": {literal(value)}}}'
-        everywhere = self.lab.plain(
+        everywhere = self.runner.plain(
             case.but(options={**case.options, name: value}), "Given to the constructor."
         )
         if not self.applies(case):
             return None
         groups = f'[{{"params": params[:{last}]}}, {own}]' if last else f"[{own}]"
-        actual = self.lab.plain(case, "Given to the last group alone.", groups=groups)
+        actual = self.runner.plain(case, "Given to the last group alone.", groups=groups)
         expected = everywhere.but(
             groups=f'[{{"params": params[:{last}]}}, {{"params": params[{last}:]}}]' if last else "params"
         )
         return Experiment(case, actual, expected, f"^parameter {last}$")
 
-    def applies(self, case: Case) -> bool:
+    def applies(self, case: InputCase) -> bool:
         return self.independent(case)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         """A switch of the class's own may make the constructor's lr a yardstick, as in corrected decay."""
         assert case.under_test
         name, value = case.under_test
         if (handed := self.defaults({**case.options, name: value})) and handed.get(name) != repr(value):
             summary = f"another option overrides {name} in the constructor, so a group's own is not compared"
-            return Meaning("untested", summary, general=False)
+            return Explanation("untested", summary, general=False)
         conventional = case.but(options={key: x for key, x in case.options.items() if key in CONVENTIONAL})
         given = self.experiment(case)
-        if given and name == "lr" and self.lab.agrees(self.experiment(conventional)):
-            unset = given.but(expected=self.lab.plain(case))
-            if self.lab.differs(unset):
-                return Meaning("trait", "the constructor's lr counts beside a group's own")
+        if given and name == "lr" and self.runner.agrees(self.experiment(conventional)):
+            unset = given.but(expected=self.runner.plain(case))
+            if self.runner.differs(unset):
+                return Explanation("trait", "the constructor's lr counts beside a group's own")
         return None
 
 
 class OnlyGroup(OwnOption):
     """For subjects whose parameters depend on each other."""
 
-    def cases(self) -> Iterable[Case]:
+    def cases(self) -> Iterable[InputCase]:
         return (case.but(shapes=case.shapes[:1]) for case in super().cases() if self.applies(case))
 
-    def applies(self, case: Case) -> bool:
+    def applies(self, case: InputCase) -> bool:
         return not self.independent(case)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
-        return Meaning(
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        return Explanation(
             "trait", "an option that governs all parameters together is not read from the group", False
         )
 
@@ -148,55 +149,57 @@ class Scheduled(_OfGroups):
     may_crash = True
     merges_options = True
 
-    def cases(self) -> Iterable[Case]:
+    def cases(self) -> Iterable[InputCase]:
         for name, value in self.group_options():
             if name == "weight_decay":
-                value = value or self.all.known[name].default
+                value = value or self.source.known[name].default
             if name in ("lr", "weight_decay", "betas", "momentum") and value:
-                yield from self.all.cross([{}], [self.base.but(under_test=(name, value), at=2)])
+                yield from self.source.cross([{}], [self.base.but(under_test=(name, value), at=2)])
 
-    def runs(self, case: Case) -> tuple[Run, Run, Run]:
+    def runs(self, case: InputCase) -> tuple[TrainingRun, TrainingRun, TrainingRun]:
         """Without the change, with it, and with the new value from the start."""
         assert case.under_test
         name, value = case.under_test
         new = tuple(round(0.8 * x, 6) for x in value) if isinstance(value, tuple) else value / 2
-        steady = self.lab.plain(case.but(options={name: value}), "With no change.")
+        steady = self.runner.plain(case.but(options={name: value}), "With no change.")
         change = f'if step == {case.at}:\n    optimizer.param_groups[0]["{name}"] = {literal(new)}'
         changed = steady.but(about="As under a scheduler.", before=change)
-        return steady, changed, self.lab.plain(case.but(options={name: new}))
+        return steady, changed, self.runner.plain(case.but(options={name: new}))
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         steady, changed, from_start = self.runs(case)
         if not 0 < case.at < case.steps - 1:
             return None
-        if not self.lab.differs(Experiment(case, from_start, steady, PARAMETERS)):
+        if not self.runner.differs(Experiment(case, from_start, steady, PARAMETERS)):
             return None
         return Experiment(case, changed, steady, PARAMETERS, must_differ=True)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         assert case.under_test
         name, value = case.under_test
-        ran = self.lab.run(case.but(steps=1, options={name: value}))
+        ran = self.runner.run(case.but(steps=1, options={name: value}))
         state = (
-            [x for key, x in ran.results.items() if key[0] == "'" and x.dim()] if isinstance(ran, Ran) else []
+            [x for key, x in ran.results.items() if key[0] == "'" and x.dim()]
+            if isinstance(ran, Completed)
+            else []
         )
         if name == "lr" and any(torch.allclose(x.float(), torch.full_like(x.float(), value)) for x in state):
-            return Meaning(
+            return Explanation(
                 "trait", "its lr only seeds a step size for each element, so a schedule does nothing"
             )
         return None
 
 
 class ScheduledPaths(Scheduled):
-    fault = "after a change of the group's {option}, the step differs from the {path} path's"
+    fault = "after a change of the group's {option}, the step differs from the {backend} path's"
 
-    def experiment(self, case: Case) -> Experiment | None:
-        (steady, actual, _), (usual, expected, _) = self.runs(case), self.runs(case.but(path=None))
-        if not case.path or not self.lab.agrees(Experiment(case, steady, usual, PARAMETERS)):
+    def experiment(self, case: InputCase) -> Experiment | None:
+        (steady, actual, _), (usual, expected, _) = self.runs(case), self.runs(case.but(backend=None))
+        if not case.backend or not self.runner.agrees(Experiment(case, steady, usual, PARAMETERS)):
             return None
         return Experiment(case, actual, expected.but(about="The same on the plainest path."), PARAMETERS)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return self.unless_random(case)
 
 
@@ -205,29 +208,32 @@ class AddedLater(_OfGroups):
     feature = "added-group"
     doing = "a step after add_param_group"
 
-    def cases(self) -> Iterable[Case]:
-        return self.all.cross(self.all.few, [self.base.but(at=at) for at in (0, 2)])
+    def cases(self) -> Iterable[InputCase]:
+        return self.source.cross(self.source.few_options, [self.base.but(at=at) for at in (0, 2)])
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         if len(case.shapes) < 2 or (case.at and not self.independent(case)):
             return None
         add = f'if step == {case.at}:\n    optimizer.add_param_group({{"params": params[1:]}})'
-        actual = self.lab.plain(case, "Adds the second group.", groups="params[:1]", before=add)
+        actual = self.runner.plain(case, "Adds the second group.", groups="params[:1]", before=add)
         if not case.at:
             return Experiment(
-                case, actual, self.lab.plain(case, "Has both from the start.", groups=_TWO_GROUPS), PARAMETERS
+                case,
+                actual,
+                self.runner.plain(case, "Has both from the start.", groups=_TWO_GROUPS),
+                PARAMETERS,
             )
         wait = f"if step < {case.at}:\n    continue"
-        expected = self.lab.plain(
+        expected = self.runner.plain(
             case, "An optimizer of its own, from the same step.", groups="params[1:]", before=wait
         )
         return Experiment(case, actual, expected, "^parameter 1$")
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
-        ran, added = self.lab.run(case), self.experiment(case)
-        if case.at and added and isinstance(ran, Ran):
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        ran, added = self.runner.run(case), self.experiment(case)
+        if case.at and added and isinstance(ran, Completed):
             late = f"if step < {case.at}:\n    params[1].grad = None\noptimizer.step()"
-            waiting = added.but(expected=self.lab.plain(case, groups=_TWO_GROUPS, step=late))
-            if self.lab.agrees(waiting) or not any(key.startswith("'step' of") for key in ran.results):
-                return Meaning("trait", "it keeps a step count for all groups together", general=False)
+            waiting = added.but(expected=self.runner.plain(case, groups=_TWO_GROUPS, step=late))
+            if self.runner.agrees(waiting) or not any(key.startswith("'step' of") for key in ran.results):
+                return Explanation("trait", "it keeps a step count for all groups together", general=False)
         return self.unless_random(case)

@@ -4,36 +4,38 @@ import math
 from collections.abc import Iterable
 
 from truestep.verify.blackbox import program
-from truestep.verify.blackbox.case import HALF, Case
+from truestep.verify.blackbox.case import HALF, InputCase
 from truestep.verify.blackbox.cases import Options
-from truestep.verify.blackbox.execution import Ran
+from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
-from truestep.verify.blackbox.relations.base import Meaning, Relation
+from truestep.verify.blackbox.relations.base import Explanation, Relation
 
 
 class FollowsFloat32(Relation):
     name = "half"
     fault = "the step is far from the same path's in float32"
 
-    def cases(self) -> Iterable[Case]:
-        return self.all.cross(self.all.few, map(self.all.half, HALF))
+    def cases(self) -> Iterable[InputCase]:
+        return self.source.cross(self.source.few_options, map(self.source.half, HALF))
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         if "half" not in case.features:
             return None
-        expected = self.lab.plain(case, "The same values in float32.", convert="x.float()")
-        return Experiment(case, self.lab.plain(case, "In half precision."), expected, PARAMETERS)
+        expected = self.runner.plain(case, "The same values in float32.", convert="x.float()")
+        return Experiment(case, self.runner.plain(case, "In half precision."), expected, PARAMETERS)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
-        if "float16" in case.used_dtypes and self.lab.agrees(self.experiment(case.but(dtypes=("bfloat16",)))):
-            plainest = self.experiment(case.but(path=None))
-            if self.lab.differs(plainest) or not math.isfinite(difference.seen):
-                return Meaning("trait", "some of its values leave float16's narrow range")
-        if difference.gap < difference.scale and self.lab.differs(
-            self.experiment(case.but(path=None, shapes=self.base.shapes))
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        if "float16" in case.used_dtypes and self.runner.agrees(
+            self.experiment(case.but(dtypes=("bfloat16",)))
         ):
-            return Meaning(
+            simplest = self.experiment(case.but(backend=None))
+            if self.runner.differs(simplest) or not math.isfinite(difference.seen):
+                return Explanation("trait", "some of its values leave float16's narrow range")
+        if difference.gap < difference.scale and self.runner.differs(
+            self.experiment(case.but(backend=None, shapes=self.base.shapes))
+        ):
+            return Explanation(
                 "trait", "its arithmetic loses over a quarter of the update to rounding", general=False
             )
         return self.unless_random(case)
@@ -46,21 +48,25 @@ class LargeTensor(Relation):
     fault = "a large tensor's step is far from the same path's in float32, while a small one's is not"
     feature = "large-tensor"
 
-    def cases(self) -> Iterable[Case]:
+    def cases(self) -> Iterable[InputCase]:
         case = self.base.but(dtypes=("float16",), shapes=((300, 260),), steps=1)
-        return [x for x in self.all.cross([{}], [case]) if not (self.all.heavy or self.lab.interprets(x))]
+        return [
+            x for x in self.source.cross([{}], [case]) if not (self.source.heavy or self.runner.interprets(x))
+        ]
 
-    def _moves(self, case: Case) -> Experiment:
+    def _moves(self, case: InputCase) -> Experiment:
         finish = """
 moves = (params[0].detach().float() - starts[0].float()).abs()
 return {"the median move": moves.flatten().sort().values[moves.numel() // 2]}  # NaN sorts last.
 """
-        actual = self.lab.plain(case, "In float16.", finish=finish)
+        actual = self.runner.plain(case, "In float16.", finish=finish)
         expected = actual.but(about="In float32.", convert="x.float()")
-        return Experiment(case, actual, expected, tolerance=0.5, absolute=0.01 * self.lab.driver.size)
+        return Experiment(case, actual, expected, tolerance=0.5, absolute=0.01 * self.runner.driver.size)
 
-    def experiment(self, case: Case) -> Experiment | None:
-        small_is_right = "half" in case.features and self.lab.agrees(self._moves(case.but(shapes=((8, 8),))))
+    def experiment(self, case: InputCase) -> Experiment | None:
+        small_is_right = "half" in case.features and self.runner.agrees(
+            self._moves(case.but(shapes=((8, 8),)))
+        )
         return self._moves(case) if small_is_right else None
 
 
@@ -75,13 +81,17 @@ class Unbiased(Relation):
     _BIAS = 0.2
     """In spacings. Truncation has 0.5, and 4,096 fair roundings stay within 0.03."""
 
-    def cases(self) -> Iterable[Case]:
-        options = {"weight_decay": 0.0} if self.lab.signature.defaults.get("weight_decay") else {}
-        for case in self.all.cross([options], map(self.all.half, HALF)):
-            yield case.but(shapes=(self.all.sized(1024),), steps=1, size=1.0)
+    def cases(self) -> Iterable[InputCase]:
+        options = {"weight_decay": 0.0} if self.runner.signature.defaults.get("weight_decay") else {}
+        for case in self.source.cross([options], map(self.source.half, HALF)):
+            yield case.but(shapes=(self.source.sized(1024),), steps=1, size=1.0)
 
-    def experiment(self, case: Case) -> Experiment | None:
-        if "half" not in case.features or case.shapes != (self.all.sized(1024),) or self.lab.driver.delay:
+    def experiment(self, case: InputCase) -> Experiment | None:
+        if (
+            "half" not in case.features
+            or case.shapes != (self.source.sized(1024),)
+            or self.runner.driver.delay
+        ):
             return None
         first = """
 x, g = 1.25 + starts[0].abs().frac() / 2, gradients[0][0]
@@ -93,19 +103,21 @@ moved = (params[0].detach().double() - starts[0].double()) / torch.finfo(torch.{
 outward = moved * starts[0].sign()
 return {{"the mean move, in spacings": moved.mean(), "the mean move outward, in spacings": outward.mean()}}
 """
-        gentle = {"lr": 0.01} if "lr" in self.all.known else {}
-        run = self.lab.plain(case, options=self.lab.options(case) | gentle, finish=finish)
+        gentle = {"lr": 0.01} if "lr" in self.source.known else {}
+        run = self.runner.plain(case, options=self.runner.options(case) | gentle, finish=finish)
         first = first.format(parameter=program.parameter(run, "x.clone()"))
         expected = run.but(about="In float32.", first=f"dtype = torch.float32{first}")
         actual = run.but(about="In half precision.", first=f"dtype = torch.{case.dtypes[0]}{first}")
-        ran = self.lab.run(case, expected)
-        if not isinstance(ran, Ran) or any(not abs(x) < self._BIAS / 4 for x in ran.results.values()):
+        ran = self.runner.run(case, expected)
+        if not isinstance(ran, Completed) or any(not abs(x) < self._BIAS / 4 for x in ran.results.values()):
             return None  # It pulls parameters one way by design, and rounding that pull is no bias.
-        farthest = self.lab.run(case, expected.but(finish='return {"": (params[0] - starts[0]).abs().max()}'))
-        if not isinstance(farthest, Ran) or farthest.results[""] > 0.24:
+        farthest = self.runner.run(
+            case, expected.but(finish='return {"": (params[0] - starts[0]).abs().max()}')
+        )
+        if not isinstance(farthest, Completed) or farthest.results[""] > 0.24:
             return None  # Some would leave [1, 2), where the spacing is even.
-        ran = self.lab.run(case, actual)
-        if isinstance(ran, Ran) and not all(x.isfinite() for x in ran.results.values()):
+        ran = self.runner.run(case, actual)
+        if isinstance(ran, Completed) and not all(x.isfinite() for x in ran.results.values()):
             return None
         return Experiment(case, actual, expected, tolerance=0, absolute=self._BIAS)
 
@@ -120,44 +132,50 @@ class SmallDecay(Relation):
 
     _STEPS, _RATE = 48, 2**-11
 
-    def cases(self) -> Iterable[Case]:
-        if {"lr", "weight_decay"} <= self.all.known.keys() and not self.lab.driver.delay:
-            options = [x for x in self.all.singles if all(isinstance(value, bool) for value in x.values())]
-            case = self.base.but(dtypes=("bfloat16",), shapes=(self.all.sized(256),), steps=self._STEPS)
-            yield from self.all.cross([x for x in options if self._differs(x)], [case])
+    def cases(self) -> Iterable[InputCase]:
+        if {"lr", "weight_decay"} <= self.source.known.keys() and not self.runner.driver.delay:
+            options = [
+                x for x in self.source.single_options if all(isinstance(value, bool) for value in x.values())
+            ]
+            case = self.base.but(dtypes=("bfloat16",), shapes=(self.source.sized(256),), steps=self._STEPS)
+            yield from self.source.cross([x for x in options if self._differs(x)], [case])
 
     def _differs(self, options: Options) -> bool:
         """Whether the switch is one that only half precision feels, or there is none."""
-        half = self.all.half("bfloat16")
+        half = self.source.half("bfloat16")
         outcomes = [
-            self.lab.judge(
-                Experiment(x, self.lab.plain(x.but(options=options)), self.lab.plain(x), PARAMETERS, 0)
+            self.runner.judge(
+                Experiment(x, self.runner.plain(x.but(options=options)), self.runner.plain(x), PARAMETERS, 0)
             )
             for x in (self.base, half)
         ]
         return not options or (isinstance(outcomes[0], Agreed) and isinstance(outcomes[1], Differed))
 
-    def _shrinkage(self, case: Case, gradient: str, decay: float) -> Experiment:
-        options = {**self.lab.options(case), "lr": self._RATE, "weight_decay": decay}
+    def _shrinkage(self, case: InputCase, gradient: str, decay: float) -> Experiment:
+        options = {**self.runner.options(case), "lr": self._RATE, "weight_decay": decay}
         finish = """
 lost = starts[0].double().abs() - params[0].detach().double().abs()
 return {"the mean loss of size": lost.mean()}
 """
         first = f"gradients = [[{gradient}] for _ in gradients]"
-        actual = self.lab.plain(case, "In bfloat16.", options=options, first=first, finish=finish)
+        actual = self.runner.plain(case, "In bfloat16.", options=options, first=first, finish=finish)
         return Experiment(case, actual, actual.but(about="In float32.", convert="x.float()"), tolerance=0.7)
 
-    def experiment(self, case: Case) -> Experiment | None:
-        if case.dtypes != ("bfloat16",) or case.steps < self._STEPS or case.shapes != (self.all.sized(256),):
+    def experiment(self, case: InputCase) -> Experiment | None:
+        if (
+            case.dtypes != ("bfloat16",)
+            or case.steps < self._STEPS
+            or case.shapes != (self.source.sized(256),)
+        ):
             return None
         return self._shrinkage(case, "0 * starts[0]", 1.0)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         by_gradient = self._shrinkage(case, "starts[0]", 0.0)
-        ran = self.lab.run(case, by_gradient.expected)
-        size = abs(float(next(iter(ran.results.values())))) if isinstance(ran, Ran) else 0.0
-        if not (0.25 < size / difference.scale < 1.5 and self.lab.agrees(by_gradient)):
-            return Meaning(
+        ran = self.runner.run(case, by_gradient.expected)
+        size = abs(float(next(iter(ran.results.values())))) if isinstance(ran, Completed) else 0.0
+        if not (0.25 < size / difference.scale < 1.5 and self.runner.agrees(by_gradient)):
+            return Explanation(
                 "trait", "in bfloat16, small weight decay and other tiny updates are rounded away", False
             )
         return None

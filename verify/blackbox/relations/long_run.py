@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import torch
 
-from truestep.verify.blackbox.case import Case
-from truestep.verify.blackbox.execution import Ran
+from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
-from truestep.verify.blackbox.program import Experiment, Run
-from truestep.verify.blackbox.relations.base import Meaning, Relation
+from truestep.verify.blackbox.program import Experiment, TrainingRun
+from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.soundness import Finite
 
 LONG = 613
@@ -21,21 +21,23 @@ class _Long(Relation):
     feature = "many-steps"
 
     def inapplicable(self) -> str | None:
-        return "its steps are slow, or need a closure or a graph" if self.all.heavy else None
+        return "its steps are slow, or need a closure or a graph" if self.source.heavy else None
 
-    def cases(self) -> Iterable[Case]:
-        long = self.base.but(shapes=self.base.shapes[:1], steps=LONG * (4 if self.all.thorough else 1))
+    def cases(self) -> Iterable[InputCase]:
+        long = self.base.but(shapes=self.base.shapes[:1], steps=LONG * (4 if self.source.thorough else 1))
         shorter = long.but(steps=long.steps // 2)
-        cases = [*self.all.cross([{}], [long, shorter.but(dtypes=("bfloat16",))])]
-        cases += self.all.cross(self.all.few[1 : None if self.all.thorough else 2], [shorter])
-        return [case for case in cases if self.all.thorough or not self.lab.interprets(case)]
+        cases = [*self.source.cross([{}], [long, shorter.but(dtypes=("bfloat16",))])]
+        cases += self.source.cross(
+            self.source.few_options[1 : None if self.source.thorough else 2], [shorter]
+        )
+        return [case for case in cases if self.source.thorough or not self.runner.interprets(case)]
 
-    def counters(self, case: Case) -> list[str]:
+    def counters(self, case: InputCase) -> list[str]:
         """Code for each number in the state or the group that counts the first steps."""
 
         def counting(steps: int) -> set[str]:
-            ran = self.lab.run(case.but(steps=steps, dtypes=("float32",)))
-            if not isinstance(ran, Ran) or not hasattr(ran.optimizer, "param_groups"):
+            ran = self.runner.run(case.but(steps=steps, dtypes=("float32",)))
+            if not isinstance(ran, Completed) or not hasattr(ran.optimizer, "param_groups"):
                 return set()
             holders = {
                 "optimizer.state[params[0]]": getattr(ran.optimizer, "state", {}).get(ran.params[0], {}),
@@ -49,16 +51,16 @@ class _Long(Relation):
                 and (
                     isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
                 )
-                and value in range(steps + self.lab.driver.delay - 1, steps + self.lab.driver.delay + 2)
+                and value in range(steps + self.runner.driver.delay - 1, steps + self.runner.driver.delay + 2)
             }
 
         return sorted(counting(3) & counting(7))
 
-    def run(self, case: Case, about: str = "Many steps.") -> Run:
+    def run(self, case: InputCase, about: str = "Many steps.") -> TrainingRun:
         """One run serves all three relations."""
         counters = self.counters(case)
         if not counters:
-            return self.lab.plain(case, about)
+            return self.runner.plain(case, about)
         names = [re.sub(r".*\[", "the count ", code)[:-1] for code in counters]
         finish = f"""
 found = results(optimizer, params)
@@ -68,45 +70,47 @@ for name, before, now in zip({names}, counts[-2], counts[-1]):
 return found
 """
         after = f"counts = [counts[-1], [torch.as_tensor(x).clone() for x in [{', '.join(counters)}]]]"
-        return self.lab.plain(case, about, first="counts = [None]", after=after, finish=finish)
+        return self.runner.plain(case, about, first="counts = [None]", after=after, finish=finish)
 
 
 class StaysFinite(_Long):
     fault = "a parameter becomes NaN or infinite after many steps"
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         return Experiment(case, self.run(case), only=PARAMETERS, must_be_finite=True)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
-        return Finite(self.all, self.request).explain(case, difference)
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        return Finite(self.source, self.request).explain(case, difference)
 
 
 class KeepsCounting(_Long):
     fault = "a step count stops or wraps round"
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         usable = case.steps > 1 and self.counters(case)
         return Experiment(case, self.run(case), only="^whether") if usable else None
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
-        plainest = self.experiment(case.but(path=None, dtypes=("float32",)))
-        if "'step'" not in difference.key and plainest and not self.lab.agrees(plainest):
-            return Meaning("trait", "a counter stops after some steps, as that of a warm-up does")
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        simplest = self.experiment(case.but(backend=None, dtypes=("float32",)))
+        if "'step'" not in difference.key and simplest and not self.runner.agrees(simplest):
+            return Explanation("trait", "a counter stops after some steps, as that of a warm-up does")
         return None
 
 
 class NoDrift(_Long):
-    fault = "over many steps, it drifts away from the {path} path"
+    fault = "over many steps, it drifts away from the {backend} path"
 
-    def experiment(self, case: Case) -> Experiment | None:
-        if not case.path or "half" in case.features:
+    def experiment(self, case: InputCase) -> Experiment | None:
+        if not case.backend or "half" in case.features:
             return None
-        expected = self.run(case.but(path=None), "The plainest path.")
+        expected = self.run(case.but(backend=None), "The plainest path.")
         short = case.but(steps=self.base.steps)
-        at_first = Experiment(short, self.lab.plain(short), self.lab.plain(short.but(path=None)), PARAMETERS)
-        if not self.lab.agrees(at_first):
+        at_first = Experiment(
+            short, self.runner.plain(short), self.runner.plain(short.but(backend=None)), PARAMETERS
+        )
+        if not self.runner.agrees(at_first):
             return None
-        return Experiment(case, self.run(case, f"The {case.path} path."), expected, PARAMETERS)
+        return Experiment(case, self.run(case, f"The {case.backend} path."), expected, PARAMETERS)
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return self.unless_random(case)

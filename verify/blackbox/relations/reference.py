@@ -8,10 +8,10 @@ import torch
 
 from truestep.verify import oracle
 from truestep.verify.blackbox import program
-from truestep.verify.blackbox.case import Case
+from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment
-from truestep.verify.blackbox.relations.base import Meaning, Relation
+from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.independence import IdleSteps
 from truestep.verify.blackbox.relations.long_run import LONG
 from truestep.verify.bounds import Precision
@@ -37,29 +37,31 @@ class _Reference(Relation):
         """The options that the reference has too."""
         raise NotImplementedError
 
-    def cases(self) -> Iterable[Case]:
-        every, shared = self.all, self.shared()
+    def cases(self) -> Iterable[InputCase]:
+        source, shared = self.source, self.shared()
 
         def common(options: Mapping[str, Any]) -> dict[str, Any]:
             return {name: value for name, value in options.items() if name in shared}
 
-        few = [common(options) for options in every.few]
-        yield from every.cross(map(common, [*every.every, *every.pairs]))
-        absent = every.absences
-        awkward = [*every.odd_values, absent.late, absent.first_late, absent.skipping, every.float64]
-        yield from every.cross(few, awkward)
+        few_options = [common(options) for options in source.few_options]
+        yield from source.cross(map(common, [*source.all_options, *source.option_pairs]))
+        absent = source.missing_gradients
+        awkward = [*source.odd_values, absent.late, absent.first_late, absent.skipping, source.float64]
+        yield from source.cross(few_options, awkward)
         yield self.base.but(shapes=self.base.shapes[:1], steps=LONG)
-        yield from (case.but(options=common(case.options)) for case in every.drawn)
+        yield from (case.but(options=common(case.options)) for case in source.drawn)
 
-    def settings(self, case: Case) -> dict[str, Any]:
+    def settings(self, case: InputCase) -> dict[str, Any]:
         """The subject's value for each shared option, since the reference's defaults may differ."""
-        values = {**self.lab.signature.defaults, **self.lab.options(case)}
+        values = {**self.runner.signature.defaults, **self.runner.options(case)}
         return {name: value for name, value in values.items() if name in self.shared()}
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
-        idle = IdleSteps(self.all, self.request)
-        if case.missing and any(self.lab.differs(idle.experiment(x)) for x in idle.cases()):
-            return Meaning("untested", "its one step count for a group cannot be compared with the reference")
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        idle = IdleSteps(self.source, self.request)
+        if case.missing and any(self.runner.differs(idle.experiment(x)) for x in idle.cases()):
+            return Explanation(
+                "untested", "its one step count for a group cannot be compared with the reference"
+            )
         return None
 
 
@@ -83,11 +85,11 @@ class AgainstOracle(_Reference):
     def shared(self) -> set[str]:
         return set(self._torch_defaults)
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         if not case.used_dtypes <= {"float32", "float64"}:
             return None
         options = {**_NEUTRAL, **self.settings(case)}
-        starts, gradients = self.lab.inputs(case)
+        starts, gradients = self.runner.inputs(case)
         ends = []
         for i, start in enumerate(starts):
             state = {"param": flat(start)}
@@ -100,7 +102,7 @@ class AgainstOracle(_Reference):
                 state = {key: result.value for key, result in new.items()}
             ends.append(torch.tensor(state["param"]).view(start.shape).tolist())
         expected = program.constants(f"What {self.request.spec} gives on these inputs, in float64.", ends)
-        return Experiment(case, self.lab.plain(case), expected, PARAMETERS)
+        return Experiment(case, self.runner.plain(case), expected, PARAMETERS)
 
 
 class AgainstOther(_Reference):
@@ -108,7 +110,7 @@ class AgainstOther(_Reference):
     needs_gradients = False
 
     def inapplicable(self) -> str | None:
-        if self.request.against and self.lab.driver.needs not in ("gradients", "sparse"):
+        if self.request.against and self.runner.driver.needs not in ("gradients", "sparse"):
             return "it needs its own backward, a closure or a graph"
         return None if self.request.against else "no reference was given"
 
@@ -116,27 +118,27 @@ class AgainstOther(_Reference):
     def _imports(self) -> str:
         assert self.request.against
         code = self.request.against.import_code("Reference")
-        self.lab.executor.load(code)
+        self.runner.executor.load(code)
         return code
 
     @functools.cached_property
     def _signature(self) -> signature.Signature:
         assert self._imports
-        return signature.read(self.lab.executor.names["Reference"], {})
+        return signature.read(self.runner.executor.names["Reference"], {})
 
     def shared(self) -> set[str]:
         theirs = self._signature
         return {name for name in (*theirs.defaults, *theirs.given) if not signature.is_path_flag(name)}
 
-    def experiment(self, case: Case) -> Experiment | None:
+    def experiment(self, case: InputCase) -> Experiment | None:
         theirs = self._signature
         differing = {
             k: x
             for k, x in self.settings(case).items()
             if k not in theirs.defaults or x != theirs.defaults[k]
         }
-        options = {**differing, **next(iter(theirs.paths.values()))}
-        expected = self.lab.plain(
+        options = {**differing, **next(iter(theirs.backends.values()))}
+        expected = self.runner.plain(
             case, "The reference.", options=options, build="Reference({arguments}{options})"
         )
-        return Experiment(case, self.lab.plain(case), expected, PARAMETERS, imports=self._imports)
+        return Experiment(case, self.runner.plain(case), expected, PARAMETERS, imports=self._imports)

@@ -5,23 +5,25 @@ import textwrap
 from collections.abc import Iterable
 
 from truestep.verify.blackbox import program
-from truestep.verify.blackbox.case import Case
+from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CONVOLUTION
-from truestep.verify.blackbox.execution import Ran
-from truestep.verify.blackbox.experiments import PARAMETERS, Differed, Lab
-from truestep.verify.blackbox.program import Experiment, Run
-from truestep.verify.blackbox.relations.base import Meaning, Relation
+from truestep.verify.blackbox.execution import Completed
+from truestep.verify.blackbox.experiments import PARAMETERS, Differed, ExperimentRunner
+from truestep.verify.blackbox.program import Experiment, TrainingRun
+from truestep.verify.blackbox.relations.base import Explanation, Relation
 
 _SAVE = "file = io.BytesIO()\ntorch.save(optimizer.state_dict(), file)\nfile.seek(0)"
 
 
-def resuming(lab: Lab, run: Run, at: int, layout: str | None = None, then: str = "") -> str:
+def resuming(
+    runner: ExperimentRunner, run: TrainingRun, at: int, layout: str | None = None, then: str = ""
+) -> str:
     """Code that goes on from a checkpoint at step `at`, in a new optimizer with the options of `run`."""
     copied = f"{layout}(p.detach())" if layout else "p.detach().clone()"
     lines = [
         _SAVE,
         f"params = [{program.parameter(run, copied)} for p in params]",
-        lab.driver.construct("params", run.options),
+        runner.driver.construct("params", run.options),
         "optimizer.load_state_dict(torch.load(file, weights_only=False))",
         then,
     ]
@@ -35,42 +37,47 @@ class Resume(Relation):
     doing = "resuming from a checkpoint"
 
     def inapplicable(self) -> str | None:
-        ran = self.lab.run(self.base)
+        ran = self.runner.run(self.base)
         return (
-            None if isinstance(ran, Ran) and hasattr(ran.optimizer, "state_dict") else "it has no state_dict"
+            None
+            if isinstance(ran, Completed) and hasattr(ran.optimizer, "state_dict")
+            else "it has no state_dict"
         )
 
-    def cases(self) -> Iterable[Case]:
-        every, usual = self.all, self.base.but(steps=self.base.steps + 4, at=4)
-        yield from every.cross(every.every, [usual])
-        half = every.half("bfloat16").but(steps=5, at=3)
+    def cases(self) -> Iterable[InputCase]:
+        source, usual = self.source, self.base.but(steps=self.base.steps + 4, at=4)
+        yield from source.cross(source.all_options, [usual])
+        half = source.half("bfloat16").but(steps=5, at=3)
         moved = usual.but(
             shapes=(CONVOLUTION,), steps=3, at=1, layout="channels_last", grad_layout="channels_last"
         )
-        yield from every.cross(
-            every.few, [half, moved, usual.but(at=0, steps=3), usual.but(missing=((0, 1), (1, 1)), at=1)]
+        yield from source.cross(
+            source.few_options,
+            [half, moved, usual.but(at=0, steps=3), usual.but(missing=((0, 1), (1, 1)), at=1)],
         )
-        yield from (case.but(at=case.steps // 2) for case in every.drawn)
+        yield from (case.but(at=case.steps // 2) for case in source.drawn)
 
-    def experiment(self, case: Case) -> Experiment:
+    def experiment(self, case: InputCase) -> Experiment:
         """A layout is that of the model into which the checkpoint is loaded."""
-        plain = self.lab.plain(case, "Does not stop.", layout=None, grad_layout=None)
-        at = case.at + self.lab.driver.delay * bool(case.at)
+        plain = self.runner.plain(case, "Does not stop.", layout=None, grad_layout=None)
+        at = case.at + self.runner.driver.delay * bool(case.at)
         resumed = plain.but(
             about="Saves a checkpoint, and goes on in a new optimizer.",
-            before=resuming(self.lab, plain, at, case.layout),
+            before=resuming(self.runner, plain, at, case.layout),
         )
         if case.layout:
             assign = "for p, g in zip(params, gradients[step]):\n    p.grad = torch.empty_like(p).copy_(g)"
-            resumed = resumed.but(assign=assign if self.lab.driver.needs == "gradients" else None)
+            resumed = resumed.but(assign=assign if self.runner.driver.needs == "gradients" else None)
         if "half" not in case.features:
             return Experiment(case, resumed, plain, PARAMETERS)
         # In half precision a rounded state can hide in the parameter's own rounding, so the state counts
         # too, unless it differs in float32 as well. Equal operations give equal bits.
         wide = self.experiment(case.but(dtypes=("float32",))).but(only="")
-        return Experiment(case, resumed, plain, "" if self.lab.agrees(wide) else PARAMETERS, tolerance=1e-6)
+        return Experiment(
+            case, resumed, plain, "" if self.runner.agrees(wide) else PARAMETERS, tolerance=1e-6
+        )
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return self.unless_random(case) if case.layout else None
 
 
@@ -78,10 +85,10 @@ class ResumeScheduled(Resume):
     fault = "a learning rate that a scheduler has changed does not come back from a checkpoint"
     may_crash = True
 
-    def cases(self) -> Iterable[Case]:
-        return self.all.cross([{}], [self.base.but(at=3)]) if "lr" in self.all.known else []
+    def cases(self) -> Iterable[InputCase]:
+        return self.source.cross([{}], [self.base.but(at=3)]) if "lr" in self.source.known else []
 
-    def experiment(self, case: Case) -> Experiment:
+    def experiment(self, case: InputCase) -> Experiment:
         usual = super().experiment(case)
         assert usual.expected
         change = 'if step == 0:\n    optimizer.param_groups[0]["lr"] *= 0.5'
@@ -92,14 +99,17 @@ class WeightsOnly(Resume):
     feature = "weights-only"
     doing = "loading its checkpoint with weights_only=True"
 
-    def cases(self) -> Iterable[Case]:
+    def cases(self) -> Iterable[InputCase]:
         short = self.base.but(steps=3)
-        return [*self.all.cross(self.all.few, [short]), *(short.but(options=x) for x in self.all.singles)]
+        return [
+            *self.source.cross(self.source.few_options, [short]),
+            *(short.but(options=x) for x in self.source.single_options),
+        ]
 
-    def experiment(self, case: Case) -> Experiment:
+    def experiment(self, case: InputCase) -> Experiment:
         finish = f"{_SAVE}\ntorch.load(file, weights_only=True)\nreturn results(optimizer, params)"
         return Experiment(
-            case, self.lab.plain(case, "Saves a checkpoint and loads it.", finish=finish), only="^$"
+            case, self.runner.plain(case, "Saves a checkpoint and loads it.", finish=finish), only="^$"
         )
 
 
@@ -111,14 +121,18 @@ class Scaler(Relation):
     needs_gradients = True
 
     def inapplicable(self) -> str | None:
-        ran = self.lab.run(self.base)
-        return None if isinstance(ran, Ran) and hasattr(ran.optimizer, "param_groups") else "it has no groups"
+        ran = self.runner.run(self.base)
+        return (
+            None
+            if isinstance(ran, Completed) and hasattr(ran.optimizer, "param_groups")
+            else "it has no groups"
+        )
 
-    def cases(self) -> Iterable[Case]:
-        return self.all.cross(self.all.few, [self.base.but(steps=3, at=at) for at in (0, 1)])
+    def cases(self) -> Iterable[InputCase]:
+        return self.source.cross(self.source.few_options, [self.base.but(steps=3, at=at) for at in (0, 1)])
 
-    def experiment(self, case: Case) -> Experiment | None:
-        device = self.lab.driver.device.partition(":")[0]
+    def experiment(self, case: InputCase) -> Experiment | None:
+        device = self.runner.driver.device.partition(":")[0]
         overflow = f"""
 if step == {case.at}:
     for p in params:
@@ -126,7 +140,7 @@ if step == {case.at}:
     scaler.step(optimizer)
     scaler.update()
 """
-        actual = self.lab.plain(
+        actual = self.runner.plain(
             case,
             "With one more step, whose gradients overflow.",
             first=f"scaler = torch.amp.GradScaler({device!r}, init_scale=8.0)",
@@ -134,7 +148,7 @@ if step == {case.at}:
             assign="for p, g in zip(params, gradients[step]):\n    p.grad = scaler.scale(g)",
             step="scaler.step(optimizer)\nscaler.update()",
         )
-        return Experiment(case, actual, self.lab.plain(case), PARAMETERS)
+        return Experiment(case, actual, self.runner.plain(case), PARAMETERS)
 
 
 class Closure(Relation):
@@ -145,15 +159,15 @@ class Closure(Relation):
     needs_gradients = True
 
     def inapplicable(self) -> str | None:
-        ran = self.lab.run(self.base)
-        takes = isinstance(ran, Ran) and inspect.signature(ran.optimizer.step).parameters
+        ran = self.runner.run(self.base)
+        takes = isinstance(ran, Completed) and inspect.signature(ran.optimizer.step).parameters
         return None if takes else "its step takes no closure"
 
-    def cases(self) -> Iterable[Case]:
-        return self.all.cross(self.all.few[:1], [self.base.but(steps=3)])
+    def cases(self) -> Iterable[InputCase]:
+        return self.source.cross(self.source.few_options[:1], [self.base.but(steps=3)])
 
-    def experiment(self, case: Case) -> Experiment | None:
-        if self.lab.options(case).get("differentiable"):
+    def experiment(self, case: InputCase) -> Experiment | None:
+        if self.runner.options(case).get("differentiable"):
             return None
         closure = """
 def closure():
@@ -167,14 +181,14 @@ def closure():
 lost = torch.tensor(0.0 if loss is not None else 1.0)
 return {**results(optimizer, params), "whether the loss is missing": lost}
 """
-        expected = self.lab.plain(case, "Calls the closure itself.", assign=closure, finish=finish)
+        expected = self.runner.plain(case, "Calls the closure itself.", assign=closure, finish=finish)
         actual = expected.but(about="Hands the closure to step().", step="loss = optimizer.step(closure)")
         expected = expected.but(step="loss = closure()\noptimizer.step()")
         return Experiment(case, actual, expected, f"loss|{PARAMETERS}")
 
-    def explain(self, case: Case, difference: Differed) -> Meaning | None:
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         if experiment := self.experiment(case):
             no_loss = experiment.actual.but(step="loss = optimizer.step(lambda: 0 * closure())")
-            if self.lab.differs(experiment.but(expected=no_loss)):
-                return Meaning("trait", "its step depends on the loss that the closure returns")
+            if self.runner.differs(experiment.but(expected=no_loss)):
+                return Explanation("trait", "its step depends on the loss that the closure returns")
         return None
