@@ -1,6 +1,3 @@
-import dataclasses
-
-from truestep.bench.measure.race import Row
 from truestep.reports.run import components
 
 
@@ -8,13 +5,18 @@ def race(case, threads=1, **times):
     """A time of None is that of a contender with a wrong result."""
     baseline = min((name for name in times if name != "truestep" and times[name]), key=times.get)
     for name, time in times.items():
-        row = Row("embedding", case, threads, name, name == "truestep")
+        row = {"part": "embedding", "case": case, "threads": threads, "contender": name}
+        row |= {"counts": name == "truestep", "bytes_per_second": None, "peak_extra_bytes": None}
+        row |= dict.fromkeys(("seconds", "seconds_low", "seconds_high"), time)
         if time is None:
-            row.verdict, row.reason = "fault", "it is wrong"
+            yield row | {"verdict": "fault", "reason": "it is wrong", "baseline": None, "speedup": None}
         else:
-            row.seconds = row.seconds_low = row.seconds_high = time
-            row.baseline, row.speedup = baseline, times[baseline] / time
-        yield dataclasses.asdict(row)
+            yield row | {
+                "verdict": "pass",
+                "reason": None,
+                "baseline": baseline,
+                "speedup": times[baseline] / time,
+            }
 
 
 def notes(*races):
