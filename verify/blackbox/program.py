@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from truestep.verify.blackbox.case import InputCase
-from truestep.verify.core.literals import keywords, literal
+from truestep.verify.core.build import Recipe
+from truestep.verify.core.literals import literal
 
 Needs: TypeAlias = Literal["backward", "gradients", "closure", "graph", "sparse"]
 """What a subject's step needs: gradients from its own `backward(loss)`, dense `.grad`s, a closure,
@@ -79,24 +80,15 @@ closure()
 
 
 @dataclass(frozen=True)
-class Driver:
+class Driver(Recipe):
     """How a subject is imported, built and stepped."""
 
-    imports: str
-    build: str
-    """An expression, with `{arguments}` for the parameters and `{options}` for ", name=value" pairs."""
     needs: Needs = "gradients"
-    has_train_mode: bool = False
     delay: int = 0
     """Steps that it takes before anything moves. They come on top of a case's."""
     size: float = 1.0
     """A magnitude of parameters at which its updates can be seen."""
     device: str = "cpu"
-
-    def construct(self, groups: str, options: Mapping[str, Any]) -> str:
-        listed = f", {keywords(options)}" if options else ""
-        code = "optimizer = " + self.build.replace("{arguments}", groups).replace("{options}", listed)
-        return code + "\noptimizer.train()" * self.has_train_mode
 
 
 @dataclass(frozen=True)

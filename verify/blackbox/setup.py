@@ -1,10 +1,9 @@
 """Finds out, by trying, how a subject can be built and stepped."""
 
-import inspect
 import itertools
 import typing
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from truestep.verify.blackbox import tolerance
 from truestep.verify.blackbox.case import InputCase, Shape
@@ -12,10 +11,10 @@ from truestep.verify.blackbox.execution import Completed, Executor, Raised
 from truestep.verify.blackbox.experiments import ExperimentRunner
 from truestep.verify.blackbox.program import Driver, Needs
 from truestep.verify.blackbox.runner import Announce
-from truestep.verify.core import signature as signatures
+from truestep.verify.core.build import Builder
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.request import Request
-from truestep.verify.core.targets import Target, load
+from truestep.verify.core.targets import Target
 
 STEPS = 7
 """Past the first period of a lookahead, and RAdam's rectification."""
@@ -23,11 +22,6 @@ STEPS = 7
 _SHAPES: tuple[tuple[Shape, ...], ...] = (((4, 3), (5,)), ((4, 3), (3, 5)), ((12,), (5,)))
 _DELAYS = (0, 12, 40, 130)
 _SIZES = (1.0, 2.0**-11, 2.0**-20)
-_FIRST_ARGUMENT = {
-    "params": "{arguments}",
-    "model": "torch.nn.ParameterList({arguments})",
-    "optimizer": "torch.optim.SGD({arguments}, lr=0.1, momentum=0.5)",
-}
 
 
 class Untestable(Exception):
@@ -35,43 +29,20 @@ class Untestable(Exception):
 
 
 def open_runner(target: Target, request: Request, announce: Announce) -> tuple[ExperimentRunner, InputCase]:
-    """A lab for the subject, and the plainest case in which it moves."""
+    """A runner for the subject, and the simplest case in which it moves."""
     try:
-        load(target)
+        builder = Builder.load(target, request.fixed, request.factory)
     except CannotRun as error:
         raise Untestable(error) from None
+    signature = builder.signature
+    if obstacle := builder.obstacle(remedy="--set or --factory"):
+        raise Untestable(obstacle)
+    driver = Driver(**asdict(builder.recipe), device=request.device)
     executor = Executor()
-    name = target.name if target.name[0].isupper() and not target.is_file else "Subject"
-    imports = [
-        target.import_code(name),
-        *([request.factory.import_code("factory")] if request.factory else []),
-    ]
-    executor.load("\n".join(imports))
-    cls = executor.names[name]
-    fixed = request.fixed
-    if foreign := [key for key in fixed if not (request.factory or signatures.accepts(cls, key))]:
-        raise Untestable(f"its constructor has no argument {foreign[0]!r}, which --set gives")
-    signature = signatures.read(cls, fixed)
-    if request.factory:
-        build = f"factory({name}, {{arguments}}{{options}})"
-        required = signature.given.keys() - signature.defaults.keys() - fixed.keys() - {"lr"}
-        given = {key: value for key, value in signature.given.items() if key not in required}
-        options = {key: value for key, value in signature.options.items() if key not in required}
-        signature = replace(signature, takes="factory", given=given, options=options)
-    elif signature.unknown:
-        raise Untestable(f"its constructor needs {', '.join(signature.unknown)}. Use --set or --factory")
-    else:
-        build = f"{name}({_FIRST_ARGUMENT[signature.takes]}{{options}})"
-    train = inspect.getattr_static(cls, "train", None)
-    driver = Driver(
-        "\n".join(imports),
-        build,
-        has_train_mode=inspect.isfunction(train),
-        device=request.device,
-    )
+    executor.load(driver.imports)
 
     first_error, ran_at_all = None, False
-    needs = [x for x in typing.get_args(Needs) if x != "backward" or hasattr(cls, "backward")]
+    needs = [x for x in typing.get_args(Needs) if x != "backward" or hasattr(builder.cls, "backward")]
     for attempt, runner in _attempts(
         ExperimentRunner(executor, signature, driver, announce), needs, announce
     ):
@@ -97,7 +68,7 @@ def open_runner(target: Target, request: Request, announce: Announce) -> tuple[E
 def _attempts(
     runner: ExperimentRunner, kinds: list[Needs], announce: Announce
 ) -> Iterator[tuple[InputCase, ExperimentRunner]]:
-    """Ways to drive it, the plainest first."""
+    """Ways to drive it, the simplest first."""
     signature = runner.signature
     variants = [signature]
     if (
@@ -105,7 +76,7 @@ def _attempts(
     ):  # It may set its own.
         given = {key: value for key, value in signature.given.items() if key != "lr"}
         variants.append(replace(signature, given=given))
-    variants += [  # Its plainest path may be one that this machine lacks.
+    variants += [  # Its simplest back end may be one that this machine lacks.
         replace(signature, paths={name: flags, **signature.paths})
         for name, flags in list(signature.paths.items())[1:]
     ]

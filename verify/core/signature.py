@@ -1,4 +1,4 @@
-"""Reads an optimizer's execution paths and options from its signature, and proposes values for them."""
+"""Reads an optimizer's back ends and options from its signature, and proposes values for them."""
 
 import inspect
 import math
@@ -52,7 +52,7 @@ class Signature:
     takes: str
     """What the first argument is: "params", "model" or "optimizer"."""
     paths: Mapping[str, Mapping[str, Any]]
-    """The flags for each path. The first path is the plainest."""
+    """The flags for each back end. The first is the simplest."""
     options: Mapping[str, Option]
     given: Mapping[str, Any]
     """Arguments that every run passes: the user's, required ones, and a working learning rate."""

@@ -1,0 +1,125 @@
+"""The one way to build a subject from a TARGET.
+
+The construction is written as source. A reproducer holds that text, and `Builder` runs the same text for
+the commands that need the optimizer in their own process.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from truestep.verify.core import signature as signatures
+from truestep.verify.core import targets
+from truestep.verify.core.literals import Code, keywords
+from truestep.verify.core.signature import Signature
+from truestep.verify.core.targets import Target
+
+Build: TypeAlias = Callable[[Sequence[Tensor]], Optimizer]
+
+_FIRST_ARGUMENT = {
+    "params": "{arguments}",
+    "model": "torch.nn.ParameterList({arguments})",
+    "optimizer": "torch.optim.SGD({arguments}, lr=0.1, momentum=0.5)",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The source that imports a subject and builds it."""
+
+    imports: str
+    build: str
+    """An expression, with `{arguments}` for the parameters and `{options}` for ", name=value" pairs."""
+    train_mode: str = ""
+    """The statement that a schedule-free optimizer needs before its first step."""
+
+    def construct(self, groups: str, options: Mapping[str, Any]) -> str:
+        """Statements that bind `optimizer`."""
+        listed = f", {keywords(options)}" if options else ""
+        call = self.build.replace("{arguments}", groups).replace("{options}", listed)
+        return f"optimizer = {call}\n{self.train_mode}".strip()
+
+
+@dataclass(frozen=True)
+class Builder:
+    target: Target
+    cls: Callable[..., Any]
+    fixed: Mapping[str, Any]
+    """The arguments that the user has chosen."""
+    factory: Target | None = None
+
+    @classmethod
+    def load(cls, target: Target, fixed: Mapping[str, Any], factory: Target | None = None) -> "Builder":
+        """This runs the target's code."""
+        return cls(target, _loaded(target), fixed, factory)
+
+    def fixing(self, fixed: Mapping[str, Any]) -> "Builder":
+        return replace(self, fixed=fixed)
+
+    def obstacle(self, remedy: str) -> str | None:
+        """Why it cannot be built as asked, if its signature shows that."""
+        if self.factory:
+            return None
+        for name in self.fixed:
+            if not signatures.accepts(self.cls, name):
+                return f"its constructor has no argument {name!r}, which --set gives"
+        if unknown := self.signature.unknown:
+            return f"its constructor needs {', '.join(unknown)}. Use {remedy}"
+        return None
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        found = signatures.read(self.cls, self.fixed)
+        if not self.factory:
+            return found
+        # The factory supplies the required arguments, so no guess at one is passed.
+        guessed = found.given.keys() - found.defaults.keys() - self.fixed.keys() - {"lr"}
+        given = {key: value for key, value in found.given.items() if key not in guessed}
+        options = {key: value for key, value in found.options.items() if key not in guessed}
+        return replace(found, takes="factory", given=given, options=options)
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        imports = self.target.import_code(self._name)
+        if self.factory:
+            imports += "\n" + self.factory.import_code("factory")
+            build = f"factory({self._name}, {{arguments}}{{options}})"
+        else:
+            build = f"{self._name}({_FIRST_ARGUMENT[self.signature.takes]}{{options}})"
+        if not inspect.isclass(self.cls):  # What a function returns is known only once it has run.
+            return Recipe(imports, build, 'getattr(optimizer, "train", lambda: None)()')
+        has_train = inspect.isfunction(inspect.getattr_static(self.cls, "train", None))
+        return Recipe(imports, build, "optimizer.train()" if has_train else "")
+
+    def build(self, params: Sequence[Tensor], options: Mapping[str, Any]) -> Optimizer:
+        """The optimizer, with exactly these arguments."""
+        names: dict[str, Any] = {"torch": torch, "params": list(params), "options": options}
+        names[self._name] = self.cls
+        if self.factory:
+            names["factory"] = _loaded(self.factory)
+        # By reference, since not every value can be written as a literal.
+        spelt = {key: x if isinstance(x, Code) else Code(f"options[{key!r}]") for key, x in options.items()}
+        exec(self.recipe.construct("params", spelt), names)
+        optimizer: Optimizer = names["optimizer"]
+        return optimizer
+
+    def backends(self) -> dict[str, Build]:
+        """A way to build each back end, the simplest first, with the arguments that every run passes."""
+        return {
+            name: functools.partial(self.build, options={**self.signature.given, **flags})
+            for name, flags in self.signature.paths.items()
+        }
+
+    @property
+    def _name(self) -> str:
+        return self.target.name if self.target.name[0].isupper() and not self.target.is_file else "Subject"
+
+
+def _loaded(target: Target) -> Any:
+    return getattr(targets.load(target), target.name)
