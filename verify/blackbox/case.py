@@ -15,10 +15,10 @@ class InputCase:
     shapes: tuple[Shape, ...]
     steps: int
     backend: str | None = None
-    """None is the plainest one."""
+    """None is the simplest one, usually the loop."""
     options: Mapping[str, Any] = field(default_factory=dict)
     dtypes: tuple[str, ...] = ("float32",)
-    """Dealt out to the tensors in turn."""
+    """Given to the tensors in turn."""
     size: float = 1.0
     """The parameters' magnitude."""
     grad_size: float = 1.0
@@ -33,7 +33,7 @@ class InputCase:
     under_test: tuple[str, Any] | None = None
     """The option, with its value, that a relation is about."""
     at: int = 0
-    """The step at which a relation interferes."""
+    """The step at which a relation acts, for example by saving a checkpoint."""
     seed: int = 0
 
     def but(self, **changes: Any) -> "InputCase":
@@ -51,7 +51,7 @@ class InputCase:
 
     @property
     def features(self) -> frozenset[str]:
-        """What sets the case apart from the plainest. Those of a shrunk case are its fault's trigger."""
+        """How the case differs from the simplest. Those of a shrunk case are its fault's trigger."""
         sizes = [math.prod(shape) for shape in self.shapes]
         present = {
             "half": bool(self.used_dtypes & set(HALF)),
@@ -73,8 +73,17 @@ class InputCase:
             # However the two differ, it is one mistake to assume that they do not.
             "grad-strides": self.grad_layout != self.layout and self.layout != "strided",
         }
-        named = [*self.options, *(self.under_test or ())[:1], *filter(None, [self.backend])]
-        return frozenset([*named, *(name for name, holds in present.items() if holds)])
+        return frozenset(self.named_features | {name for name, holds in present.items() if holds})
+
+    @property
+    def named_features(self) -> set[str]:
+        """The features that the optimizer itself names: its options and its back end."""
+        names = set(self.options)
+        if self.under_test:
+            names.add(self.under_test[0])
+        if self.backend:
+            names.add(self.backend)
+        return names
 
     def simpler(self, plain_shapes: tuple[Shape, ...]) -> Iterator["InputCase"]:
         """Cases that are one simplification away, the greatest first."""
@@ -92,9 +101,9 @@ class InputCase:
             yield from (self._only(range(count - drop)) for drop in (count // 4, count // 8 or 1, 1))
         elif count > 1:
             yield from (self._only([j for j in range(count) if j != i]) for i in reversed(range(count)))
-        yield from (
-            self.but(dtypes=(dtype,)) for dtype in ("float32", *self.dtypes[: (len(self.dtypes) > 1) * 2])
-        )
+        yield self.but(dtypes=("float32",))
+        if len(self.dtypes) > 1:
+            yield from (self.but(dtypes=(dtype,)) for dtype in self.dtypes[:2])
         yield self.but(missing=())
         yield from (
             self.but(missing=self.missing[:i] + self.missing[i + 1 :]) for i in range(len(self.missing))
@@ -122,14 +131,19 @@ class InputCase:
         )
 
     def describe(self) -> str:
-        """The tensors and steps, in words."""
+        """The parameters and their gradients, in words."""
         tensors = [f"{self.dtype_of(i)} {list(shape)}" for i, shape in enumerate(self.shapes)]
-        parts = [" and ".join(tensors) if len(tensors) <= 3 else f"{len(tensors)} tensors"]
+        if len(tensors) == 1:
+            parts = [f"one parameter, {tensors[0]}"]
+        elif len(tensors) <= 3:
+            parts = [f"{len(tensors)} parameters, {' and '.join(tensors)}"]
+        else:
+            parts = [f"{len(tensors)} parameters, {' or '.join(dict.fromkeys(tensors))}"]
         notes = {
             f"{self.layout} parameters": self.layout,
             f"{self.grad_layout or 'contiguous'} gradients": self.grad_layout != self.layout,
-            "parameters of zero": self.size == 0,
-            "gradients of zero": self.grad_size == 0,
+            "parameters that start at zero": self.size == 0,
+            "all-zero gradients": self.grad_size == 0,
             f"gradients near {self.grad_size:g}": self.grad_size not in (0, 1),
             "the same gradients at every step": self.steady,
             "some zeros in the gradients": self.some_zeros,
@@ -146,9 +160,9 @@ def _smaller(shape: Shape, plain_shapes: tuple[Shape, ...]) -> Iterator[Shape]:
     size = math.prod(shape)
     candidates = [(2,), (2, 2), (2,) * len(shape), *plain_shapes]
     if len(shape) == 1:
-        candidates += [(size // 2,), (size // 2 + 1,), (size * 3 // 4,), (size - 1,)][
-            : 4 if size < 200 else 3
-        ]
+        candidates += [(size // 2,), (size // 2 + 1,), (size * 3 // 4,)]
+        if size < 200:
+            candidates.append((size - 1,))
     for other in dict.fromkeys(candidates):
         if math.prod(other) >= 2 and (size < 2 or math.prod(other) < size):
             yield other

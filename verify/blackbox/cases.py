@@ -18,7 +18,9 @@ Options: TypeAlias = Mapping[str, Any]
 CONVOLUTION: Shape = (4, 3, 2, 2)
 MOST_PAIRS = 40
 DRAWN = 8
+"""The number of random cases."""
 INTERPRETED = 8
+"""A back end in Triton's interpreter gets one in this many of the cases with several options."""
 HEAVY = 120
 """Operations in a step of two small tensors. Adam takes about 30."""
 
@@ -77,20 +79,20 @@ class CaseSource:
         return self.weight > 2 or self.runner.driver.needs not in ("gradients", "sparse")
 
     def thinned(self, cases: Iterable[InputCase]) -> Iterator[InputCase]:
-        """The first on each path, the brief and plain ones, and one in `weight` of the rest. Triton's
+        """The first on each back end, the short and simple ones, and one in `weight` of the rest. Triton's
         interpreter is slow too, so it gets every kind of tensor and each option, but few mixtures."""
-        lot = random.Random(0)
+        chance = random.Random(0)
         for i, case in enumerate(cases):
             slow = len(case.options) > 1 and not self.thorough and self.runner.interprets(case)
             drawn = i < len(self.backends) or (
-                lot.random() * self._sample * self.weight * (INTERPRETED if slow else 1) < 1
+                chance.random() * self._sample * self.weight * (INTERPRETED if slow else 1) < 1
             )
             brief = case.steps <= 3 and len(case.shapes) <= 4 and not (case.options or case.backend)
             if drawn or (brief and self._sample == 1):
                 yield case
 
     def accepts(self, options: Options) -> bool:
-        """Whether the subject does not turn the options down."""
+        """Whether the subject accepts the options. It may still crash on them."""
         ran = self.runner.run(self.base.but(options=options, steps=1))
         return isinstance(ran, Completed) or not (ran.refusal or ran.in_constructor)
 
@@ -157,7 +159,7 @@ class CaseSource:
     def cross(
         self, options: Iterable[Options], cases: Iterable[InputCase] | None = None
     ) -> Iterator[InputCase]:
-        """The cases, or the plain one, on every path and with each of the options."""
+        """The cases, or the base case, on every back end and with each of the options."""
         for case, chosen, backend in itertools.product(
             [self.base] if cases is None else cases, options, self.backends
         ):
@@ -209,27 +211,29 @@ class CaseSource:
         return self.half("bfloat16").but(dtypes=dtypes, shapes=(self.sized(17),) * 4)
 
     def half(self, dtype: str) -> InputCase:
-        """Small parameters and few steps, so that the update stands clear of the rounding."""
+        """Small parameters and few steps, so that the update is much larger than the rounding."""
         return self.base.but(
             dtypes=(dtype,), shapes=(self.sized(67), self.base.shapes[0]), steps=2, size=2**-4
         )
 
     @property
     def long_list(self) -> InputCase:
-        """Past the tensors that fit one launch."""
+        """More tensors than fit one kernel launch."""
         count = 330 if self.thorough else 10 if self.heavy else 130
         return self.base.but(steps=2, shapes=(self.sized(4),) * count)
 
     @property
     def large(self) -> list[InputCase]:
-        """Past the widths of vectors and blocks, and the long list."""
+        """Tensors wider than a vector or a block, and the long list."""
         short = self.base.but(steps=2)
-        widest = [short.but(shapes=(self.sized(65_539),))] * self.thorough
-        return [short.but(shapes=(self.sized(4099), (33, 35))), self.long_list, *widest]
+        cases = [short.but(shapes=(self.sized(4099), (33, 35))), self.long_list]
+        if self.thorough:
+            cases.append(short.but(shapes=(self.sized(65_539),)))
+        return cases
 
     @functools.cached_property
     def drawn(self) -> list[InputCase]:
-        """Mixtures of options, shapes, dtypes, sizes and absences, which depend on the seed."""
+        """Mixtures of options, shapes, dtypes, sizes and missing gradients, which depend on the seed."""
         least_dims = min(map(len, self.base.shapes))
         shape = st.lists(
             st.integers(2, 6), min_size=least_dims, max_size=max(map(len, self.base.shapes))

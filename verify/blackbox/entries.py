@@ -1,4 +1,6 @@
-"""Writes up a fault: what is wrong, on which input, the values, and the reproducer."""
+"""Writes up a fault: what was run, what was expected, what came out, and the reproducer."""
+
+from dataclasses import replace
 
 from truestep.verify.blackbox import program
 from truestep.verify.blackbox.case import InputCase
@@ -19,19 +21,12 @@ def differing(
     trigger: frozenset[str],
 ) -> Finding:
     summary = sentence(condition(experiment.case) + wrong)
-    # Well under what was seen, but with room for a fix that rounds otherwise.
+    given, (expected, actual) = _input(runner, experiment.case), _values(experiment, difference)
+    finding = Finding("fault", name, summary, tuple(sorted(trigger)), given, expected, actual, cause=summary)
+    # Well under the difference, but with room for a fix that rounds differently.
     tolerance = max(difference.tolerance, min(difference.gap, difference.scale) / 20)
-    script = runner.script(
-        f"{summary}.", experiment, program.comparing(experiment, difference.key, tolerance)
-    )
-    right, seen = distinguished(difference.right, difference.seen)
-    if experiment.must_differ or experiment.must_be_finite:
-        right = "any other value" if experiment.must_differ else "a finite value"
-    place = f"{difference.key}{difference.where}"
-    given = _input(runner, experiment.case)
-    return Finding(
-        "fault", name, summary, tuple(sorted(trigger)), given, right, f"{place} is {seen}", script, summary
-    )
+    ending = program.comparing(experiment, difference.key, tolerance)
+    return _with_reproducer(finding, runner, experiment, ending)
 
 
 def raising(
@@ -43,14 +38,45 @@ def raising(
     trigger: frozenset[str],
 ) -> Finding:
     summary = sentence(f"{condition(experiment.case)}{doing} raises {error.message}")
-    script = runner.script(summary, experiment, program.merely_running(experiment))
-    given, seen = _input(runner, experiment.case), f"{error.message} (at {error.site})"
+    given = _input(runner, experiment.case)
+    expected, actual = f"{doing} raises no error", f"{error.message} (at {error.site})"
     cause = error.place if error.in_subject else summary
-    return Finding("fault", name, summary, tuple(sorted(trigger)), given, "no error", seen, script, cause)
+    finding = Finding("fault", name, summary, tuple(sorted(trigger)), given, expected, actual, cause=cause)
+    return _with_reproducer(finding, runner, experiment, program.merely_running(experiment))
 
 
 def _input(runner: ExperimentRunner, case: InputCase) -> str:
     steps = case.steps + runner.driver.delay
-    arguments = keywords(runner.options(case)) or "default options"
-    arguments += f"; under test: {keywords(dict([case.under_test]))}" if case.under_test else ""
-    return f"{arguments}; {case.describe()}; {steps} step{'s' * (steps > 1)}"
+    parts = [keywords(runner.options(case)) or "default options"]
+    if case.under_test:
+        parts.append(f"the option tested is {keywords(dict([case.under_test]))}")
+    return "; ".join([*parts, case.describe(), "1 step" if steps == 1 else f"{steps} steps"])
+
+
+def _values(experiment: Experiment, difference: Differed) -> tuple[str, str]:
+    """What was expected and what came out, each with the run that it is from."""
+    what = f"{difference.key}{difference.where}"
+    expected, actual = distinguished(difference.expected, difference.actual)
+    if experiment.expected is None:
+        return f"{what} is {'finite' if experiment.must_be_finite else 0}", f"{what} is {actual}"
+    if experiment.must_differ:
+        return (
+            f"the parameters end differently {experiment.actual.about} than {experiment.expected.about}",
+            "both runs end with exactly the same parameters",
+        )
+    return (
+        f"{what} is {expected} ({experiment.expected.about})",
+        f"{what} is {actual} ({experiment.actual.about})",
+    )
+
+
+def _with_reproducer(
+    finding: Finding, runner: ExperimentRunner, experiment: Experiment, ending: str
+) -> Finding:
+    heading = [
+        f"{finding.summary.rstrip('.')}.",
+        f"Input: {finding.input}",
+        f"Expected: {finding.right}",
+        f"Actual: {finding.seen}",
+    ]
+    return replace(finding, script=runner.script("\n".join(heading), experiment, ending))

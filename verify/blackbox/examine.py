@@ -32,7 +32,7 @@ RELATIONS: tuple[type[Relation], ...] = (
     soundness.Finite,
     reference.AgainstOracle,
     reference.AgainstOther,
-    agreement.Paths,
+    agreement.Backends,
     agreement.Maximize,
     effect.Effect,
     memory.GradientsKept,
@@ -49,7 +49,7 @@ RELATIONS: tuple[type[Relation], ...] = (
     groups.OwnOption,
     groups.OnlyGroup,
     groups.Scheduled,
-    groups.ScheduledPaths,
+    groups.ScheduledOnBackends,
     groups.AddedLater,
     training.WeightsOnly,
     training.Resume,
@@ -80,7 +80,7 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
         tell(subject)
         return
     cases = CaseSource(runner, base, thorough=request.thorough, sample=request.sample)
-    subject.paths = [backend or next(iter(runner.signature.paths)) for backend in cases.backends]
+    subject.paths = list(map(runner.backend_name, cases.backends))
     finder = FaultFinder(cases, subject.add)
     for name in PROPERTIES:
         tally, reasons = Tally(), []
@@ -94,20 +94,20 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
         subject.finished = len(subject.tallies) == len(PROPERTIES)
         if name == "reference" and (wanted := request.spec or request.against):
             if gap := tally.gap():
-                finder.say(Finding("untested", name, f"It could not be compared with {wanted}: {gap}"))
+                finder.report(Finding("untested", name, f"It could not be compared with {wanted}: {gap}"))
             else:
                 subject.evidence = f"the {wanted} oracle" if request.spec else str(wanted)
         tell(subject)
         if request.first_fault and subject.verdict == "fault":
             return
-        if name == "repeatable" and finder.spoilt(name, soundness.Repeatable):
+        if name == "repeatable" and finder.always_fails(name, soundness.Repeatable):
             return  # Every other property compares two runs.
 
 
 def _inapplicable(relation: Relation) -> str | None:
     runner = relation.runner
     if relation.needs_gradients and runner.driver.needs != "gradients":
-        return "it needs its own backward, a closure, a graph or sparse gradients"
+        return "the check sets dense gradients, but it needs a closure, a backward pass or sparse gradients"
     if relation.needs_groups and runner.signature.takes != "params":
         return "it does not take parameter groups"
     return relation.inapplicable()

@@ -33,16 +33,16 @@ class Agreed:
 class Differed:
     key: str
     where: str
-    """The element, to follow the key."""
-    right: float
-    seen: float
+    """Which element, such as " at [2, 0]"."""
+    expected: float
+    actual: float
     tolerance: float
     scale: float
     """The size of the update, or of the result if it is no parameter."""
 
     @property
     def gap(self) -> float:
-        return abs(self.seen - self.right) if math.isfinite(self.seen) else math.inf
+        return abs(self.actual - self.expected) if math.isfinite(self.actual) else math.inf
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ class ExperimentRunner(Runner):
         self.first_differences: list[tuple[InputCase, Differed]] = []
 
     def twice(self, case: InputCase) -> Experiment:
-        again = self.plain(case, "The same again.", again=True)
-        return Experiment(case, again, self.plain(case), PARAMETERS, tolerance=1e-3)
+        again = self.plain(case, "in the second run", again=True)
+        return Experiment(case, again, self.plain(case, "in the first run"), PARAMETERS, tolerance=1e-3)
 
     def first_run(self, case: InputCase) -> Completed | Raised:
-        """A path's first run in this process. What happens only then, such as autotuning, cannot be
+        """A back end's first run in this process. What happens only then, such as autotuning, cannot be
         shown again, so it is compared with a second run at once."""
         if isinstance(outcome := self.judge(self.twice(case)), Differed):
             self.first_differences.append((case, outcome))
@@ -193,7 +193,7 @@ def _real(tensor: Tensor) -> Tensor:
 def _where(at: int, tensor: Tensor) -> str:
     index = [int(i) for i in np.unravel_index(at, _real(tensor).shape)]
     part = f" ({('real', 'imaginary')[index.pop()]} part)" if tensor.is_complex() else ""
-    return f" at {index}" * bool(index) + part
+    return f" at {index}{part}" if index else part
 
 
 def _largest(values: np.ndarray) -> float:

@@ -1,7 +1,7 @@
 """Tries a relation on its cases, and turns what fails into one finding for each cause.
 
 A failure is first confirmed on other random values, since rounding can flip a sign by chance. It is then
-shrunk. What is left of the case is the fault's *trigger*, and later cases steer clear of it: they would
+shrunk. What is left of the case is the fault's *trigger*, and later cases avoid it: they would
 show the same cause again, and hide any other behind it.
 """
 
@@ -14,7 +14,7 @@ from truestep.verify.blackbox.cases import CaseSource
 from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import Agreed, Crashed, Differed, Outcome
 from truestep.verify.blackbox.relations.base import Explanation, Relation
-from truestep.verify.blackbox.wording import condition, sentence
+from truestep.verify.blackbox.wording import condition, on_backend, sentence
 from truestep.verify.core.literals import keywords
 from truestep.verify.core.results import Finding, Tally
 
@@ -26,36 +26,36 @@ SHRINK_STEPS = 2400
 MARGINAL = 4
 """A difference of so few tolerances comes and goes with the input, so its trigger says little."""
 MOST_FAULTS = 4
-"""For one relation. Beyond this they are mostly one cause in several guises."""
+"""For one relation. Beyond this they are mostly one cause in several forms."""
 
 
 @dataclass(frozen=True)
 class _Known:
     trigger: frozenset[str]
     scope: type[Relation] | str | None
-    """The relation or the property whose cases it spoils, or None for all."""
+    """The relation or the property whose cases must avoid it, or None for all."""
 
 
 class FaultFinder:
-    def __init__(self, cases: CaseSource, report: Callable[[Finding], None]) -> None:
-        self._source, self._runner, self._report = cases, cases.runner, report
+    def __init__(self, cases: CaseSource, add: Callable[[Finding], None]) -> None:
+        self._source, self._runner, self._add = cases, cases.runner, add
         self._known: list[_Known] = []
         self._sites: set[str] = set()
         self._doubtful_sites: set[str] = set()
-        self._said: set[str] = set()
+        self._reported: set[str] = set()
 
-    def say(self, finding: Finding) -> None:
+    def report(self, finding: Finding) -> None:
         key = finding.cause or f"{finding.kind} {finding.summary}"
-        if finding.kind == "fault" or key not in self._said:
-            self._said.add(key)
-            self._report(replace(finding, cause=key))
+        if finding.kind == "fault" or key not in self._reported:
+            self._reported.add(key)
+            self._add(replace(finding, cause=key))
 
     def check(self, relation: Relation, tally: Tally) -> None:
         for finding in relation.observations():
-            self.say(finding)
+            self.report(finding)
         faults, seen = 0, set()
         for proposed in self._source.thinned(relation.cases()) if relation.thins else relation.cases():
-            while faults < MOST_FAULTS and (case := self._clear_of_known(relation, proposed)):
+            while faults < MOST_FAULTS and (case := self._avoiding_known(relation, proposed)):
                 if repr(case) in seen:
                     break
                 seen.add(repr(case))
@@ -63,11 +63,11 @@ class FaultFinder:
                     break
                 faults += 1
 
-    def spoilt(self, name: str, *relations: type[Relation]) -> bool:
-        """Whether the property fails even in the plainest case."""
+    def always_fails(self, name: str, *relations: type[Relation]) -> bool:
+        """Whether the property fails even in the simplest case."""
         return any(not x.trigger and x.scope in (name, *relations) for x in self._known)
 
-    def _clear_of_known(self, relation: Relation, case: InputCase) -> InputCase | None:
+    def _avoiding_known(self, relation: Relation, case: InputCase) -> InputCase | None:
         """The case without the options that trigger a known finding, or None if more than options do."""
         for known in self._known:
             if known.scope in (None, type(relation), relation.name) and known.trigger <= _features(
@@ -75,7 +75,7 @@ class FaultFinder:
             ):
                 if not (options := sorted(known.trigger & case.options.keys())):
                     return None
-                return self._clear_of_known(relation, case.without(options[-1]))
+                return self._avoiding_known(relation, case.without(options[-1]))
         return case
 
     def _try(self, relation: Relation, case: InputCase, tally: Tally) -> bool:
@@ -121,10 +121,8 @@ class FaultFinder:
         if explanation.general:
             case = self._shrunk(case, lambda x: self._means(relation, x, explanation), only_features=True)
             self._known.append(_Known(_features(relation, case), type(relation)))
-        opening = (
-            condition(case) if explanation.general else f"On the {case.backend} path, " * bool(case.backend)
-        )
-        self.say(
+        opening = condition(case) if explanation.general else on_backend(case)
+        self.report(
             Finding(
                 explanation.kind,
                 relation.name,
@@ -152,12 +150,12 @@ class FaultFinder:
         if outcome.gap < MARGINAL * outcome.tolerance:
             self._known.append(_Known(trigger & {case.backend, relation.feature}, type(relation)))
         option = keywords(dict([case.under_test])) if case.under_test else ""
-        wrong = relation.fault.format(option=option, backend=next(iter(self._runner.signature.paths)))
+        wrong = relation.fault.format(option=option, backend=self._runner.backend_name(None))
         finding = entries.differing(self._runner, relation.name, wrong, experiment, outcome, trigger)
         if experiment.expected is None and not self._source.certain(case):
-            doubt = f"{finding.summary}. The values were guessed, and may not be valid"
+            doubt = f"{finding.summary}. The options' values were guessed, and may not be valid"
             finding = replace(finding, kind="untested", summary=doubt, script=None)
-        self.say(finding)
+        self.report(finding)
         return True
 
     def _crashed(self, relation: Relation, case: InputCase, crash: Crashed) -> bool:
@@ -180,22 +178,22 @@ class FaultFinder:
         in_any_run = isinstance(plainly, Crashed) and plainly.error.site == error.site
         trigger = case.features if in_any_run else _features(relation, case)
         doing = "the step" if in_any_run else relation.doing
-        beyond = (relation.may_crash and not in_any_run) or "complex" in trigger
+        unusual_input = (relation.may_crash and not in_any_run) or "complex" in trigger
         if in_any_run and self._runs_under_a_scheduler(case):
             summary = sentence(f"{condition(case)}the step needs a scheduler: {error.message}")
-            self.say(Finding("untested", relation.name, summary, cause=place))
+            self.report(Finding("untested", relation.name, summary, cause=place))
             return False
-        if error.refusal or error.in_constructor or beyond or not self._source.certain(case):
+        if error.refusal or error.in_constructor or unusual_input or not self._source.certain(case):
             if not (error.refusal and trigger <= case.options.keys()):  # Options that do not go together.
-                what = "is refused" if error.refusal else "raises, and may not be valid"
+                what = "is refused" if error.refusal else "raises, but the input may not be valid"
                 summary = sentence(f"{condition(case)}{doing} {what}: {error.message}")
-                self.say(Finding("untested", relation.name, summary, cause=place))
+                self.report(Finding("untested", relation.name, summary, cause=place))
             return False
         self._remember(relation, case, trigger)
         if in_any_run:
             experiment = program.Experiment(case, self._runner.plain(case))
         name = "runs" if in_any_run else relation.name
-        self.say(entries.raising(self._runner, name, doing, experiment, error, trigger))
+        self.report(entries.raising(self._runner, name, doing, experiment, error, trigger))
         return True
 
     def _runs_under_a_scheduler(self, case: InputCase) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.wording import sentence
 from truestep.verify.core.build import Recipe
 from truestep.verify.core.literals import literal
 
@@ -85,7 +86,7 @@ class Driver(Recipe):
 
     needs: Needs = "gradients"
     delay: int = 0
-    """Steps that it takes before anything moves. They come on top of a case's."""
+    """Steps that it takes before anything moves. They are added to a case's."""
     size: float = 1.0
     """A magnitude of parameters at which its updates can be seen."""
     device: str = "cpu"
@@ -96,6 +97,7 @@ class TrainingRun:
     """One training run. The strings are code, which sees `params`, `optimizer`, `step` and the inputs."""
 
     about: str
+    """What sets it apart from the other run, such as "on the fused back end". Findings quote it."""
     options: Mapping[str, Any]
     """All arguments but the parameters."""
     convert: str | None = None
@@ -140,7 +142,7 @@ class Experiment:
     absolute: float = 0.0
     """Added to a fixed tolerance."""
     must_differ: bool = False
-    """Turns the experiment round: it fails if the parameters are the same."""
+    """Inverts the experiment: it fails if the parameters are the same."""
     must_be_finite: bool = False
     """For one run alone: any finite result will do."""
     float64_default: bool = False
@@ -156,25 +158,37 @@ def inputs(case: InputCase, driver: Driver) -> str:
     listed = (
         f"[{kinds[0]}] * {len(kinds)}" if len(kinds) > 2 and len(set(kinds)) == 1 else f"[{', '.join(kinds)}]"
     )
-    moved = f".to({driver.device!r})" * (driver.device != "cpu")
     size, steps = case.size * driver.size, case.steps + driver.delay
-    scale = f" * {case.grad_size:g}" * (case.grad_size != 1) + " / 8 ** (step % 3)" * (steps > 1)
-    scale += " * (torch.rand(kind[0]) < 0.5)" * case.some_zeros
-    gradient = f"(draw(*kind){scale}){moved}" if moved else f"draw(*kind){scale}"
+    start = gradient = "draw(*kind)"
+    if case.grad_size != 1:
+        gradient += f" * {case.grad_size:g}"
+    if steps > 1:
+        gradient += " / 8 ** (step % 3)"
+    if case.some_zeros:
+        gradient += " * (torch.rand(kind[0]) < 0.5)"
+    if driver.device != "cpu":
+        start, gradient = f"{start}.to({driver.device!r})", f"({gradient}).to({driver.device!r})"
+    if size != 1:
+        start += f" * {size:g}"
     lines = [
         f"torch.manual_seed({case.seed})",
         f"kinds = {listed}",
-        f"starts = [draw(*kind){moved}{f' * {size:g}' * (size != 1)} for kind in kinds]",
+        f"starts = [{start} for kind in kinds]",
         f"gradients = [[{gradient} for kind in kinds] for step in range({steps})]",
-        *[f"gradients = gradients[:1] * {steps}"] * case.steady,
     ]
+    if case.steady:
+        lines.append(f"gradients = gradients[:1] * {steps}")
     return "\n".join([*lines, *(f"gradients[{step}][{index}] = None" for step, index in case.missing)])
 
 
-def function(name: str, run: TrainingRun, case: InputCase, driver: Driver, *, seeded: bool) -> str:
-    """The run as a function of the inputs."""
-    body = run.body or _training(run, case, driver, seeded)
-    return f'def {name}(starts, gradients):\n    """{run.about}"""\n' + textwrap.indent(body.strip(), "    ")
+def body(run: TrainingRun, case: InputCase, driver: Driver, *, seeded: bool) -> str:
+    """The code of a run, which sees `starts` and `gradients` and returns the results."""
+    return (run.body or _training(run, case, driver, seeded)).strip()
+
+
+def function(name: str, code: str, about: str = "", arguments: str = "starts, gradients") -> str:
+    comment = f"# {sentence(' '.join(about.split()))}.\n" if about else ""
+    return f"def {name}({arguments}):\n" + textwrap.indent(comment + code, "    ")
 
 
 def parameter(run: TrainingRun, value: str) -> str:
@@ -186,29 +200,32 @@ def _training(run: TrainingRun, case: InputCase, driver: Driver, seeded: bool) -
     def laid_out(layout: str | None, name: str) -> str:
         return f"{layout}({name})" if layout else f"{name}.clone()"
 
-    unless_none = "None if {} is None else " * bool(case.missing)
+    def unless_missing(name: str, code: str) -> str:
+        return f"None if {name} is None else {code}" if case.missing else code
+
     head = []
     if run.convert:
         head.append(f"starts = [{run.convert} for x in starts]")
-        head.append(
-            f"gradients = [[{unless_none.format('x')}{run.convert} for x in row] for row in gradients]"
-        )
-    head += [
-        f"params = [{parameter(run, laid_out(run.layout, 'x'))} for x in starts]",
-        run.first,
-        "reseed(0)" * seeded,
-        replace(driver, build=run.build or driver.build).construct(run.groups, run.options),
-        "for step in range(len(gradients)):",
-    ]
-    sign = "-" * run.negate
-    assign = _ASSIGN.format(gradient=unless_none.format("g") + sign + laid_out(run.grad_layout, "g"))
-    if driver.needs == "sparse":
-        assign = _ASSIGN.format(gradient=f"{unless_none.format('g')}({sign}g).to_sparse(min(g.dim(), 1))")
-    elif driver.needs != "gradients":
+        head.append(f"gradients = [[{unless_missing('x', run.convert)} for x in row] for row in gradients]")
+    head += [f"params = [{parameter(run, laid_out(run.layout, 'x'))} for x in starts]", run.first]
+    if seeded:
+        head.append("reseed(0)")
+    builder = replace(driver, build=run.build) if run.build else driver
+    head += [builder.construct(run.groups, run.options), "for step in range(len(gradients)):"]
+
+    sign = "-" if run.negate else ""
+    if driver.needs == "gradients":
+        assign = _ASSIGN.format(gradient=unless_missing("g", sign + laid_out(run.grad_layout, "g")))
+    elif driver.needs == "sparse":
+        assign = _ASSIGN.format(gradient=unless_missing("g", f"({sign}g).to_sparse(min(g.dim(), 1))"))
+    else:
         calls = {"graph": "loss.backward(create_graph=True)", "backward": "optimizer.backward(loss)"}
         assign = _CLOSURE.format(sign=sign, backward=calls.get(driver.needs, "loss.backward()"))
+    loop = [run.before, run.assign or assign]
+    if seeded:
+        loop.append("reseed(step)")
     step = "optimizer.step(closure)" if driver.needs == "closure" else "optimizer.step()"
-    loop = [run.before, run.assign or assign, "reseed(step)" * seeded, run.step or step, run.after]
+    loop += [run.step or step, run.after]
     return "\n".join([_joined(head), textwrap.indent(_joined(loop), "    "), run.finish.strip()])
 
 
@@ -219,52 +236,69 @@ def _joined(parts: list[str]) -> str:
 def script(
     summary: str, experiment: Experiment, driver: Driver, verdict: str, *, seeded: bool, interpreted: bool
 ) -> str:
-    """The whole experiment as a file that stands alone. `verdict` is its last lines."""
-    case, runs = experiment.case, {"expected": experiment.expected, "actual": experiment.actual}
-    functions = [function(name, run, case, driver, seeded=seeded) for name, run in runs.items() if run]
-    setup = "torch.use_deterministic_algorithms(True, warn_only=True)  # Uninitialised memory reads as NaN."
-    setup += "\ntorch.set_default_dtype(torch.float64)" * experiment.float64_default
+    """The whole experiment as a file that stands alone. `summary` heads it, and `verdict` ends it."""
+    case, runs = experiment.case, {"expected_run": experiment.expected, "actual_run": experiment.actual}
+    functions = [
+        function(name, body(run, case, driver, seeded=seeded), run.about) for name, run in runs.items() if run
+    ]
     main = "\n\n\n".join([*functions, f"{inputs(case, driver)}\n\n{verdict.strip()}"])
     helpers = [code.strip() for name, code in HELPERS.items() if re.search(rf"\b{name}\(", main)]
-    interpret = 'os.environ["TRITON_INTERPRET"] = "1"  # Runs Triton kernels on the CPU.\n\n'
-    imports = _joined([driver.imports, experiment.imports])
-    code = "\n\n\n".join([f"{interpret * interpreted}import torch\n\n{imports}\n\n{setup}", *helpers, main])
+    setup = [
+        "import torch",
+        _joined([driver.imports, experiment.imports]),
+        "torch.use_deterministic_algorithms(True, warn_only=True)  # Uninitialised memory reads as NaN.",
+    ]
+    if interpreted:
+        setup.insert(0, 'os.environ["TRITON_INTERPRET"] = "1"  # Runs Triton kernels on the CPU.')
+    if experiment.float64_default:
+        setup.append("torch.set_default_dtype(torch.float64)")
+    code = "\n\n\n".join(["\n\n".join(setup), *helpers, main])
     modules = "".join(f"import {name}\n" for name in MODULES if re.search(rf"(?<![.\w]){name}\.", code))
     # A comment, so that no text of the subject's can end it and become code.
-    heading = [*textwrap.wrap(summary, 98), _PROMISE]
-    return "".join(f"# {line}\n" for line in heading) + f"{modules}\n{code}\n"
+    heading = [x for line in summary.splitlines() for x in textwrap.wrap(line, 98, subsequent_indent="  ")]
+    return "".join(f"# {line}\n" for line in [*heading, _PROMISE]) + f"{modules}\n{code}\n"
 
 
 def comparing(experiment: Experiment, key: str, tolerance: float) -> str:
-    """The last lines of a script that fails while the result `key` is off."""
-    expected = "expected(starts, gradients)" if experiment.expected else None
+    """The last lines of a script that fails while the result `key` is wrong."""
     if experiment.must_differ:
-        return f"""
-one, other = {expected}, actual(starts, gradients)
+        return """
+one, other = expected_run(starts, gradients), actual_run(starts, gradients)
 differs = any(not torch.equal(one[key], other[key]) for key in one if key.startswith("parameter"))
 print("The parameters differ." if differs else "Both runs give the same parameters.")
 sys.exit(0 if differs else 1)
 """
     if experiment.must_be_finite:
         return f"""
-seen = actual(starts, gradients)[{key!r}]
-print({key!r}, "is", seen)
-sys.exit(0 if seen.isfinite().all() else 1)
+actual = actual_run(starts, gradients)[{key!r}]
+print({key!r}, "should be finite, and is", actual)
+sys.exit(0 if actual.isfinite().all() else 1)
 """
-    results = f"""right = {f"{expected}[key]" if expected else "torch.zeros(())"}
-seen = actual(starts, gradients)[key]"""
-    if expected and key.startswith("'"):
-        results = f"""right, seen = {expected}.get(key), actual(starts, gradients).get(key)
-if right is None or seen is None:
-    print("It no longer keeps", key)
+    if experiment.expected is None:
+        results = "expected = torch.zeros(())\nactual = actual_run(starts, gradients)[key]"
+    elif is_state(key):
+        results = """expected = expected_run(starts, gradients).get(key)
+actual = actual_run(starts, gradients).get(key)
+if expected is None or actual is None:
+    print("The optimizer no longer keeps", key)
     sys.exit(0)"""
+    else:
+        results = (
+            "expected = expected_run(starts, gradients)[key]\nactual = actual_run(starts, gradients)[key]"
+        )
     return f"""
 key = {key!r}
 {results}
-print(f"{{key}}\\nright: {{right}}\\nseen:  {{seen}}")
-wide = torch.complex128 if seen.is_complex() else torch.float64
-sys.exit(0 if torch.allclose(seen.to(wide), right.to(seen.device, wide), rtol=0, atol={tolerance:.2g}) else 1)
+print(f"{{key}}\\nexpected: {{expected}}\\nactual:   {{actual}}")
+wide = torch.complex128 if actual.is_complex() else torch.float64
+close = torch.allclose(actual.to(wide), expected.to(actual.device, wide), rtol=0, atol={tolerance:.2g})
+sys.exit(0 if close else 1)
 """
+
+
+def is_state(key: str) -> bool:
+    """Whether a result is from the optimizer's state, as in "'exp_avg' of parameter 0"."""
+    return key.startswith("'")
 
 
 def constants(about: str, parameters: Sequence[Any]) -> TrainingRun:
@@ -278,8 +312,8 @@ def constants(about: str, parameters: Sequence[Any]) -> TrainingRun:
 
 def merely_running(experiment: Experiment) -> str:
     """The last lines of a script that fails by raising."""
-    calls = ["expected(starts, gradients)"] * bool(experiment.expected) + ["actual(starts, gradients)"]
-    return "\n".join([*calls, 'print("It runs.")'])
+    first = "expected_run(starts, gradients)\n" if experiment.expected else ""
+    return f'{first}actual_run(starts, gradients)\nprint("It runs.")'
 
 
 def supervised(source: str, seconds: float, memory_bytes: int) -> str:

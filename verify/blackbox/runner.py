@@ -1,7 +1,8 @@
 """Carries out a subject's runs, each once."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -11,6 +12,9 @@ from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.execution import Completed, Executor, Raised, Tensors, uses_interpreter
 from truestep.verify.blackbox.program import Driver, Experiment, TrainingRun
 from truestep.verify.core.signature import Signature
+
+KEPT = 400
+"""How many inputs, and how many results of runs, are kept for later experiments."""
 
 
 @dataclass(frozen=True)
@@ -26,30 +30,46 @@ class Attempt:
 Announce: TypeAlias = Callable[[Attempt], None]
 
 
+@dataclass(frozen=True)
+class _Program:
+    """A run as code. Two that are equal give the same results, so only one is executed."""
+
+    body: str
+    inputs: str
+    float64_default: bool
+    again: bool
+    experiment: Experiment = field(compare=False)
+    run: TrainingRun = field(compare=False)
+    seeded: bool = field(compare=False)
+
+
 class Runner:
     def __init__(self, executor: Executor, signature: Signature, driver: Driver, announce: Announce) -> None:
         self.executor, self.signature, self.driver = executor, signature, driver
         self._announce = announce
-        self._inputs: dict[str, Tensors] = {}
-        self._ran: dict[tuple[str, str, bool], Completed | Raised] = {}
-        self._inner: dict[str, tolerance.OperationLog] = {}
+        self._inputs = functools.lru_cache(KEPT)(executor.inputs)
+        self._recalled = functools.lru_cache(KEPT)(self._execute)
+        self._logs: dict[str, tolerance.OperationLog] = {}
+
+    def backend_name(self, backend: str | None) -> str:
+        return backend or next(iter(self.signature.paths))
 
     def options(self, case: InputCase) -> dict[str, Any]:
         """All the arguments that the case gives to the constructor."""
-        backends = self.signature.paths
-        return {**self.signature.given, **case.options, **backends[case.backend or next(iter(backends))]}
+        flags = self.signature.paths[self.backend_name(case.backend)]
+        return {**self.signature.given, **case.options, **flags}
 
-    def plain(self, case: InputCase, about: str = "Steps in the plain way.", **changes: Any) -> TrainingRun:
-        return TrainingRun(about, self.options(case), layout=case.layout, grad_layout=case.grad_layout).but(
-            **changes
-        )
+    def plain(self, case: InputCase, about: str = "in an ordinary run", **changes: Any) -> TrainingRun:
+        """The run that builds the optimizer as the case says, and steps it."""
+        fields = {"options": self.options(case), "layout": case.layout, "grad_layout": case.grad_layout}
+        return TrainingRun(about, **fields | changes)
+
+    def on_backend(self, case: InputCase, **changes: Any) -> TrainingRun:
+        """The plain run, described by its back end."""
+        return self.plain(case, f"on the {self.backend_name(case.backend)} back end", **changes)
 
     def inputs(self, case: InputCase) -> Tensors:
-        code = program.inputs(case, self.driver)
-        if code not in self._inputs:
-            _make_room(self._inputs)
-            self._inputs[code] = self.executor.inputs(code)
-        return self._inputs[code]
+        return self._inputs(program.inputs(case, self.driver))
 
     def run(self, case: InputCase, run: TrainingRun | None = None) -> Completed | Raised:
         """One run on its own. A subject that draws random numbers is given the same ones every time."""
@@ -57,7 +77,7 @@ class Runner:
         return self._run(experiment, experiment.actual, self.is_random(experiment))
 
     def run_afresh(self, case: InputCase, run: TrainingRun) -> Completed | Raised:
-        """One run that is really executed, and not recalled, so that it can be watched."""
+        """One run that is really executed, and not recalled, so that its operations can be logged."""
         return self._run(Experiment(case, run), run, False, self.inputs(case))
 
     def is_random(self, experiment: Experiment) -> bool:
@@ -65,22 +85,22 @@ class Runner:
         return any(isinstance(ran, Completed) and ran.random for ran in runs)
 
     def interprets(self, case: InputCase) -> bool:
-        """Whether the case's path runs in Triton's interpreter."""
+        """Whether the case's back end runs in Triton's interpreter."""
         if not uses_interpreter():
             return False
         ran = self.run(InputCase(((2, 2),), 1, case.backend))
         return isinstance(ran, Completed) and ran.interpreted
 
     def operation_log(self, case: InputCase, backend: str | None = None) -> tolerance.OperationLog:
-        """What a path computes in two steps, given the case's options and float32 parameters."""
+        """What a back end computes in two steps, given the case's options and float32 parameters."""
         sample = case.but(backend=backend, dtypes=("float32",), shapes=case.shapes[:4], missing=())
         sample = sample.but(steps=min(case.steps, 2), seed=0)
-        if (key := repr(sample)) not in self._inner:
+        if (key := repr(sample)) not in self._logs:
             self.inputs(sample)
             with tolerance.OperationLog() as seen:
                 self.run_afresh(sample, self.plain(sample))
-            self._inner[key] = seen
-        return self._inner[key]
+            self._logs[key] = seen
+        return self._logs[key]
 
     def moved(self, case: InputCase, ran: Completed) -> bool:
         pairs = zip(ran.params, self.inputs(case)[0], strict=False)
@@ -96,25 +116,16 @@ class Runner:
         self, experiment: Experiment, run: TrainingRun, seeded: bool, inputs: Tensors | None = None
     ) -> Completed | Raised:
         case = experiment.case
-        source = program.function(
-            "run", run.but(about="Again." * run.again), case, self.driver, seeded=seeded
-        )
-        key = (source, program.inputs(case, self.driver), experiment.float64_default)
-        if inputs is None and key in self._ran:
-            return self._ran[key]
-        self._announce(
-            Attempt(experiment.but(expected=None, actual=run), self.driver, seeded, uses_interpreter())
-        )
-        self.executor.load(experiment.imports)
-        ran = self.executor.run(
-            source, inputs or self.inputs(case), float64_default=experiment.float64_default
-        )
-        if inputs is None:
-            _make_room(self._ran)
-            self._ran[key] = ran
-        return ran
+        code = program.body(run, case, self.driver, seeded=seeded), program.inputs(case, self.driver)
+        wanted = _Program(*code, experiment.float64_default, run.again, experiment, run, seeded)
+        return self._execute(wanted, inputs) if inputs else self._recalled(wanted)
 
-
-def _make_room(cache: dict[Any, Any]) -> None:
-    if len(cache) >= 400:
-        del cache[next(iter(cache))]
+    def _execute(self, wanted: _Program, inputs: Tensors | None = None) -> Completed | Raised:
+        alone = wanted.experiment.but(expected=None, actual=wanted.run)
+        self._announce(Attempt(alone, self.driver, wanted.seeded, uses_interpreter()))
+        self.executor.load(alone.imports)
+        return self.executor.run(
+            program.function("run", wanted.body),
+            inputs or self._inputs(wanted.inputs),
+            float64_default=wanted.float64_default,
+        )

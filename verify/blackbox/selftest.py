@@ -14,13 +14,14 @@ from truestep.verify.core.targets import Target
 class Score:
     name: str
     planted: str | None
+    """Its planted bug. None for a sound optimizer."""
     result: Literal["caught", "missed", "passed", "false alarm", "untested"]
     found: list[str]
     """The faults that were reported."""
 
 
 def work(optimizers: Sequence[KnownOptimizer], request: Request) -> list[tuple[Target, Request]]:
-    """The verifier is told what a specimen claims to be, if anything, and never whether it is faulty."""
+    """The verifier is told what an optimizer claims to be, if anything, and never whether it is faulty."""
     return [
         (Target(x.cls.__module__, x.cls.__name__), replace(request, spec=x.spec, first_fault=True))
         for x in optimizers

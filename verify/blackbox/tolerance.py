@@ -19,13 +19,13 @@ from torch.utils._pytree import tree_leaves
 from truestep.verify.blackbox.execution import Tensors
 
 FLOAT32 = torch.finfo(torch.float32).eps
-"""The finest rounding that anything is held to: many optimizers keep float32 scalars in a float64 run."""
+"""The finest rounding that is asked for: many optimizers keep float32 scalars in a float64 run."""
 
 OPERATIONS = 64
 """The roundings that an update may add up to."""
 
 MOST_SHARE = 0.25
-"""No rounding explains more of an update than this. Half precision is held to it."""
+"""No rounding explains more of an update than this. It is the limit in half precision."""
 
 NOISE_RUNS = 3
 NOISE_FACTOR = 8
@@ -33,11 +33,24 @@ NOISE_FACTOR = 8
 
 def share_of_update(eps: float, options: Mapping[str, Any]) -> float:
     """`1 - beta` magnifies the rounding of beta, and so does a bias correction."""
+    return min(MOST_SHARE, eps * (OPERATIONS + 2 / (1 - _largest_decay(options))))
+
+
+def float32_scalar_share(options: Mapping[str, Any]) -> float:
+    """The share of an update that can be lost by working out its scalars, such as `beta**step`, in float32.
+
+    A beta in [0.5, 1) is rounded by up to 2**-25, so `1 - beta**step` is off by a share of up to
+    `2**-25 / (1 - beta)`. Terms of the size `1 / (1 - beta)` may then be subtracted to leave a number near 1,
+    as in RAdam's rectification, which magnifies the error by that factor again.
+    """
+    return min(MOST_SHARE, FLOAT32 / 4 / (1 - _largest_decay(options)) ** 2)
+
+
+def _largest_decay(options: Mapping[str, Any]) -> float:
     values = [
         x for value in options.values() for x in (value if isinstance(value, tuple | list) else [value])
     ]
-    decays = [x for x in values if isinstance(x, float) and 0 < x < 1]
-    return min(MOST_SHARE, eps * (OPERATIONS + 2 / (1 - max(decays, default=0.0))))
+    return max((x for x in values if isinstance(x, float) and 0 < x < 1), default=0.0)
 
 
 def epsilon(dtypes: Iterable[torch.dtype]) -> float:

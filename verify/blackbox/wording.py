@@ -14,27 +14,43 @@ _WORDS = {
     "0-d": "a 0-d parameter",
     "one-element": "a parameter of one element",
     "long-list": "many parameters",
-    "zero-param": "parameters of zero",
+    "zero-param": "parameters that start at zero",
+    "zero-grad": "zeros in the gradients",
+    "tiny-grad": "tiny gradients",
+    "huge-grad": "huge gradients",
+    "strided-param": "a parameter that is a strided view",
+    "offset-param": "a parameter that is a view at an offset",
     "steady-grad": "a gradient that stays the same",
     "missing-grad": "a missing gradient",
-    "grad-strides": "a gradient whose strides are not its parameter's",
+    "grad-strides": "a gradient whose strides differ from its parameter's",
 }
 
 
 def condition(case: InputCase) -> str:
     """The trigger as the start of a sentence."""
-    rest = sorted(case.features - {case.backend, *case.options, *(case.under_test or ())[:1]})
-    rest = [x for x in rest if x not in ("non-contiguous", "one-element" * ("0-d" in rest))]
-    rest += [f"{case.layout} parameters"] * (case.layout in ("transposed", "channels_last"))
-    if "half" in rest and len(halves := case.used_dtypes & set(HALF)) == 1:
-        rest[rest.index("half")] = f"{min(halves)} parameters"
-    words = [_WORDS.get(x) or x.replace("-param", " parameters").replace("-grad", " gradients") for x in rest]
-    words = [*(keywords({name: value}) for name, value in case.options.items()), *words]
+    features = set(case.features) - case.named_features - {"non-contiguous"}
+    if "0-d" in features:
+        features.discard("one-element")
+    names = dict(_WORDS)
+    if len(halves := case.used_dtypes & set(HALF)) == 1:
+        names["half"] = f"{min(halves)} parameters"
+    words = [keywords({name: value}) for name, value in case.options.items()]
+    words += [names[feature] for feature in sorted(features)]
+    if case.layout in ("transposed", "channels_last"):
+        words.append(f"{case.layout} parameters")
+    if not words:
+        return on_backend(case)
     listed = ", ".join([*words[:-2], " and ".join(words[-2:])])
-    return f"on the {case.backend} path, " * bool(case.backend) + f"with {listed}, " * bool(words)
+    return f"{on_backend(case)}with {listed}, "
+
+
+def on_backend(case: InputCase) -> str:
+    """The back end as the start of a sentence, unless it is the simplest."""
+    return f"on the {case.backend} back end, " if case.backend else ""
 
 
 def sentence(text: str) -> str:
+    """The text with a capital, unless it starts with a call such as `step(closure)`."""
     return text if re.match(r"\w+\(", text) else text[0].upper() + text[1:]
 
 

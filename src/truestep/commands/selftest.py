@@ -21,6 +21,14 @@ def execute(options: Namespace) -> Verdict:
     with workers.pool(options) as pool, console.progress("selftest") as progress:
         subjects = Sweep(pool, selftest.work(optimizers, Request(seed=options.seed))).run(progress)
     scores = list(map(selftest.score, optimizers, subjects))
+    for score in scores:
+        print(f"{score.result:<12}{score.name:<30}{', '.join(score.found) or score.planted or ''}".rstrip())
+    counts, faulty = Counter(score.result for score in scores), sum(bool(score.planted) for score in scores)
+    print(
+        f"\nCaught {counts['caught']} of {faulty} planted bugs, missed {counts['missed']}. "
+        f"False alarms: {counts['false alarm']} of {len(scores) - faulty} sound optimizers. "
+        f"Untested: {counts['untested']}."
+    )
     if options.json:
         found = {
             "format": 1,
@@ -29,14 +37,6 @@ def execute(options: Namespace) -> Verdict:
             "specimens": list(map(dataclasses.asdict, scores)),
         }
         outputs.write(options.json, json.dumps(found, indent=1) + "\n")
-    for score in scores:
-        print(f"{score.result:<12}{score.name:<30}{', '.join(score.found) or score.planted or ''}".rstrip())
-    counts, faulty = Counter(score.result for score in scores), sum(bool(score.planted) for score in scores)
-    print(
-        f"\nCaught {counts['caught']} of {faulty} planted faults, missed {counts['missed']}. "
-        f"False alarms: {counts['false alarm']} of {len(scores) - faulty} sound optimizers. "
-        f"Untested: {counts['untested']}."
-    )
     if counts["missed"] or counts["false alarm"]:
         return "fault"
     return "untested" if counts["untested"] or not scores else "pass"

@@ -4,12 +4,12 @@ import functools
 import json
 from argparse import Namespace
 from collections.abc import Mapping
-from typing import Any
 
 from truestep.commands import workers
 from truestep.reports import console
 from truestep.reports.run import terminal
-from truestep.verify.blackbox import recording, sweep
+from truestep.verify.blackbox import record_file, recording, sweep
+from truestep.verify.blackbox.record_file import NotRecorded, Recorded
 from truestep.verify.core import outputs, request
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.pool import Job, Pool
@@ -28,51 +28,47 @@ def record(options: Namespace) -> Verdict:
             for x in sweep.resolve(pool, given, asked)
         }
         _run(pool, jobs, "record")
-    subjects = {name: job.told or {"untested": _failure(job)} for name, job in jobs.items()}
-    head = {"format": recording.FORMAT, "command": "record", "targets": options.targets}
-    outputs.write(
-        path,
-        json.dumps({**head, "set": options.set, "factory": options.factory, "subjects": subjects}) + "\n",
-    )
-    untested = {name: old["untested"] for name, old in subjects.items() if "untested" in old}
+    subjects = {name: job.told or NotRecorded(_failure(job)) for name, job in jobs.items()}
+    untested = {name: x.untested for name, x in subjects.items() if isinstance(x, NotRecorded)}
     for name, reason in untested.items():
         print(f"not recorded  {name}: {reason}")
+    arguments = record_file.Asked(options.targets, options.set, options.factory)
+    outputs.write(path, record_file.text(arguments, subjects))
     print(f"Recorded {len(subjects) - len(untested)} of {len(subjects)} optimizers in {path}.")
     return "untested" if untested else "pass"
 
 
 def changes(options: Namespace) -> Verdict:
-    found = recording.read(options.file)
-    asked, before = _request(found.get("set", []), found.get("factory")), found["subjects"]
+    arguments, before = record_file.read(options.file)
+    asked, given = _request(arguments.set, arguments.factory), list(map(Target.parse, arguments.targets))
     outputs.check_writable(*filter(None, [options.json]))
     if options.json and options.json.resolve() == options.file.resolve():
         raise CannotRun(f"--json would overwrite the record {options.file}. Choose another file.")
     with workers.pool(options) as pool:
-        now = {str(each): each for each in sweep.resolve(pool, found["targets"], asked)}
-        recorded = [name for name in now if "runs" in before.get(name, ())]
-        jobs = {x: Job(functools.partial(recording.compare, now[x], asked, before[x])) for x in recorded}
+        now = {str(each): each for each in sweep.resolve(pool, given, asked)}
+        jobs = {
+            name: Job(functools.partial(recording.compare, target, asked, old))
+            for name, target in now.items()
+            if isinstance(old := before.get(name), Recorded)
+        }
         _run(pool, jobs, "changes")
     rows = []
     for name in {**before, **now}:
-        differences: list[dict[str, Any]] = []
+        differences: list[recording.Change] = []
         verdict = "new" if name not in before else "gone" if name not in now else "not recorded"
         if job := jobs.get(name):
-            differences = job.told["changes"] if job.told else [{"what": _failure(job), "share": None}]
+            differences = [{"what": _failure(job), "share": None}] if job.told is None else job.told
             verdict = "changed" if differences else "same"
         rows.append({"target": name, "verdict": verdict, "changes": differences})
+    terminal.show_changes(rows)
     if options.json:
         outputs.write(
             options.json, json.dumps({"format": 1, "command": "changes", "subjects": rows}, indent=1) + "\n"
         )
-    terminal.show_changes(rows)
     verdicts = {row["verdict"] for row in rows}
-    return (
-        "fault"
-        if verdicts & {"changed", "gone"}
-        else "untested"
-        if "not recorded" in verdicts or not jobs
-        else "pass"
-    )
+    if verdicts & {"changed", "gone"}:
+        return "fault"
+    return "untested" if "not recorded" in verdicts or not jobs else "pass"
 
 
 def _request(assignments: list[str], factory: str | None) -> request.Request:

@@ -1,6 +1,6 @@
-"""Optimizers with one planted fault each, and sound ones, on which to test a verifier.
+"""Optimizers with one planted bug each, and sound ones, on which to test a verifier.
 
-They import only torch and each other. Every class in a `faults_*` or `sound_*` module is a specimen,
+They import only torch and each other. Every class in a `faults_*` or `sound_*` module is in the catalogue,
 and a faulty one's docstring says what is wrong with it.
 """
 
@@ -58,7 +58,7 @@ def _fault(cls: type[Optimizer]) -> str:
 
 
 _BASES = (Adadelta, Adagrad, Adam, AdamW, Lamb, Lion, OptimisticSGD, RMSprop, SGD)
-_SELF_EVIDENT = _classes(
+_NEED_NO_REFERENCE = _classes(
     faults_memory,
     faults_isolation,
     faults_options,
@@ -71,6 +71,7 @@ _SELF_EVIDENT = _classes(
 CATALOGUE: tuple[KnownOptimizer, ...] = (
     *(KnownOptimizer(cls, None, _spec(cls)) for cls in (*_BASES, *_classes(sound_rounding))),
     *(KnownOptimizer(cls, None) for cls in _classes(sound_traits)),
-    *(KnownOptimizer(cls, _fault(cls)) for cls in _SELF_EVIDENT),
+    *(KnownOptimizer(cls, _fault(cls)) for cls in _NEED_NO_REFERENCE),
     *(KnownOptimizer(cls, _fault(cls), _spec(cls)) for cls in _classes(faults_rules)),
 )
+"""The sound ones stand together, so taking every N-th gives each of up to 25 shards some of both kinds."""

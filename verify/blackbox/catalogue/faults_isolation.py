@@ -12,7 +12,7 @@ from truestep.verify.blackbox.catalogue.stepping import Group, State, as_real
 
 
 class DecayPerDtypeLion(Lion):
-    """The foreach path decays the whole group once for each dtype in it."""
+    """The foreach back end decays the whole group once for each dtype in it."""
 
     def foreach_step(self, params: list[Tensor], group: Group) -> None:
         for param in self.active(group):
@@ -21,7 +21,7 @@ class DecayPerDtypeLion(Lion):
 
 
 class FirstDtypeSGD(SGD):
-    """The foreach path casts every gradient to the dtype of the group's first parameter."""
+    """The foreach back end casts every gradient to the dtype of the group's first parameter."""
 
     def gradient(self, param: Tensor, group: Group) -> Tensor:
         grad = super().gradient(param, group)
@@ -29,14 +29,14 @@ class FirstDtypeSGD(SGD):
 
 
 class FirstStepCountAdamW(AdamW):
-    """The fused path uses the first parameter's step count for all."""
+    """The fused back end uses the first parameter's step count for all."""
 
     def progress(self, param: Tensor) -> Hashable:
         return frozenset(self.state[param])
 
 
 class LateGradientSGD(SGD):
-    """The fused path assumes that all parameters have a momentum buffer or that none has."""
+    """The fused back end assumes that all parameters have a momentum buffer or that none has."""
 
     def progress(self, param: Tensor) -> Hashable:
         return None
@@ -51,7 +51,7 @@ class MissingGradientEndsRMSprop(RMSprop):
 
 
 class IdleDecayAdamW(AdamW):
-    """The foreach path also decays parameters that have no gradient."""
+    """The foreach back end also decays parameters that have no gradient."""
 
     def step_group(self, params: list[Tensor], group: Group) -> None:
         super().step_group(params, group)
@@ -61,7 +61,7 @@ class IdleDecayAdamW(AdamW):
 
 
 class ZeroGradientSkippedAdam(Adam):
-    """The fused path treats an all-zero gradient as missing, so momentum stops."""
+    """The fused back end treats an all-zero gradient as missing, so momentum stops."""
 
     def active(self, group: Group) -> list[Tensor]:
         params = super().active(group)
@@ -69,7 +69,7 @@ class ZeroGradientSkippedAdam(Adam):
 
 
 class PooledTrustLamb(Lamb):
-    """The multi-tensor path takes one trust ratio for all its tensors."""
+    """The multi-tensor back end takes one trust ratio for all its tensors."""
 
     def foreach_step(self, params: list[Tensor], group: Group) -> None:
         self.fused_step(params, group)
@@ -85,7 +85,7 @@ class IdleGroupEndsAdagrad(Adagrad):
 
 
 class StateByShapeLion(Lion):
-    """The foreach path looks momentum up by shape, so parameters of one shape read the first one's."""
+    """The foreach back end looks momentum up by shape, so parameters of one shape read the first one's."""
 
     def read_state(self, param: Tensor, group: Group) -> State:
         if group["foreach"]:

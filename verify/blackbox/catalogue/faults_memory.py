@@ -17,7 +17,7 @@ def _reinterpreted(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 class GradStridesAdamW(AdamW):
-    """The fused path assumes that a gradient is laid out like its parameter."""
+    """The fused back end assumes that a gradient is laid out like its parameter."""
 
     def gradient(self, param: Tensor, group: Group) -> Tensor:
         grad = super().gradient(param, group)
@@ -25,7 +25,7 @@ class GradStridesAdamW(AdamW):
 
 
 class StateStridesAdam(Adam):
-    """The fused path assumes that loaded state is laid out like its parameter."""
+    """The fused back end assumes that loaded state is laid out like its parameter."""
 
     def prepare(self, param: Tensor, group: Group) -> None:
         super().prepare(param, group)
@@ -35,7 +35,7 @@ class StateStridesAdam(Adam):
 
 
 class GapsSGD(SGD):
-    """The fused path writes a parameter as if its elements had no gaps between them."""
+    """The fused back end writes a parameter as if its elements had no gaps between them."""
 
     def write_weights(self, param: Tensor, weights: Tensor, group: Group) -> None:
         if group["fused"]:
@@ -44,14 +44,14 @@ class GapsSGD(SGD):
 
 
 class OffsetAdagrad(Adagrad):
-    """The fused path reads a parameter from the start of its storage, ignoring its offset."""
+    """The fused back end reads a parameter from the start of its storage, ignoring its offset."""
 
     def weights(self, param: Tensor, group: Group) -> Tensor:
         return self.read(param.as_strided(param.shape, param.stride(), 0) if group["fused"] else param)
 
 
 class OverrunLion(Lion):
-    """The fused path stores whole vectors of 8, which zeroes what follows a parameter in its buffer."""
+    """The fused back end stores whole vectors of 8, which zeroes what follows a parameter in its buffer."""
 
     def write_weights(self, param: Tensor, weights: Tensor, group: Group) -> None:
         super().write_weights(param, weights, group)
@@ -62,7 +62,7 @@ class OverrunLion(Lion):
 
 
 class LostCopyRMSprop(RMSprop):
-    """The foreach path updates a temporary copy of a parameter that is not contiguous."""
+    """The foreach back end updates a temporary copy of a parameter that is not contiguous."""
 
     def write_weights(self, param: Tensor, weights: Tensor, group: Group) -> None:
         super().write_weights(param.contiguous() if group["foreach"] else param, weights, group)
@@ -76,7 +76,7 @@ class ViewLamb(Lamb):
 
 
 class HalfVectorsSGD(SGD):
-    """The fused path stores only the scalar tail of a half-precision parameter, not its vectors of 16."""
+    """The fused back end stores only the scalar tail of a half-precision parameter, not its vectors of 16."""
 
     def write_weights(self, param: Tensor, weights: Tensor, group: Group) -> None:
         if group["fused"] and param.dtype in HALF:
@@ -86,7 +86,7 @@ class HalfVectorsSGD(SGD):
 
 
 class LastChunkAdamW(AdamW):
-    """The fused path rounds its count of 2048-element chunks down, so a large tensor's tail stays put."""
+    """The fused back end rounds its count of 2048-element chunks down, so a large tensor's tail stays put."""
 
     def write_weights(self, param: Tensor, weights: Tensor, group: Group) -> None:
         if group["fused"]:
@@ -97,7 +97,7 @@ class LastChunkAdamW(AdamW):
 
 
 class FullLaunchLion(Lion):
-    """The foreach path drops the tensor that overflows a launch of 24."""
+    """The foreach back end drops the tensor that overflows a launch of 24."""
 
     def foreach_step(self, params: list[Tensor], group: Group) -> None:
         for start in range(0, len(params), 25):
@@ -119,7 +119,7 @@ class EmptyMeanLamb(Lamb):
 
 
 class ScalarSkippedRMSprop(RMSprop):
-    """The foreach path takes a 0-d parameter for an empty one and skips it."""
+    """The foreach back end takes a 0-d parameter for an empty one and skips it."""
 
     def foreach_step(self, params: list[Tensor], group: Group) -> None:
         super().foreach_step([param for param in params if min(param.shape, default=0)], group)

@@ -21,7 +21,7 @@ class ComplexSquareAdagrad(Adagrad):
 
 
 class ComplexSignLion(Lion):
-    """The foreach path steps a complex parameter by z / |z|, not by the sign of each part."""
+    """The foreach back end steps a complex parameter by z / |z|, not by the sign of each part."""
 
     def foreach_step(self, params: list[Tensor], group: Group) -> None:
         super().foreach_step(params, group | {"complex": params[0].is_complex()})
@@ -59,7 +59,7 @@ class UncompensatedDecayAdamW(KahanAdamW):
 
 
 class HalfDecayFactorAdamW(KahanAdamW):
-    """The fused path rounds 1 - lr * weight_decay to the parameter's dtype, often to 1 in bfloat16."""
+    """The fused back end rounds 1 - lr * weight_decay to the parameter's dtype, often to 1 in bfloat16."""
 
     def fused_step(self, params: list[Tensor], group: Group) -> None:
         if params[0].dtype in HALF and group["lr"]:
@@ -69,7 +69,7 @@ class HalfDecayFactorAdamW(KahanAdamW):
 
 
 class HalfBetasAdam(Adam):
-    """The fused path rounds betas to the parameter's dtype, and 0.999 is 1 in bfloat16."""
+    """The fused back end rounds betas to the parameter's dtype, and 0.999 is 1 in bfloat16."""
 
     def fused_step(self, params: list[Tensor], group: Group) -> None:
         if params[0].dtype in HALF:
@@ -96,14 +96,14 @@ class HalfStepCountAdamW(AdamW):
 
 
 class CorrectionTableAdam(Adam):
-    """The fused path looks bias corrections up in a table, and reuses its last entry after step 400."""
+    """The fused back end looks bias corrections up in a table, and reuses its last entry after step 400."""
 
     def correction(self, beta: float, step: int, group: Group) -> float:
         return super().correction(beta, min(step, 400) if group["fused"] else step, group)
 
 
 class ByteStepAdagrad(Adagrad):
-    """The fused path passes the step count in one byte, so lr_decay starts again after 256 steps."""
+    """The fused back end passes the step count in one byte, so lr_decay starts again after 256 steps."""
 
     def rate(self, step: int, group: Group) -> float:
         return super().rate((step - 1) % 256 + 1 if group["fused"] else step, group)

@@ -1,4 +1,4 @@
-"""Faults in how options are honoured: by groups, by schedulers and by each path."""
+"""Faults in how options are honoured: by groups, by schedulers and by each back end."""
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -31,7 +31,7 @@ class FalsyOptionRMSprop(RMSprop):
 
 
 class CachedRateLion(Lion):
-    """The fused path keeps the learning rate of its first step, so schedulers have no effect."""
+    """The fused back end keeps the learning rate of its first step, so schedulers have no effect."""
 
     def options(self, group: Group) -> Group:
         options = super().options(group)
@@ -77,14 +77,14 @@ class DeadDecayLion(Lion):
 
 
 class DeadNesterovSGD(SGD):
-    """The fused path ignores nesterov."""
+    """The fused back end ignores nesterov."""
 
     def look_ahead(self, grad: Tensor, buffer: Tensor, group: Group) -> Tensor:
         return buffer if group["fused"] else super().look_ahead(grad, buffer, group)
 
 
 class CenteredMomentumRMSprop(RMSprop):
-    """The foreach path ignores centered when there is momentum."""
+    """The foreach back end ignores centered when there is momentum."""
 
     def rule(self, weights: Tensor, grad: Tensor, state: State, group: Group) -> Tensor:
         if group["foreach"] and group["momentum"]:
@@ -93,14 +93,14 @@ class CenteredMomentumRMSprop(RMSprop):
 
 
 class UnstoredPeakAdamW(AdamW):
-    """The foreach path computes AMSGrad's maximum and does not store it."""
+    """The foreach back end computes AMSGrad's maximum and does not store it."""
 
     def peak(self, state: State, group: Group) -> Tensor:
         return super().peak(dict(state) if group["foreach"] else state, group)
 
 
 class EpsUnderRootAdagrad(Adagrad):
-    """The fused path adds eps under the square root."""
+    """The fused back end adds eps under the square root."""
 
     def normalize(self, grad: Tensor, total: Tensor, group: Group) -> Tensor:
         if group["fused"]:
@@ -132,7 +132,7 @@ class MaximizeHistorySGD(OptimisticSGD):
 
 
 class MaximizeStateAdam(Adam):
-    """Under maximize the fused path stores exp_avg with the opposite sign to the other paths."""
+    """Under maximize the fused back end stores exp_avg with the opposite sign to the other back ends."""
 
     def fused_step(self, params: list[Tensor], group: Group) -> None:
         if group["maximize"]:

@@ -11,7 +11,7 @@ from truestep.verify.blackbox.catalogue.stepping import HALF, Closure, Group, St
 
 
 class NesterovEditsGradSGD(SGD):
-    """With nesterov and no decay, the foreach path adds the momentum to `.grad` in place."""
+    """With nesterov and no decay, the foreach back end adds the momentum to `.grad` in place."""
 
     def foreach_step(self, params: list[Tensor], group: Group) -> None:
         super().foreach_step(params, group)
@@ -22,7 +22,7 @@ class NesterovEditsGradSGD(SGD):
 
 
 class MaximizeEditsGradLion(Lion):
-    """The foreach path negates `.grad` in place for maximize."""
+    """The foreach back end negates `.grad` in place for maximize."""
 
     def gradient(self, param: Tensor, group: Group) -> Tensor:
         grad = super().gradient(param, group)
@@ -64,7 +64,7 @@ class TensorRateAdagrad(Adagrad):
 
 
 class AutotunedLion(Lion):
-    """The fused path's autotuning repeats the in-place update on a parameter's first step."""
+    """The fused back end's autotuning repeats the in-place update on a parameter's first step."""
 
     def fused_step(self, params: list[Tensor], group: Group) -> None:
         for _ in range(2 if self.state[params[0]]["step"] == 1 else 1):
@@ -95,7 +95,7 @@ class LateClosureAdam(Adam):
 
 
 class SkipCountsAdamW(AdamW):
-    """On the fused path, a step that GradScaler skips still advances the step count."""
+    """On the fused back end, a step that GradScaler skips still advances the step count."""
 
     def skip(self) -> None:
         for group in self.param_groups:
@@ -105,7 +105,7 @@ class SkipCountsAdamW(AdamW):
 
 
 class SkipSeedsMomentumSGD(SGD):
-    """On the fused path, a skipped first step leaves the overflowed gradient as the momentum."""
+    """On the fused back end, a skipped first step leaves the overflowed gradient as the momentum."""
 
     def skip(self) -> None:
         for group in self.param_groups:
@@ -115,7 +115,7 @@ class SkipSeedsMomentumSGD(SGD):
 
 
 class StillScaledSGD(SGD):
-    """The fused path takes over unscaling from GradScaler and does not do it."""
+    """The fused back end takes over unscaling from GradScaler and does not do it."""
 
     def unscale(self, grad: Tensor) -> Tensor:
         return grad

@@ -1,4 +1,4 @@
-"""Faults in the rule itself. All paths share them, so only a reference can show them."""
+"""Faults in the rule itself. All back ends share them, so only a reference can show them."""
 
 import torch
 from torch import Tensor

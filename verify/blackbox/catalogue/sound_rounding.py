@@ -1,4 +1,4 @@
-"""Sound optimizers that round differently from their bases, or from one path to another."""
+"""Sound optimizers that round differently from their bases, or from one back end to another."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from truestep.verify.blackbox.catalogue.stepping import HALF, Group, State, as_r
 
 
 class ReorderedAdamW(AdamW):
-    """The fused path sums the decay and the update before it applies them."""
+    """The fused back end sums the decay and the update before it applies them."""
 
     def rule(self, weights: Tensor, grad: Tensor, state: State, group: Group) -> Tensor:
         if not group["fused"]:
@@ -19,7 +19,7 @@ class ReorderedAdamW(AdamW):
 
 
 class LerpAdam(Adam):
-    """The foreach path interpolates the first moment where the others multiply and add."""
+    """The foreach back end interpolates the first moment where the others multiply and add."""
 
     def first_moment(self, exp_avg: Tensor, grad: Tensor, group: Group) -> Tensor:
         if group["foreach"]:
@@ -28,7 +28,7 @@ class LerpAdam(Adam):
 
 
 class ReciprocalAdagrad(Adagrad):
-    """The fused path multiplies by a reciprocal where the others divide."""
+    """The fused back end multiplies by a reciprocal where the others divide."""
 
     def normalize(self, grad: Tensor, total: Tensor, group: Group) -> Tensor:
         if group["fused"]:
@@ -37,7 +37,7 @@ class ReciprocalAdagrad(Adagrad):
 
 
 class Float32ScalarsAdamW(AdamW):
-    """The foreach path holds its bias corrections in float32, whatever the parameter's dtype."""
+    """The foreach back end holds its bias corrections in float32, whatever the parameter's dtype."""
 
     def correction(self, beta: float, step: int, group: Group) -> float:
         exact = super().correction(beta, step, group)
@@ -45,7 +45,7 @@ class Float32ScalarsAdamW(AdamW):
 
 
 class NativeHalfSGD(SGD):
-    """Keeps state in the parameter's dtype. Only the fused path does half-precision maths in float32."""
+    """Keeps state in the parameter's dtype. Only the fused back end does half-precision maths in float32."""
 
     def allocate(self, param: Tensor) -> Tensor:
         return torch.zeros_like(param)

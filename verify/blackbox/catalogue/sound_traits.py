@@ -12,7 +12,7 @@ from truestep.verify.blackbox.catalogue.stepping import Group, RuleOptimizer, St
 
 
 class InPlaceGradRMSprop(RMSprop):
-    """Every path negates `.grad` and adds the decay to it in place."""
+    """Every back end negates `.grad` and adds the decay to it in place."""
 
     def gradient(self, param: Tensor, group: Group) -> Tensor:
         assert param.grad is not None
@@ -124,7 +124,7 @@ class LateStartRMSprop(RMSprop):
 
 
 class HalfEpsAdam(Adam):
-    """Only the fused path adds eps in float32. In the others it underflows for float16 parameters."""
+    """Only the fused back end adds eps in float32. In the others it underflows for float16 parameters."""
 
     def read_state(self, param: Tensor, group: Group) -> State:
         return super().read_state(param, group) | {"dtype": param.dtype}

@@ -1,6 +1,6 @@
-"""Everything about a step but its arithmetic: paths, dtypes, loss scaling and checkpoints.
+"""Everything about a step but its arithmetic: back ends, dtypes, loss scaling and checkpoints.
 
-Each method is a hook, so that a specimen can get exactly one thing wrong.
+Each method is a hook, so that a subclass can get exactly one thing wrong.
 """
 
 from collections.abc import Callable, Hashable
@@ -15,7 +15,7 @@ State = dict[str, Any]
 Closure = Callable[[], Any]
 
 HALF = (torch.float16, torch.bfloat16)
-PATHS = ("foreach", "multi_tensor", "fused", "differentiable")
+BACKENDS = ("foreach", "multi_tensor", "fused", "differentiable")
 
 
 def tensors(state: State) -> dict[str, Tensor]:
@@ -69,8 +69,8 @@ class RuleOptimizer(Optimizer):
             raise ValueError("Invalid eps: it must be positive")
         if not all(0 <= beta < 1 for beta in group.get("betas", ())):
             raise ValueError(f"Invalid betas: {group['betas']} must be in [0, 1)")
-        if len(paths := [name for name in PATHS if group.get(name)]) > 1:
-            raise ValueError(f"{' and '.join(paths)} are not supported together")
+        if len(chosen := [name for name in BACKENDS if group.get(name)]) > 1:
+            raise ValueError(f"{' and '.join(chosen)} are not supported together")
 
     def options(self, group: Group) -> Group:
         """The group as this step sees it."""
@@ -82,7 +82,7 @@ class RuleOptimizer(Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Has GradScaler leave unscaling and skipping to the fused path."""
+        """Has GradScaler leave unscaling and skipping to the fused back end."""
         return bool(self.defaults.get("fused"))
 
     def step(self, closure: Closure | None = None) -> Any:
@@ -136,7 +136,7 @@ class RuleOptimizer(Optimizer):
     def count(self, param: Tensor, group: Group) -> None:
         self.state[param]["step"] += 1
 
-    # Paths
+    # Back ends
 
     def buckets(self, params: list[Tensor], group: Group) -> list[list[Tensor]]:
         buckets: dict[Hashable, list[Tensor]] = {}

@@ -14,7 +14,7 @@ from truestep.verify.core.results import Finding, Kind
 
 @dataclass(frozen=True)
 class Explanation:
-    """A reading of a difference as something other than a fault."""
+    """Why a difference is not a fault."""
 
     kind: Kind
     summary: str
@@ -29,7 +29,7 @@ class Relation:
     feature: ClassVar[str | None] = None
     """What the relation does to the subject that a plain run does not. It is part of a fault's trigger."""
     doing: ClassVar[str] = "the step"
-    """What to say raises, if only this relation's run does."""
+    """The action that a finding names if only this relation's run raises."""
     needs_gradients: ClassVar[bool] = False
     """Whether it sets `.grad` itself, which a subject that is driven through a closure does not allow."""
     needs_groups: ClassVar[bool] = False
@@ -51,7 +51,7 @@ class Relation:
         raise NotImplementedError
 
     def experiment(self, case: InputCase) -> Experiment | None:
-        """None if the case is not one that the relation speaks of. Shrinking proposes such cases."""
+        """None if the case is not one to which the relation applies. Shrinking proposes such cases."""
         raise NotImplementedError
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
@@ -70,7 +70,9 @@ class Relation:
         return Finding("trait", self.name, summary)
 
     def unless_random(self, case: InputCase) -> Explanation | None:
-        """For relations that change which random number meets which element."""
+        """For relations that change which element gets which random number."""
         if self.runner.is_random(Experiment(case, self.runner.plain(case))):
-            return Explanation("untested", "it draws random numbers, so rearranged runs cannot be compared")
+            return Explanation(
+                "untested", "it draws random numbers, so runs in another order cannot be compared"
+            )
         return None

@@ -1,4 +1,4 @@
-"""A complex parameter should step as two reals."""
+"""A complex parameter should step as its real and imaginary parts would."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,10 @@ _FIRST_PARTS = 'return {{"real parts": torch.cat([{}.detach().flatten() for p in
 
 class Complex(Relation):
     name = "complex"
-    fault = "the step is not that of two reals. Use torch.view_as_real, or refuse complex parameters"
+    fault = (
+        "the step differs from stepping the real and imaginary parts as real numbers. "
+        "Use torch.view_as_real, or refuse complex parameters"
+    )
     needs_gradients = True
 
     def cases(self) -> Iterable[InputCase]:
@@ -24,9 +27,9 @@ class Complex(Relation):
             return None
         finish = "return results(optimizer, [torch.view_as_complex(p.detach().contiguous()) for p in params])"
         expected = self.runner.plain(
-            case, "As pairs of reals.", convert="torch.view_as_real(x)", finish=finish
+            case, "stepped as pairs of real numbers", convert="torch.view_as_real(x)", finish=finish
         )
-        return Experiment(case, self.runner.plain(case, "As complex numbers."), expected, PARAMETERS)
+        return Experiment(case, self.runner.plain(case, "stepped as complex numbers"), expected, PARAMETERS)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         real = case.but(
@@ -35,12 +38,15 @@ class Complex(Relation):
         finish = f"return results(optimizer, [p.view(*shape) for p, shape in zip(params, {real.shapes})])"
         flat = self.runner.plain(real, convert="x.flatten()", finish=finish)
         if not self.runner.agrees(Experiment(real, flat, self.runner.plain(real), PARAMETERS)):
-            return Explanation("untested", "its step depends on the shape, so two reals are no witness")
+            return Explanation(
+                "untested",
+                "its step depends on the shape, so it cannot be compared with a step on pairs of reals",
+            )
         return self.unless_random(case) or self._convention(case, real)
 
     def _convention(self, case: InputCase, real: InputCase) -> Explanation | None:
-        """Two other ways to step a complex number are deliberate. They treat both parts alike, which a step
-        that squares a value whole or drops a part does not, and so does the plainest path."""
+        """Two other ways to step a complex number are deliberate, if the simplest back end has them too. They
+        treat both parts alike, which a step that squares a value whole or drops a part does not."""
         simplest, usual = self.experiment(case.but(backend=None)), self.runner.plain(case)
         back = "return results(optimizer, [-1j * p for p in params])"
         turned = Experiment(case, usual.but(convert="1j * x", finish=back), usual, PARAMETERS)
@@ -60,6 +66,7 @@ class Complex(Relation):
             Experiment(case, apart, parts)
         ):
             return Explanation(
-                "trait", "it leaves out the part of its rule that couples a real tensor's elements"
+                "trait",
+                "it skips the part of its rule that makes a real tensor's elements depend on each other",
             )
         return None

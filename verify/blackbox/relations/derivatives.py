@@ -12,7 +12,10 @@ _MOVED_GRADIENTS = """
 for p, g in zip(params, gradients[step]):
     p.grad = g + b * (g + (g == 0)) * torch.cos(step + g)
 """
-_RETURN = 'return {"derivative for the start": by_start, "derivative for the gradients": by_gradients}'
+_RETURN = """return {
+    "the derivative with respect to the initial parameters": by_start,
+    "the derivative with respect to the gradients": by_gradients,
+}"""
 
 
 class Derivatives(Relation):
@@ -23,7 +26,7 @@ class Derivatives(Relation):
     needs_gradients = True
 
     def inapplicable(self) -> str | None:
-        return None if self._backends() else "it has no differentiable path"
+        return None if self._backends() else "it has no differentiable back end"
 
     def _backends(self) -> list[str | None]:
         return [
@@ -43,14 +46,17 @@ class Derivatives(Relation):
             return None
         run = self.runner.plain(
             case,
-            "The parameters' weighted sum after training from starts moved by a, on gradients moved by b.",
             convert="x.double()",
             first="params = [x + a * torch.cos(x) for x in starts]",
             assign=_MOVED_GRADIENTS,
             finish="return sum((p * torch.cos(3 * x)).sum() for p, x in zip(params, starts))",
         )
-        source = program.function("total", run, case, self.runner.driver, seeded=False)
-        return source.replace("total(starts, gradients)", "total(a, b, starts=starts, gradients=gradients)")
+        return program.function(
+            "total",
+            program.body(run, case, self.runner.driver, seeded=False),
+            "A weighted sum of the final parameters, with the starts moved by a and the gradients by b",
+            arguments="a, b, starts=starts, gradients=gradients",
+        )
 
     def _by_autograd(self, total: str) -> str:
         return f"""
@@ -71,8 +77,8 @@ h = {bounds.DIFFERENCE_STEP:.3g}
 by_start, by_gradients = (total(h, 0) - total(-h, 0)) / (2 * h), (total(0, h) - total(0, -h)) / (2 * h)
 {_RETURN}
 """
-        actual = self.runner.plain(case, "By autograd.", body=self._by_autograd(total))
-        expected = self.runner.plain(case, "By central differences.", body=differences)
+        actual = self.runner.plain(case, "by autograd", body=self._by_autograd(total))
+        expected = self.runner.plain(case, "by central differences", body=differences)
         return Experiment(
             case,
             actual,
@@ -92,5 +98,5 @@ class FiniteDerivatives(Derivatives):
     def experiment(self, case: InputCase) -> Experiment | None:
         if not (total := self._total(case)):
             return None
-        actual = self.runner.plain(case, "By autograd.", body=self._by_autograd(total))
+        actual = self.runner.plain(case, "by autograd", body=self._by_autograd(total))
         return Experiment(case, actual, must_be_finite=True, float64_default=True)

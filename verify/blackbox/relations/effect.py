@@ -12,10 +12,11 @@ from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.core.literals import keywords
 from truestep.verify.core.request import Request
 from truestep.verify.core.signature import CONVENTIONAL
 
-_OWN = str(Path(__file__).parent.parent)
+_VERIFIER = Path(__file__).parent.parent
 _CONSTRUCTORS = ("__init__", "__setstate__")
 
 
@@ -29,7 +30,7 @@ class Effect(Relation):
 
     def __init__(self, cases: CaseSource, request: Request) -> None:
         super().__init__(cases, request)
-        self._idle: set[str] = set()
+        self._without_effect: set[str] = set()
 
     def inapplicable(self) -> str | None:
         return None if any(self.source.settings.values()) else "it has no options"
@@ -38,8 +39,8 @@ class Effect(Relation):
         for name in (name for name, settings in self.source.settings.items() if settings):
             tried = (case for case in self._contexts(name) if self._acts(case))
             if (case := next(tried, None)) is None:
-                self._idle.add(name)
-                case = self._showing(name)
+                self._without_effect.add(name)
+                case = self._reproducing_case(name)
             yield case
 
     def _contexts(self, name: str) -> Iterator[InputCase]:
@@ -56,7 +57,7 @@ class Effect(Relation):
             odd.zero_parameters,
             odd.some_zeros,
         ]
-        # A switch may wait for two others, such as a decay and its decoupling.
+        # A switch may need two other options, such as a decay and its decoupling.
         option_combinations = [
             *source.option_combinations,
             *({**x, "weight_decay": 0.1} for x in others if "weight_decay" in source.known),
@@ -80,18 +81,20 @@ class Effect(Relation):
     def _experiment(self, case: InputCase) -> Experiment:
         assert case.under_test
         name, value = case.under_test
-        actual = self.runner.plain(case.but(options={**case.options, name: value}), f"With {name}.")
-        return Experiment(case, actual, self.runner.plain(case, "Without it."), PARAMETERS, must_differ=True)
+        actual = self.runner.plain(
+            case.but(options={**case.options, name: value}), f"with {keywords({name: value})}"
+        )
+        return Experiment(case, actual, self.runner.plain(case, "without it"), PARAMETERS, must_differ=True)
 
     def experiment(self, case: InputCase) -> Experiment | None:
         assert case.under_test
         name, experiment = case.under_test[0], self._experiment(case)
-        if name not in self._idle:
+        if name not in self._without_effect:
             return experiment if self.runner.agrees(experiment) else None
-        # Keep the input on which the mended option would act, so that the reproducer can pass.
-        return experiment if case.but(seed=0) == self._showing(name).but(seed=0) else None
+        # Keep the input on which the fixed option would act, so that the reproducer can pass.
+        return experiment if case.but(seed=0) == self._reproducing_case(name).but(seed=0) else None
 
-    def _showing(self, name: str) -> InputCase:
+    def _reproducing_case(self, name: str) -> InputCase:
         plain, enablers = next(self._contexts(name)), ("momentum", "weight_decay")
         if name in (*enablers, "lr", "betas", "eps", "maximize"):
             return plain
@@ -105,7 +108,7 @@ class Effect(Relation):
         case = plain.but(options={**enabling, **plain.options})
         return case if self.source.runs({**case.options, **self.source.settings[name][0]}) else plain
 
-    def _waits(self, case: InputCase) -> bool:
+    def _is_read_in_another_branch(self, case: InputCase) -> bool:
         """Whether code that runs would read the option from the group, in a branch that is not reached."""
         assert case.under_test
         name = case.under_test[0]
@@ -118,7 +121,11 @@ class Effect(Relation):
         finally:
             sys.setprofile(before)
         stepping = [
-            x for x in called if x.co_name not in _CONSTRUCTORS and not x.co_filename.startswith(("<", _OWN))
+            code
+            for code in called
+            if code.co_name not in _CONSTRUCTORS
+            and not code.co_filename.startswith("<")
+            and Path(code.co_filename).parent != _VERIFIER
         ]
         return isinstance(ran, Completed) and any(name in code.co_consts for code in stepping)
 
@@ -129,15 +136,15 @@ class Effect(Relation):
         if name == "lr" and self.runner.signature.defaults.get(name, 0) is None:
             return Explanation("trait", "it needs no lr, and ignores one that is given", general=False)
         if self._acts_on_gradients(case):
-            summary = f"the option {name} acts only on what a step leaves in .grad, for the next to add to"
+            summary = f"the option {name} has an effect only if .grad is not zeroed between steps"
             return Explanation("trait", summary, general=False)
         if name in CONVENTIONAL:
-            if not self._waits(case):
+            if not self._is_read_in_another_branch(case):
                 return None
         elif name not in _names_used(cls) and self._only_stored(case):
             return None
         return Explanation(
-            "untested", f"the option {name} had no effect in anything that was tried", general=False
+            "untested", f"the option {name} had no effect in any case that was tried", general=False
         )
 
     def _acts_on_gradients(self, case: InputCase) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from truestep.verify.blackbox import program
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import Options
 from truestep.verify.blackbox.execution import Completed
@@ -49,7 +50,7 @@ class _OfGroups(Relation):
 
 
 class Split(_OfGroups):
-    fault = "parameters step otherwise in groups of their own than in one group"
+    fault = "parameters step differently in separate groups than in one group"
     feature = "two-groups"
     doing = "a step with two groups"
 
@@ -61,9 +62,9 @@ class Split(_OfGroups):
         if len(case.shapes) < 2 or not self.independent(case):
             return None
         actual = self.runner.plain(
-            case, "A group for each parameter.", groups='[{"params": [p]} for p in params]'
+            case, "with a group for each parameter", groups='[{"params": [p]} for p in params]'
         )
-        return Experiment(case, actual, self.runner.plain(case, "One group."), PARAMETERS)
+        return Experiment(case, actual, self.runner.plain(case, "with one group"), PARAMETERS)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         alone = Alone(self.source, self.request)
@@ -73,9 +74,9 @@ class Split(_OfGroups):
 
 
 class OwnOption(_OfGroups):
-    fault = "a group's own {option} is not honoured"
+    fault = "{option} on a group steps differently from {option} in the constructor"
     feature = "group-option"
-    doing = "a step with an option on a group"
+    doing = "a step with an option set on a group"
     merges_options = True
 
     def cases(self) -> Iterable[InputCase]:
@@ -95,12 +96,12 @@ class OwnOption(_OfGroups):
         last = len(case.shapes) - 1
         own = f'{{"params": params[{last}:], "{name}": {literal(value)}}}'
         everywhere = self.runner.plain(
-            case.but(options={**case.options, name: value}), "Given to the constructor."
+            case.but(options={**case.options, name: value}), "with the option given to the constructor"
         )
         if not self.applies(case):
             return None
         groups = f'[{{"params": params[:{last}]}}, {own}]' if last else f"[{own}]"
-        actual = self.runner.plain(case, "Given to the last group alone.", groups=groups)
+        actual = self.runner.plain(case, "with the option given to the last group only", groups=groups)
         expected = everywhere.but(
             groups=f'[{{"params": params[:{last}]}}, {{"params": params[{last}:]}}]' if last else "params"
         )
@@ -110,7 +111,7 @@ class OwnOption(_OfGroups):
         return self.independent(case)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        """A switch of the class's own may make the constructor's lr a yardstick, as in corrected decay."""
+        """With a switch such as corrected decay, a class may scale by the constructor's lr on purpose."""
         assert case.under_test
         name, value = case.under_test
         if (handed := self.defaults({**case.options, name: value})) and handed.get(name) != repr(value):
@@ -121,7 +122,7 @@ class OwnOption(_OfGroups):
         if given and name == "lr" and self.runner.agrees(self.experiment(conventional)):
             unset = given.but(expected=self.runner.plain(case))
             if self.runner.differs(unset):
-                return Explanation("trait", "the constructor's lr counts beside a group's own")
+                return Explanation("trait", "the constructor's lr still affects a group that has its own")
         return None
 
 
@@ -136,14 +137,14 @@ class OnlyGroup(OwnOption):
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return Explanation(
-            "trait", "an option that governs all parameters together is not read from the group", False
+            "trait", "an option that applies to all parameters together is not read from the group", False
         )
 
 
 class Scheduled(_OfGroups):
     """The option starts at one value that is not zero and changes to another, as under a scheduler."""
 
-    fault = "a change of the group's {option} between steps is ignored"
+    fault = "a group that starts with {option} ignores a change of that option between steps"
     feature = "group-option"
     doing = "a step after a change of the group's option"
     may_crash = True
@@ -161,9 +162,9 @@ class Scheduled(_OfGroups):
         assert case.under_test
         name, value = case.under_test
         new = tuple(round(0.8 * x, 6) for x in value) if isinstance(value, tuple) else value / 2
-        steady = self.runner.plain(case.but(options={name: value}), "With no change.")
+        steady = self.runner.plain(case.but(options={name: value}), f"with {name} unchanged")
         change = f'if step == {case.at}:\n    optimizer.param_groups[0]["{name}"] = {literal(new)}'
-        changed = steady.but(about="As under a scheduler.", before=change)
+        changed = steady.but(about=f"with {name} changed after step {case.at}", before=change)
         return steady, changed, self.runner.plain(case.but(options={name: new}))
 
     def experiment(self, case: InputCase) -> Experiment | None:
@@ -179,32 +180,34 @@ class Scheduled(_OfGroups):
         name, value = case.under_test
         ran = self.runner.run(case.but(steps=1, options={name: value}))
         state = (
-            [x for key, x in ran.results.items() if key[0] == "'" and x.dim()]
+            [x for key, x in ran.results.items() if program.is_state(key) and x.dim()]
             if isinstance(ran, Completed)
             else []
         )
         if name == "lr" and any(torch.allclose(x.float(), torch.full_like(x.float(), value)) for x in state):
             return Explanation(
-                "trait", "its lr only seeds a step size for each element, so a schedule does nothing"
+                "trait", "its lr only sets each element's first step size, so a scheduler has no effect"
             )
         return None
 
 
-class ScheduledPaths(Scheduled):
-    fault = "after a change of the group's {option}, the step differs from the {backend} path's"
+class ScheduledOnBackends(Scheduled):
+    fault = "after a group's {option} is changed, the step differs from that on the {backend} back end"
 
     def experiment(self, case: InputCase) -> Experiment | None:
         (steady, actual, _), (usual, expected, _) = self.runs(case), self.runs(case.but(backend=None))
         if not case.backend or not self.runner.agrees(Experiment(case, steady, usual, PARAMETERS)):
             return None
-        return Experiment(case, actual, expected.but(about="The same on the plainest path."), PARAMETERS)
+        actual = actual.but(about=f"on the {case.backend} back end")
+        expected = expected.but(about=f"on the {self.runner.backend_name(None)} back end")
+        return Experiment(case, actual, expected, PARAMETERS)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return self.unless_random(case)
 
 
 class AddedLater(_OfGroups):
-    fault = "a group from add_param_group steps otherwise than one that was there from the start"
+    fault = "a group from add_param_group steps differently from one that was there from the start"
     feature = "added-group"
     doing = "a step after add_param_group"
 
@@ -215,17 +218,19 @@ class AddedLater(_OfGroups):
         if len(case.shapes) < 2 or (case.at and not self.independent(case)):
             return None
         add = f'if step == {case.at}:\n    optimizer.add_param_group({{"params": params[1:]}})'
-        actual = self.runner.plain(case, "Adds the second group.", groups="params[:1]", before=add)
+        actual = self.runner.plain(
+            case, "with the second group from add_param_group", groups="params[:1]", before=add
+        )
         if not case.at:
             return Experiment(
                 case,
                 actual,
-                self.runner.plain(case, "Has both from the start.", groups=_TWO_GROUPS),
+                self.runner.plain(case, "with both groups from the start", groups=_TWO_GROUPS),
                 PARAMETERS,
             )
         wait = f"if step < {case.at}:\n    continue"
         expected = self.runner.plain(
-            case, "An optimizer of its own, from the same step.", groups="params[1:]", before=wait
+            case, "in a separate optimizer that starts at the same step", groups="params[1:]", before=wait
         )
         return Experiment(case, actual, expected, "^parameter 1$")
 
@@ -235,5 +240,5 @@ class AddedLater(_OfGroups):
             late = f"if step < {case.at}:\n    params[1].grad = None\noptimizer.step()"
             waiting = added.but(expected=self.runner.plain(case, groups=_TWO_GROUPS, step=late))
             if self.runner.agrees(waiting) or not any(key.startswith("'step' of") for key in ran.results):
-                return Explanation("trait", "it keeps a step count for all groups together", general=False)
+                return Explanation("trait", "it keeps one step count for all groups", general=False)
         return self.unless_random(case)

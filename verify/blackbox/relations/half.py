@@ -14,7 +14,7 @@ from truestep.verify.blackbox.relations.base import Explanation, Relation
 
 class FollowsFloat32(Relation):
     name = "half"
-    fault = "the step is far from the same path's in float32"
+    fault = "the step is far from the same back end's step in float32"
 
     def cases(self) -> Iterable[InputCase]:
         return self.source.cross(self.source.few_options, map(self.source.half, HALF))
@@ -22,21 +22,21 @@ class FollowsFloat32(Relation):
     def experiment(self, case: InputCase) -> Experiment | None:
         if "half" not in case.features:
             return None
-        expected = self.runner.plain(case, "The same values in float32.", convert="x.float()")
-        return Experiment(case, self.runner.plain(case, "In half precision."), expected, PARAMETERS)
+        expected = self.runner.plain(case, "with the same values in float32", convert="x.float()")
+        return Experiment(case, self.runner.plain(case, "in half precision"), expected, PARAMETERS)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         if "float16" in case.used_dtypes and self.runner.agrees(
             self.experiment(case.but(dtypes=("bfloat16",)))
         ):
             simplest = self.experiment(case.but(backend=None))
-            if self.runner.differs(simplest) or not math.isfinite(difference.seen):
-                return Explanation("trait", "some of its values leave float16's narrow range")
+            if self.runner.differs(simplest) or not math.isfinite(difference.actual):
+                return Explanation("trait", "some of its values overflow or underflow in float16")
         if difference.gap < difference.scale and self.runner.differs(
             self.experiment(case.but(backend=None, shapes=self.base.shapes))
         ):
             return Explanation(
-                "trait", "its arithmetic loses over a quarter of the update to rounding", general=False
+                "trait", "in half precision, it loses over a quarter of the update to rounding", general=False
             )
         return self.unless_random(case)
 
@@ -45,7 +45,7 @@ class LargeTensor(Relation):
     """A sum of squares over an ordinary layer's worth of ordinary values leaves float16's range."""
 
     name = "half"
-    fault = "a large tensor's step is far from the same path's in float32, while a small one's is not"
+    fault = "a large tensor's step is far from its step in float32, although a small tensor's is close"
     feature = "large-tensor"
 
     def cases(self) -> Iterable[InputCase]:
@@ -57,10 +57,10 @@ class LargeTensor(Relation):
     def _moves(self, case: InputCase) -> Experiment:
         finish = """
 moves = (params[0].detach().float() - starts[0].float()).abs()
-return {"the median move": moves.flatten().sort().values[moves.numel() // 2]}  # NaN sorts last.
+return {"the median size of the update": moves.flatten().sort().values[moves.numel() // 2]}  # NaN sorts last.
 """
-        actual = self.runner.plain(case, "In float16.", finish=finish)
-        expected = actual.but(about="In float32.", convert="x.float()")
+        actual = self.runner.plain(case, "in float16", finish=finish)
+        expected = actual.but(about="in float32", convert="x.float()")
         return Experiment(case, actual, expected, tolerance=0.5, absolute=0.01 * self.runner.driver.size)
 
     def experiment(self, case: InputCase) -> Experiment | None:
@@ -79,7 +79,7 @@ class Unbiased(Relation):
     feature = "rounding"
 
     _BIAS = 0.2
-    """In spacings. Truncation has 0.5, and 4,096 fair roundings stay within 0.03."""
+    """In ulps. Truncation has 0.5, and 4,096 unbiased roundings stay within 0.03."""
 
     def cases(self) -> Iterable[InputCase]:
         options = {"weight_decay": 0.0} if self.runner.signature.defaults.get("weight_decay") else {}
@@ -101,13 +101,16 @@ params = [{parameter} for x in starts]
         finish = f"""
 moved = (params[0].detach().double() - starts[0].double()) / torch.finfo(torch.{case.dtypes[0]}).eps
 outward = moved * starts[0].sign()
-return {{"the mean move, in spacings": moved.mean(), "the mean move outward, in spacings": outward.mean()}}
+return {{
+    "the mean update in ulps": moved.mean(),
+    "the mean update away from zero in ulps": outward.mean(),
+}}
 """
         gentle = {"lr": 0.01} if "lr" in self.source.known else {}
         run = self.runner.plain(case, options=self.runner.options(case) | gentle, finish=finish)
         first = first.format(parameter=program.parameter(run, "x.clone()"))
-        expected = run.but(about="In float32.", first=f"dtype = torch.float32{first}")
-        actual = run.but(about="In half precision.", first=f"dtype = torch.{case.dtypes[0]}{first}")
+        expected = run.but(about="in float32", first=f"dtype = torch.float32{first}")
+        actual = run.but(about="in half precision", first=f"dtype = torch.{case.dtypes[0]}{first}")
         ran = self.runner.run(case, expected)
         if not isinstance(ran, Completed) or any(not abs(x) < self._BIAS / 4 for x in ran.results.values()):
             return None  # It pulls parameters one way by design, and rounding that pull is no bias.
@@ -123,11 +126,11 @@ return {{"the mean move, in spacings": moved.mean(), "the mean move outward, in 
 
 
 class SmallDecay(Relation):
-    """Rounding to nearest loses any change under half a spacing. An optimizer that carries such updates
+    """Rounding to nearest loses any change under half an ulp. An optimizer that carries such updates
     over, by compensation or by chance, must carry its weight decay over too."""
 
     name = "half"
-    fault = "weight decay vanishes, although updates of the same size are kept"
+    fault = "weight decay is rounded away, although gradient updates of the same size are not"
     feature = "small-decay"
 
     _STEPS, _RATE = 48, 2**-11
@@ -138,10 +141,10 @@ class SmallDecay(Relation):
                 x for x in self.source.single_options if all(isinstance(value, bool) for value in x.values())
             ]
             case = self.base.but(dtypes=("bfloat16",), shapes=(self.source.sized(256),), steps=self._STEPS)
-            yield from self.source.cross([x for x in options if self._differs(x)], [case])
+            yield from self.source.cross([x for x in options if self._only_affects_half(x)], [case])
 
-    def _differs(self, options: Options) -> bool:
-        """Whether the switch is one that only half precision feels, or there is none."""
+    def _only_affects_half(self, options: Options) -> bool:
+        """Whether the switch is one that only affects half precision, or there is none."""
         half = self.source.half("bfloat16")
         outcomes = [
             self.runner.judge(
@@ -155,11 +158,11 @@ class SmallDecay(Relation):
         options = {**self.runner.options(case), "lr": self._RATE, "weight_decay": decay}
         finish = """
 lost = starts[0].double().abs() - params[0].detach().double().abs()
-return {"the mean loss of size": lost.mean()}
+return {"the mean decrease in the parameter's magnitude": lost.mean()}
 """
         first = f"gradients = [[{gradient}] for _ in gradients]"
-        actual = self.runner.plain(case, "In bfloat16.", options=options, first=first, finish=finish)
-        return Experiment(case, actual, actual.but(about="In float32.", convert="x.float()"), tolerance=0.7)
+        actual = self.runner.plain(case, "in bfloat16", options=options, first=first, finish=finish)
+        return Experiment(case, actual, actual.but(about="in float32", convert="x.float()"), tolerance=0.7)
 
     def experiment(self, case: InputCase) -> Experiment | None:
         if (

@@ -27,13 +27,13 @@ def _with_others(relation: Relation) -> Iterable[InputCase]:
 
 class Order(Relation):
     name = "independence"
-    fault = "a parameter's step depends on the order of the list"
+    fault = "a parameter's step depends on the order of the parameters"
 
     def cases(self) -> Iterable[InputCase]:
         return _with_others(self)
 
     def experiment(self, case: InputCase) -> Experiment | None:
-        actual = self.runner.plain(case, "With the list reversed.", groups="params[::-1]")
+        actual = self.runner.plain(case, "with the parameters in reverse order", groups="params[::-1]")
         return Experiment(case, actual, self.runner.plain(case), PARAMETERS) if len(case.shapes) > 1 else None
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
@@ -52,9 +52,14 @@ class Alone(Relation):
             return None
         # The one whose gradients are the most irregular, or else the last.
         index = case.missing[0][1] if 0 < len(case.missing) < case.steps else len(case.shapes) - 1
-        expected = self.runner.plain(case, f"Parameter {index} alone.", groups=f"params[{index}:{index + 1}]")
+        expected = self.runner.plain(
+            case, "as the optimizer's only parameter", groups=f"params[{index}:{index + 1}]"
+        )
         return Experiment(
-            case, self.runner.plain(case, "Beside the others."), expected, f"^parameter {index}$"
+            case,
+            self.runner.plain(case, "together with the other parameters"),
+            expected,
+            f"^parameter {index}$",
         )
 
     def pools(self, options: Options) -> bool:
@@ -94,7 +99,7 @@ class IdleSteps(Relation):
 
     def experiment(self, case: InputCase) -> Experiment | None:
         skip = "if gradients[step][0] is None:\n    continue"
-        expected = self.runner.plain(case, "Without the steps that have no gradient.", before=skip)
+        expected = self.runner.plain(case, "without the steps that have no gradient", before=skip)
         return Experiment(case, self.runner.plain(case), expected, PARAMETERS) if case.missing else None
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
@@ -117,6 +122,7 @@ class Frozen(Relation):
             return None
         finish = """
 results(optimizer, params)
-return {"the number of its elements that moved": (~torch.isclose(params[0], starts[0], 1e-5, 0)).sum()}
+changed = ~torch.isclose(params[0], starts[0], rtol=1e-5, atol=0)
+return {"the number of changed elements in parameter 0": changed.sum()}
 """
-        return Experiment(case, self.runner.plain(case, "Parameter 0 gets no gradient.", finish=finish))
+        return Experiment(case, self.runner.plain(case, "with no gradient for parameter 0", finish=finish))

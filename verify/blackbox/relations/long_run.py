@@ -56,21 +56,22 @@ class _Long(Relation):
 
         return sorted(counting(3) & counting(7))
 
-    def run(self, case: InputCase, about: str = "Many steps.") -> TrainingRun:
+    def run(self, case: InputCase) -> TrainingRun:
         """One run serves all three relations."""
         counters = self.counters(case)
         if not counters:
-            return self.runner.plain(case, about)
+            return self.runner.on_backend(case)
         names = [re.sub(r".*\[", "the count ", code)[:-1] for code in counters]
         finish = f"""
 found = results(optimizer, params)
 for name, before, now in zip({names}, counts[-2], counts[-1]):
     narrow = now.element_size() == 1 and float(now) < len(gradients) - 1
-    found[f"whether {{name}} has stopped or wrapped round"] = torch.tensor(float(now == before or narrow))
+    missed = max(abs(len(gradients) - float(now)), 1.0) if now == before or narrow else 0.0
+    found[f"the number of steps missing from {{name}}"] = torch.tensor(missed)
 return found
 """
         after = f"counts = [counts[-1], [torch.as_tensor(x).clone() for x in [{', '.join(counters)}]]]"
-        return self.runner.plain(case, about, first="counts = [None]", after=after, finish=finish)
+        return self.runner.on_backend(case, first="counts = [None]", after=after, finish=finish)
 
 
 class StaysFinite(_Long):
@@ -84,11 +85,11 @@ class StaysFinite(_Long):
 
 
 class KeepsCounting(_Long):
-    fault = "a step count stops or wraps round"
+    fault = "a step count stops or wraps around"
 
     def experiment(self, case: InputCase) -> Experiment | None:
         usable = case.steps > 1 and self.counters(case)
-        return Experiment(case, self.run(case), only="^whether") if usable else None
+        return Experiment(case, self.run(case), only="^the number of steps") if usable else None
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         simplest = self.experiment(case.but(backend=None, dtypes=("float32",)))
@@ -98,19 +99,19 @@ class KeepsCounting(_Long):
 
 
 class NoDrift(_Long):
-    fault = "over many steps, it drifts away from the {backend} path"
+    fault = "over many steps, the parameters drift away from those on the {backend} back end"
 
     def experiment(self, case: InputCase) -> Experiment | None:
         if not case.backend or "half" in case.features:
             return None
-        expected = self.run(case.but(backend=None), "The plainest path.")
+        expected = self.run(case.but(backend=None))
         short = case.but(steps=self.base.steps)
         at_first = Experiment(
             short, self.runner.plain(short), self.runner.plain(short.but(backend=None)), PARAMETERS
         )
         if not self.runner.agrees(at_first):
             return None
-        return Experiment(case, self.run(case, f"The {case.backend} path."), expected, PARAMETERS)
+        return Experiment(case, self.run(case), expected, PARAMETERS)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return self.unless_random(case)

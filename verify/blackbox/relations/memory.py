@@ -1,4 +1,4 @@
-"""Where values lie must not matter, and the user's tensors must be left alone."""
+"""Where values lie in memory must not matter, and the user's tensors must be left alone."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from truestep.verify.core.literals import Code
 
 class Layout(Relation):
     name = "layout"
-    fault = "the step differs from that on contiguous tensors"
+    fault = "the step differs from the step on contiguous tensors"
 
     def cases(self) -> Iterable[InputCase]:
         short = self.base.but(steps=3)
@@ -33,9 +33,9 @@ class Layout(Relation):
             case.grad_layout and self.runner.driver.needs != "gradients"
         ):
             return None
-        expected = self.runner.plain(case, "On contiguous tensors.", layout=None, grad_layout=None)
+        expected = self.runner.plain(case, "with contiguous tensors", layout=None, grad_layout=None)
         return Experiment(
-            case, self.runner.plain(case, "The same values, laid out otherwise."), expected, PARAMETERS
+            case, self.runner.plain(case, "with the same values in the input's layout"), expected, PARAMETERS
         )
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
@@ -44,7 +44,7 @@ class Layout(Relation):
 
 class Neighbours(Relation):
     name = "layout"
-    fault = "memory outside the parameter is written to"
+    fault = "the step writes to memory outside the parameter"
 
     def cases(self) -> Iterable[InputCase]:
         short = self.base.but(steps=2, shapes=(self.source.sized(35), (4, 3)))
@@ -58,17 +58,18 @@ results(optimizer, [p.detach().clone() for p in params])
 for view in views:
     view.fill_(7)
 buffers = [view.new_empty(0).set_(view.untyped_storage()) for view in views]
-return {"the number of changed elements outside": sum((buffer != 7).sum() for buffer in buffers)}
+changed = sum((buffer != 7).sum() for buffer in buffers)
+return {"the number of changed elements outside the parameters": changed}
 """
         run = self.runner.plain(case, first="views = [p.detach() for p in params]", finish=finish)
         return Experiment(case, run) if case.layout else None
 
 
 class Position(Relation):
-    """Finds a lost tail or block where there is no other path to compare with."""
+    """Finds a lost tail or block where there is no other back end to compare with."""
 
     name = "layout"
-    fault = "an element's step depends on its place in the tensor"
+    fault = "an element's step depends on its position in the tensor"
     feature = "reversed-elements"
 
     def cases(self) -> Iterable[InputCase]:
@@ -84,7 +85,9 @@ class Position(Relation):
         if case.shapes[0][0] > 5000 and self.runner.interprets(case):
             return None
         finish = "return results(optimizer, [p.flip(0) for p in params])"
-        actual = self.runner.plain(case, "With the elements reversed.", convert="x.flip(0)", finish=finish)
+        actual = self.runner.plain(
+            case, "with the elements stepped in reverse order", convert="x.flip(0)", finish=finish
+        )
         return Experiment(case, actual, self.runner.plain(case), PARAMETERS)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
@@ -92,13 +95,15 @@ class Position(Relation):
         if isinstance(ran, Completed) and any(
             x.itemsize == 1 and x.numel() > 1 for x in ran.results.values()
         ):
-            return Explanation("trait", "it quantises in blocks, so an element's step depends on its place")
+            return Explanation(
+                "trait", "it quantises in blocks, so an element's step depends on its position"
+            )
         return self.unless_random(case)
 
 
 class GradientsKept(Relation):
     name = "gradients"
-    fault = "the step edits .grad, which another path does not"
+    fault = "the step modifies .grad, which another back end leaves alone"
     feature = "edits-grad"
     needs_gradients = True
 
@@ -108,20 +113,23 @@ class GradientsKept(Relation):
     def experiment(self, case: InputCase) -> Experiment:
         given = 'return {f"gradient {i}": g for i, g in enumerate(gradients[-1])}'
         kept = 'return {f"gradient {i}": p.grad.detach() for i, p in enumerate(params) if p.grad is not None}'
-        actual = self.runner.plain(case, "What .grad holds after the last step.", finish=kept)
+        actual = self.runner.plain(case, "in .grad after the last step", finish=kept)
         return Experiment(
-            case, actual, self.runner.plain(case, "What it was given.", body=given), tolerance=0
+            case,
+            actual,
+            self.runner.plain(case, "as assigned to .grad before the last step", body=given),
+            tolerance=0,
         )
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         if all(self.runner.differs(self.experiment(case.but(backend=x))) for x in self.source.backends):
-            return Explanation("trait", "it edits .grad in place, on every path")
+            return Explanation("trait", "it modifies .grad in place, on every back end")
         return None
 
 
 class ReusedBuffer(Relation):
     name = "gradients"
-    fault = "the step differs when .grad is zeroed and refilled, and not replaced"
+    fault = "the step differs when .grad is zeroed and refilled in place rather than replaced"
     feature = "reused-grad"
     needs_gradients = True
 
@@ -133,17 +141,19 @@ class ReusedBuffer(Relation):
 for p, g in zip(params, gradients[step]):
     p.grad = g.clone() if p.grad is None else p.grad.zero_().add_(g)
 """
-        actual = self.runner.plain(case, "As after zero_grad(set_to_none=False).", assign=assign)
+        actual = self.runner.plain(
+            case, "with .grad reused, as after zero_grad(set_to_none=False)", assign=assign
+        )
         return Experiment(
-            case, actual, self.runner.plain(case, "With a new gradient tensor at each step."), PARAMETERS
+            case, actual, self.runner.plain(case, "with a new gradient tensor at each step"), PARAMETERS
         )
 
 
 class TensorRate(Relation):
     name = "gradients"
-    fault = "the step changes a learning rate that is a tensor, or uses it otherwise than a number"
+    fault = "a tensor learning rate is modified, or gives a different step than a float"
     feature = "tensor-lr"
-    doing = "a learning rate that is a tensor"
+    doing = "a step with a tensor learning rate"
     may_crash = True
 
     def cases(self) -> Iterable[InputCase]:
@@ -160,7 +170,9 @@ class TensorRate(Relation):
         finish = 'return {"lr": torch.as_tensor(lr, dtype=torch.float64), **results(optimizer, params)}'
         options = {**self.runner.options(case), "lr": Code("lr")}
         expected = self.runner.plain(
-            case, "With a number.", options=options, first=f"lr = {lr}", finish=finish
+            case, "with lr as a float", options=options, first=f"lr = {lr}", finish=finish
         )
-        actual = expected.but(about="With a tensor.", first=f"lr = torch.tensor({lr}, dtype=torch.float64)")
+        actual = expected.but(
+            about="with lr as a tensor", first=f"lr = torch.tensor({lr}, dtype=torch.float64)"
+        )
         return Experiment(case, actual, expected, f"^lr$|{PARAMETERS}")

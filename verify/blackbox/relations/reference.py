@@ -1,4 +1,4 @@
-"""Self-consistency is not correctness. These hold a subject against an oracle, or another optimizer."""
+"""Self-consistency is not correctness. These compare a subject with an oracle, or another optimizer."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -26,7 +26,7 @@ _NEUTRAL = {
     "lr_decay": 0.0,
     "initial_accumulator_value": 0.0,
 }
-"""What an option comes to in a subject that does not have it."""
+"""The value of an option in a subject that does not have it."""
 
 
 class _Reference(Relation):
@@ -46,8 +46,8 @@ class _Reference(Relation):
         few_options = [common(options) for options in source.few_options]
         yield from source.cross(map(common, [*source.all_options, *source.option_pairs]))
         absent = source.missing_gradients
-        awkward = [*source.odd_values, absent.late, absent.first_late, absent.skipping, source.float64]
-        yield from source.cross(few_options, awkward)
+        unusual = [*source.odd_values, absent.late, absent.first_late, absent.skipping, source.float64]
+        yield from source.cross(few_options, unusual)
         yield self.base.but(shapes=self.base.shapes[:1], steps=LONG)
         yield from (case.but(options=common(case.options)) for case in source.drawn)
 
@@ -60,13 +60,13 @@ class _Reference(Relation):
         idle = IdleSteps(self.source, self.request)
         if case.missing and any(self.runner.differs(idle.experiment(x)) for x in idle.cases()):
             return Explanation(
-                "untested", "its one step count for a group cannot be compared with the reference"
+                "untested", "it keeps one step count for a group, so it cannot be compared with the reference"
             )
         return None
 
 
 class AgainstOracle(_Reference):
-    fault = "the step differs from the oracle's"
+    fault = "the step differs from the oracle's step"
 
     def inapplicable(self) -> str | None:
         if self.request.spec is None:
@@ -101,12 +101,12 @@ class AgainstOracle(_Reference):
                 )
                 state = {key: result.value for key, result in new.items()}
             ends.append(torch.tensor(state["param"]).view(start.shape).tolist())
-        expected = program.constants(f"What {self.request.spec} gives on these inputs, in float64.", ends)
-        return Experiment(case, self.runner.plain(case), expected, PARAMETERS)
+        expected = program.constants(f"by the {self.request.spec} oracle, in float64", ends)
+        return Experiment(case, self.runner.on_backend(case), expected, PARAMETERS)
 
 
 class AgainstOther(_Reference):
-    fault = "the step differs from the reference's"
+    fault = "the step differs from the reference optimizer's step"
     needs_gradients = False
 
     def inapplicable(self) -> str | None:
@@ -139,6 +139,6 @@ class AgainstOther(_Reference):
         }
         options = {**differing, **next(iter(theirs.backends.values()))}
         expected = self.runner.plain(
-            case, "The reference.", options=options, build="Reference({arguments}{options})"
+            case, "by the reference optimizer", options=options, build="Reference({arguments}{options})"
         )
-        return Experiment(case, self.runner.plain(case), expected, PARAMETERS, imports=self._imports)
+        return Experiment(case, self.runner.on_backend(case), expected, PARAMETERS, imports=self._imports)

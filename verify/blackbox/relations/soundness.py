@@ -33,7 +33,7 @@ class Runs(Relation):
 
     def observations(self) -> Iterator[Finding]:
         for backend, error in self.source.refused_backends.items():
-            yield Finding("untested", self.name, f"The {backend} path is refused here: {error.message}")
+            yield Finding("untested", self.name, f"The {backend} back end does not run here: {error.message}")
         if (sample := self.request.sample) > 1:
             yield Finding(
                 "untested",
@@ -44,7 +44,7 @@ class Runs(Relation):
             summary = f"Its steps are slow, so about one case in {weight} is tried. --thorough tries all"
             yield Finding("untested", self.name, summary, cause="thinned")
         if delay := self.runner.driver.delay:
-            yield self.trait(f"Little or nothing moves at first, so every run takes {delay} more steps")
+            yield self.trait(f"Parameters barely move at first, so every run takes {delay} more steps")
         ran = self.runner.run(self.base)
         assert isinstance(ran, Completed)
         if ran.random:
@@ -52,11 +52,11 @@ class Runs(Relation):
         for dtype in sorted(
             self.runner.operation_log(self.base).dtypes & {torch.bfloat16, torch.float16}, key=str
         ):
-            yield self.trait(f"It computes in {dtype} inside, so it is held to that precision")
+            yield self.trait(f"It computes in {dtype} internally, so the tolerances are those of that dtype")
         if "lr" in self.runner.signature.options:
             frozen = self.runner.run(still := self.base.but(options={"lr": 0.0}))
             if isinstance(frozen, Completed) and self.runner.moved(still, frozen):
-                yield self.trait("With lr=0 it still moves")
+                yield self.trait("With lr=0, the parameters still move")
         try:
             twin = copy.deepcopy(ran.optimizer)
         except Exception as error:
@@ -117,7 +117,7 @@ class Finite(Relation):
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         if "float16" in case.used_dtypes:
             return Explanation(
-                "trait", "small values such as eps underflow, and parameters become NaN or infinite"
+                "trait", "small values such as eps underflow, so parameters become NaN or infinite"
             )
         watch = "sizes.append(sum(p.detach().abs().double().sum() for p in params))"
         finish = 'return {"decades": torch.stack(sizes).log10().floor().nan_to_num(0, 0, 0).unique()}'

@@ -32,7 +32,7 @@ def resuming(
 
 class Resume(Relation):
     name = "checkpoint"
-    fault = "resuming from a checkpoint differs from not stopping"
+    fault = "training that resumes from a checkpoint differs from uninterrupted training"
     feature = "resume"
     doing = "resuming from a checkpoint"
 
@@ -59,10 +59,10 @@ class Resume(Relation):
 
     def experiment(self, case: InputCase) -> Experiment:
         """A layout is that of the model into which the checkpoint is loaded."""
-        plain = self.runner.plain(case, "Does not stop.", layout=None, grad_layout=None)
+        plain = self.runner.plain(case, "in uninterrupted training", layout=None, grad_layout=None)
         at = case.at + self.runner.driver.delay * bool(case.at)
         resumed = plain.but(
-            about="Saves a checkpoint, and goes on in a new optimizer.",
+            about=f"in a new optimizer, resumed from a checkpoint after step {at}",
             before=resuming(self.runner, plain, at, case.layout),
         )
         if case.layout:
@@ -82,7 +82,7 @@ class Resume(Relation):
 
 
 class ResumeScheduled(Resume):
-    fault = "a learning rate that a scheduler has changed does not come back from a checkpoint"
+    fault = "a learning rate that a scheduler has changed is not restored from a checkpoint"
     may_crash = True
 
     def cases(self) -> Iterable[InputCase]:
@@ -109,13 +109,15 @@ class WeightsOnly(Resume):
     def experiment(self, case: InputCase) -> Experiment:
         finish = f"{_SAVE}\ntorch.load(file, weights_only=True)\nreturn results(optimizer, params)"
         return Experiment(
-            case, self.runner.plain(case, "Saves a checkpoint and loads it.", finish=finish), only="^$"
+            case,
+            self.runner.plain(case, "with a checkpoint saved and loaded at the end", finish=finish),
+            only="^$",
         )
 
 
 class Scaler(Relation):
     name = "scaler"
-    fault = "steps through GradScaler, of which one is skipped, differ from plain steps"
+    fault = "training through GradScaler, with one step skipped, differs from training without it"
     feature = "skipped-step"
     doing = "a step through GradScaler"
     needs_gradients = True
@@ -142,18 +144,18 @@ if step == {case.at}:
 """
         actual = self.runner.plain(
             case,
-            "With one more step, whose gradients overflow.",
+            "through GradScaler, with an extra step whose gradients overflow",
             first=f"scaler = torch.amp.GradScaler({device!r}, init_scale=8.0)",
             before=overflow,
             assign="for p, g in zip(params, gradients[step]):\n    p.grad = scaler.scale(g)",
             step="scaler.step(optimizer)\nscaler.update()",
         )
-        return Experiment(case, actual, self.runner.plain(case), PARAMETERS)
+        return Experiment(case, actual, self.runner.plain(case, "without GradScaler"), PARAMETERS)
 
 
 class Closure(Relation):
     name = "closure"
-    fault = "step(closure) does not call the closure once before the update and return its loss"
+    fault = "step(closure) differs from calling the closure, stepping and returning the loss"
     feature = "closure"
     doing = "a step with a closure"
     needs_gradients = True
@@ -178,11 +180,13 @@ def closure():
     return loss.detach()
 """
         finish = """
-lost = torch.tensor(0.0 if loss is not None else 1.0)
-return {**results(optimizer, params), "whether the loss is missing": lost}
+returned = torch.tensor(0.0 if loss is None else 1.0)
+return {**results(optimizer, params), "the number of losses returned": returned}
 """
-        expected = self.runner.plain(case, "Calls the closure itself.", assign=closure, finish=finish)
-        actual = expected.but(about="Hands the closure to step().", step="loss = optimizer.step(closure)")
+        expected = self.runner.plain(
+            case, "with the closure called before step()", assign=closure, finish=finish
+        )
+        actual = expected.but(about="with step(closure)", step="loss = optimizer.step(closure)")
         expected = expected.but(step="loss = closure()\noptimizer.step()")
         return Experiment(case, actual, expected, f"loss|{PARAMETERS}")
 
