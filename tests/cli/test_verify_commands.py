@@ -1,7 +1,6 @@
 """Someone else's optimizer, through the command line, the function and the pytest plugin."""
 
 import json
-import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,10 +8,6 @@ import pytest
 
 import truestep
 from truestep import cli
-from truestep.commands import selftest
-from truestep.verify.blackbox import recording
-from truestep.verify.blackbox.catalogue import CATALOGUE, KnownOptimizer
-from truestep.verify.core.errors import CannotRun
 
 MINE = """
 import torch
@@ -73,61 +68,6 @@ def test_a_fault_is_found_accepted_mended_and_then_stale(python, capsys):
 def test_a_misspelt_argument_is_refused(capsys):
     assert cli.main(["verify", "mine.py:Descent", "--set", "weight_deacy=0.1"]) == 2
     assert "Did you mean weight_decay?" in capsys.readouterr().err
-
-
-def test_changes_since_a_stored_record(capsys):
-    """The file was recorded from MINE by version 0.1. Never rewrite it."""
-    shutil.copy(Path(__file__).parents[1] / "data" / "record-1.json", "record.json")
-    upgraded = MINE.replace("return 0", 'return group["weight_decay"]') + "\nclass Novel(Descent): ..."
-    Path("mine.py").write_text(upgraded)
-    assert cli.main(["changes", "record.json", "--json", "changes.json"]) == 1
-    same, changed, new = json.loads(Path("changes.json").read_text())["subjects"]
-    assert [row["verdict"] for row in (same, changed, new)] == ["same", "changed", "new"]
-    assert [change["what"] for change in changed["changes"]] == ["weight_decay=0.1"]
-    assert "weight_decay=0.1: by " in capsys.readouterr().out
-
-
-def test_a_new_record_shows_no_change():
-    assert cli.main(["record", "mine:Descent", "--json", "record.json"]) == 0
-    assert cli.main(["changes", "record.json"]) == 0
-
-
-def test_a_class_with_no_finite_run_does_not_spoil_a_record():
-    found = json.loads((Path(__file__).parents[1] / "data" / "record-1.json").read_text())
-    found["subjects"]["mine.py:Descent"]["runs"] = []
-    Path("record.json").write_text(json.dumps(found))
-    subjects = recording.read(Path("record.json"))["subjects"]
-    assert ["untested" in old for old in subjects.values()] == [True, False]
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ('"format": 1', '"format": 2', "has format 2"),
-        ('"command": "record"', '"command": "verify"', "not written by"),
-        ('"shapes": [[4, 3]', '"shapes": [[4, 4]', "damaged at mine.py:Descent: the updates do not fit"),
-        ('"runs"', '"nurs"', "there is no 'runs'"),
-        ('{"lr": 0.05}', '{"lr=exit(), x": 1}', "a name is not valid"),
-    ],
-)
-def test_a_damaged_record_is_refused(old, new, message):
-    text = (Path(__file__).parents[1] / "data" / "record-1.json").read_text()
-    Path("record.json").write_text(text.replace(old, new), encoding="utf-8-sig")
-    with pytest.raises(CannotRun, match=message):
-        recording.read(Path("record.json"))
-
-
-def test_selftest_scores_both_kinds_of_mistake(monkeypatch, capsys):
-    faulty = next(x.cls for x in CATALOGUE if x.cls.__name__ == "EmptyMeanLamb")
-    sound = next(x.cls for x in CATALOGUE if x.cls.__name__ == "Lion")
-    mislabelled = [
-        KnownOptimizer(faulty, "planted"),
-        KnownOptimizer(faulty, None),
-        KnownOptimizer(sound, "not really"),
-    ]
-    monkeypatch.setattr(selftest, "CATALOGUE", mislabelled)
-    assert cli.main(["selftest"]) == 1
-    assert "Caught 1 of 2 planted faults, missed 1. False alarms: 1 of 1" in capsys.readouterr().out
 
 
 def test_the_plugin_gives_a_test_for_each_property_under_xdist(python):

@@ -1,4 +1,4 @@
-"""Correct steps that share no code with the oracles: torch's, and one evaluated in random order."""
+"""Correct steps that share no code with the oracles: an optimizer class's, and one evaluated in random order."""
 
 import math
 
@@ -7,8 +7,10 @@ import torch
 from oracle_cases import CHOICES, HALVES, SHARED, rounded
 
 
-class Lion(torch.optim.Optimizer):
-    def __init__(self, params, lr, betas, weight_decay, maximize=False, foreach=False):
+class HomemadeLion(torch.optim.Optimizer):
+    """torch.optim has no Lion. This one is written here, so it is weaker evidence than torch's classes."""
+
+    def __init__(self, params, lr, betas, weight_decay, maximize=False):
         super().__init__(params, {"lr": lr, "betas": betas, "decay": weight_decay, "maximize": maximize})
 
     def step(self):
@@ -33,17 +35,18 @@ CLASSES = {
     "rmsprop": torch.optim.RMSprop,
     "asgd": torch.optim.ASGD,
     "rprop": torch.optim.Rprop,
-    "lion": Lion,
+    "lion": HomemadeLion,
 }
 
 
-def torch_step(case, dtype, **path):
+def optimizer_step(case, dtype, **flags):
+    """One step by the class in CLASSES."""
     name, param, grad, state, options, count = case
     dtype = getattr(torch, dtype)
     tensor = torch.tensor(param, dtype=dtype)
     tensor.grad = torch.tensor(grad, dtype=dtype)
     known = {*SHARED, *CHOICES[name]} - ({"weight_decay"} if name == "rprop" else set())
-    optimizer = CLASSES[name]([tensor], **{k: options[k] for k in options if k in known}, **path)
+    optimizer = CLASSES[name]([tensor], **{k: options[k] for k in options if k in known}, **flags)
     if state:
         optimizer.state[tensor] = {
             key: torch.tensor(value, dtype=dtype if value.ndim else torch.float32)
@@ -64,7 +67,7 @@ def once_step(case, dtype):
     name, param, grad, state, options, count = case
     if name == "adagrad" and not state:
         state = {"sum": rounded(np.full(param.shape, options["initial_accumulator_value"]), dtype)}
-    after = torch_step((name, param, grad, state, options, count), "float32")
+    after = optimizer_step((name, param, grad, state, options, count), "float32")
     return stored(after, dtype)
 
 

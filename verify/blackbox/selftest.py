@@ -6,7 +6,7 @@ from typing import Literal
 
 from truestep.verify.blackbox.catalogue import KnownOptimizer
 from truestep.verify.core.request import Request
-from truestep.verify.core.results import Result
+from truestep.verify.core.results import Result, Verdict
 from truestep.verify.core.targets import Target
 
 
@@ -36,3 +36,10 @@ def score(known: KnownOptimizer, subject: Result) -> Score:
     if subject.verdict == "untested":
         return Score(name, planted, "untested", [])
     return Score(name, planted, "missed" if planted else "passed", [])
+
+
+def verdict(scores: Sequence[Score]) -> Verdict:
+    results = {each.result for each in scores}
+    if results & {"missed", "false alarm"}:
+        return "fault"
+    return "untested" if "untested" in results or not scores else "pass"

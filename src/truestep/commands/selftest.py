@@ -37,6 +37,4 @@ def execute(options: Namespace) -> Verdict:
             "specimens": list(map(dataclasses.asdict, scores)),
         }
         outputs.write(options.json, json.dumps(found, indent=1) + "\n")
-    if counts["missed"] or counts["false alarm"]:
-        return "fault"
-    return "untested" if counts["untested"] or not scores else "pass"
+    return selftest.verdict(scores)

@@ -41,7 +41,7 @@ def variants(spec):
 
 
 @each([known for known in CATALOGUE if known.spec])
-def test_a_specimen_matches_torch_unless_its_rule_is_faulty(known):
+def test_an_optimizer_matches_torch_unless_its_rule_is_faulty(known):
     reference = REFERENCES[known.spec][0]
     for path in paths(known.cls):
         matches = all(
@@ -52,7 +52,7 @@ def test_a_specimen_matches_torch_unless_its_rule_is_faulty(known):
 
 
 @each(CATALOGUE)
-def test_a_specimen_takes_a_default_step_on_every_path(known):
+def test_an_optimizer_takes_a_default_step_on_every_back_end(known):
     for path in paths(known.cls):
         assert run(known.cls, steps=1, **path).isfinite().all(), path
 

@@ -1,4 +1,4 @@
-"""Each relation catches a planted fault, once, with a reproducer that passes on the sound class.
+"""Each relation catches a planted bug, once, with a reproducer that passes on the sound class.
 
 `truestep selftest` runs the whole catalogue through every property.
 """
@@ -54,7 +54,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault(name, examine, status_of):
+def test_a_planted_bug(name, examine, status_of):
     known = BY_NAME[name]
     subject = examine(known.cls, FAULTS[name].partition("/")[0], spec=known.spec)
     faults = [finding for finding in subject.findings if finding.kind == "fault"]
@@ -67,24 +67,24 @@ def test_a_planted_fault(name, examine, status_of):
         cls for cls in known.cls.__mro__ if cls.__name__ in BY_NAME and not BY_NAME[cls.__name__].fault
     )
     faulty_import = f"from {known.cls.__module__} import {name}\n"
-    mended = fault.script.replace(
+    fixed = fault.script.replace(
         faulty_import, f"from {sound.__module__} import {sound.__name__} as {name}\n"
     )
     assert "truestep" not in fault.script.replace(faulty_import, "")
-    assert status_of(mended) == 0
+    assert status_of(fixed) == 0
 
 
 @pytest.mark.parametrize(
     ("name", "properties", "trait"),
     [
-        ("InPlaceGradRMSprop", ["gradients"], "edits .grad in place, on every path"),
+        ("InPlaceGradRMSprop", ["gradients"], "modifies .grad in place, on every back end"),
         ("GroupStepAdamW", ["independence", "groups"], "one step count for a whole group"),
         ("GlobalClipLamb", ["independence", "groups"], "a statistic over all parameters"),
-        ("RateFloorAdagrad", ["runs"], "lr=0 it still moves"),
+        ("RateFloorAdagrad", ["runs"], "the parameters still move"),
         ("RandomStartLion", ["runs", "repeatable", "layout", "checkpoint"], "draws random numbers"),
-        ("OrthogonalSGD", ["runs", "layout", "half"], "bfloat16 inside"),
+        ("OrthogonalSGD", ["runs", "layout", "half"], "bfloat16 internally"),
         ("AttributeLion", ["runs"], "deepcopy and pickle lose"),
-        ("LateStartRMSprop", ["runs", "options"], "nothing moves at first"),
+        ("LateStartRMSprop", ["runs", "options"], "barely move at first"),
         ("HalfEpsAdam", ["finite", "half"], "eps underflow"),
         ("Float32ScalarsAdamW", ["paths"], "float32 scalars"),
     ],
@@ -101,7 +101,7 @@ def test_other_fair_roundings_pass(name, examine):
     assert subject.verdict_on("half") == ("pass", None)
 
 
-def test_a_path_that_is_always_wrong_is_one_finding(examine):
+def test_a_back_end_that_is_always_wrong_is_one_finding(examine):
     subject = examine(BY_NAME["PooledTrustLamb"].cls, "paths", "independence", "groups")
     assert [finding.id for finding in subject.findings if finding.kind == "fault"] == ["paths/multi_tensor"]
 

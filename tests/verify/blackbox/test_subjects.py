@@ -45,8 +45,8 @@ def test_each_fault_of_torchs_sgd_is_found_once(examine, status_of):
         "scaler/fused+momentum+skipped-step",
     ]
     for script in (finding.script for finding in subject.findings if finding.kind == "fault"):
-        mended = script.replace("from torch.optim import", "from truestep.impl.optim import")
-        assert (status_of(script), status_of(mended)) == (1, 0), script
+        fixed = script.replace("from torch.optim import", "from truestep.impl.optim import")
+        assert (status_of(script), status_of(fixed)) == (1, 0), script
 
 
 def test_lbfgs_is_driven_through_its_closure(examine):
@@ -98,7 +98,7 @@ def test_an_option_of_unknown_meaning_is_a_fault_only_if_nothing_reads_it(examin
     subject = examine(f"{write(descent(update, ', rare=False, forgotten=0.5'))}:Descent", "options")
     assert faults(subject) == ["options/forgotten"]
     assert [x.summary for x in subject.findings if x.kind == "untested"] == [
-        "The option rare had no effect in anything that was tried"
+        "The option rare had no effect in any case that was tried"
     ]
 
 
@@ -225,7 +225,7 @@ def test_a_complex_convention_is_told_from_a_mistake(direction, kind, examine, w
     assert [x.kind for x in subject.findings] == [kind]
 
 
-def test_a_reproducer_passes_when_the_mend_removes_the_state(examine, write, status_of):
+def test_a_reproducer_passes_when_the_fix_removes_the_state(examine, write, status_of):
     update = (
         'p.sub_(0.1 * (p.grad + self.state[p].get("last", 0))); '
         'self.state[p]["last"] = p.grad * (2 if group["foreach"] else 1)'
@@ -247,3 +247,45 @@ def test_a_class_with_slow_steps_still_gets_each_plain_layout(examine, write):
     code = descent("[p + 1 for _ in range(500)]; p.view(-1).sub_(0.1 * p.grad.flatten())")
     subject = examine(f"{write(code)}:Descent", "layout")
     assert [x.property for x in subject.findings if x.kind == "fault"] == ["runs"]
+
+
+def cancelling(more):
+    """Its foreach back end keeps the step count in a tensor of the default dtype, as torch's classes do."""
+    update = f"""count = self.state[p]["count"] = self.state[p].get("count", 0) + 1
+                    count = torch.tensor(float(count)) if group["foreach"] else count
+                    rate = group["lr"] * (1999 - 2 * count * 0.999**count / (1 - 0.999**count)) / count
+                    p.sub_(rate * p.grad * ({more}))"""
+    return descent(update, ", foreach=False, decay=0.999")
+
+
+@pytest.mark.parametrize(
+    ("factor", "expected"),
+    [("1", []), ('1.02 if group["foreach"] and p.dtype == torch.float32 else 1', ["paths/foreach"])],
+)
+def test_float32_scalars_excuse_only_what_they_cause(factor, expected, examine, write):
+    subject = examine(f"{write(cancelling(factor))}:Descent", "paths", fixed={"decay": 0.999})
+    assert faults(subject) == expected
+    assert expected or any("float32 scalars" in x.summary for x in subject.findings)
+
+
+def test_float32_scalars_excuse_no_more_than_their_rounding_can_cause(examine, write):
+    """The learning rate is off by 1.6% in float32, and no decay near 1 accounts for that."""
+    rate = '(torch.tensor(1e5) + group["lr"] - 1e5 if group["foreach"] else group["lr"])'
+    subject = examine(f"{write(descent(f'p.sub_({rate} * p.grad)', ', foreach=False'))}:Descent", "paths")
+    assert faults(subject) == ["paths/foreach"]
+
+
+def test_a_finding_and_its_reproducer_say_what_was_run_expected_and_seen(examine, write):
+    code = descent('p.fill_(3 if group["foreach"] else 2)', ", foreach=False")
+    (found,) = examine(f"{write(code)}:Descent", "paths").findings
+    assert found.summary == "On the foreach back end, the step differs from the step on the loop back end"
+    assert found.input == "foreach=True; one parameter, float32 [2]; 1 step"
+    assert found.right == "parameter 0 at [0] is 2 (on the loop back end)"
+    assert found.seen == "parameter 0 at [0] is 3 (on the foreach back end)"
+    heading = [
+        f"{found.summary}.",
+        f"Input: {found.input}",
+        f"Expected: {found.right}",
+        f"Actual: {found.seen}",
+    ]
+    assert found.script.splitlines()[:4] == [f"# {line}" for line in heading]

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 from oracle_cases import DTYPES, HALVES, ORDINARY, SCALARS, draw, ordinary, rounded
-from oracle_steps import CLASSES, once_step, reordered_step, torch_step
+from oracle_steps import CLASSES, once_step, optimizer_step, reordered_step
 
 from truestep.verify import oracle
 from truestep.verify.bounds import LIMIT, Precision, share
@@ -140,15 +140,24 @@ def test_every_name_is_tested():
 
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", oracle.NAMES)
+@pytest.mark.parametrize("name", [name for name in oracle.NAMES if name != "lion"])
 def test_torch_is_within_the_bound(name, dtype, foreach):
+    assert_within_a_tight_bound(name, dtype, foreach=foreach)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_homemade_lion_is_within_the_bound(dtype):
+    assert_within_a_tight_bound("lion", dtype)
+
+
+def assert_within_a_tight_bound(name, dtype, **flags):
     rng = np.random.default_rng(1)
     cases = [draw(rng, name, dtype) for _ in range(30)]
-    if foreach and (name, dtype) == ("radam", "float16"):
+    if flags.get("foreach") and (name, dtype) == ("radam", "float16"):
         # There torch stores the inverse of its step size, which overflows or is 0 / 0, and is wrong.
         cases = [c for c in cases if c[4]["lr"] >= 0.03 and c[4]["eps"] >= 1e-3]
     precision = Precision(dtype, "each")
-    used = np.concatenate([torch_shares(torch_step(c, dtype, foreach=foreach), c, precision) for c in cases])
+    used = np.concatenate([torch_shares(optimizer_step(c, dtype, **flags), c, precision) for c in cases])
     assert peak(used) <= ONE
     # In float64, Rprop's few operations are the oracle's own, to the bit.
     assert peak(used) > 0.3 or (name, dtype) == ("rprop", "float64")
@@ -217,7 +226,7 @@ def test_any_order_is_within_the_bound_through_underflow_and_overflow(name, dtyp
 def test_a_mishandled_option_fails(name, asked, done, dtype):
     case = ordinary(name, dtype, **asked)
     wrong = ordinary(name, dtype, **{**asked, **done})
-    after = once_step(wrong, dtype) if dtype in HALVES else torch_step(wrong, dtype)
+    after = once_step(wrong, dtype) if dtype in HALVES else optimizer_step(wrong, dtype)
     assert peak(shares(after, case, Precision(dtype))) > LIMIT
 
 
@@ -304,7 +313,7 @@ def test_one_minus_beta_taken_in_float32_fails():
 @pytest.mark.parametrize("name", oracle.NAMES)
 def test_truncation_to_bfloat16_fails(name):
     case = ordinary(name, "bfloat16")
-    after = torch_step(case, "float32")
+    after = optimizer_step(case, "float32")
     tensors = {k: v.astype(np.float32) for k, v in after.items() if v.ndim}
     cut = after | {k: (v.view(np.uint32) & 0xFFFF0000).view(np.float32) for k, v in tensors.items()}
     assert peak(shares(cut, case, Precision("bfloat16"))) > LIMIT
@@ -314,7 +323,7 @@ def test_truncation_to_bfloat16_fails(name):
 @pytest.mark.parametrize("name", oracle.NAMES)
 def test_rounding_each_operation_does_not_pass_for_rounding_once(name, dtype):
     case = ordinary(name, dtype)
-    assert peak(shares(torch_step(case, dtype), case, Precision(dtype, "once"))) > LIMIT
+    assert peak(shares(optimizer_step(case, dtype), case, Precision(dtype, "once"))) > LIMIT
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

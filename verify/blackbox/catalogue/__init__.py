@@ -74,4 +74,4 @@ CATALOGUE: tuple[KnownOptimizer, ...] = (
     *(KnownOptimizer(cls, _fault(cls)) for cls in _NEED_NO_REFERENCE),
     *(KnownOptimizer(cls, _fault(cls), _spec(cls)) for cls in _classes(faults_rules)),
 )
-"""The sound ones stand together, so taking every N-th gives each of up to 25 shards some of both kinds."""
+"""The sound ones stand together, so taking every N-th gives each shard some of both kinds."""

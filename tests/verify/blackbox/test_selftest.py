@@ -1,0 +1,52 @@
+"""`truestep selftest`: its scores, its exit status and its shards."""
+
+import json
+from argparse import Namespace
+
+import pytest
+
+from truestep import cli
+from truestep.commands import selftest as command
+from truestep.commands import workers
+from truestep.verify.blackbox import selftest
+from truestep.verify.blackbox.catalogue import CATALOGUE, KnownOptimizer
+from truestep.verify.blackbox.catalogue.bases import OptimisticSGD
+from truestep.verify.blackbox.catalogue.faults_memory import EmptyMeanLamb
+
+SOUND = sum(known.fault is None for known in CATALOGUE)
+
+
+def test_both_kinds_of_mistake_are_scored(monkeypatch, capsys, tmp_path):
+    mislabelled = [
+        KnownOptimizer(EmptyMeanLamb, "planted"),
+        KnownOptimizer(EmptyMeanLamb, None),
+        KnownOptimizer(OptimisticSGD, "not really"),
+    ]
+    monkeypatch.setattr(command, "CATALOGUE", mislabelled)
+    assert cli.main(["selftest", "--jobs", "1", "--json", str(tmp_path / "scores.json")]) == 1
+    assert "Caught 1 of 2 planted bugs, missed 1. False alarms: 1 of 1" in capsys.readouterr().out
+    rows = json.loads((tmp_path / "scores.json").read_text())["specimens"]
+    assert [row["result"] for row in rows] == ["caught", "false alarm", "missed"]
+    assert list(rows[0]) == ["name", "planted", "result", "found"]
+
+
+@pytest.mark.parametrize(
+    ("results", "verdict"),
+    [
+        (["caught", "passed"], "pass"),
+        (["caught", "passed", "missed"], "fault"),
+        (["caught", "passed", "false alarm"], "fault"),
+        (["caught", "passed", "untested"], "untested"),
+        ([], "untested"),
+    ],
+)
+def test_only_a_run_without_a_mistake_passes(results, verdict):
+    assert selftest.verdict([selftest.Score("Name", None, result, []) for result in results]) == verdict
+
+
+def test_shards_mix_both_kinds_and_together_cover_the_catalogue():
+    for count in range(1, SOUND + 1):
+        shards = [workers.shard(Namespace(shard=(i + 1, count)), CATALOGUE) for i in range(count)]
+        assert all({known.fault is None for known in shard} == {True, False} for shard in shards)
+        names = sorted(known.cls.__name__ for shard in shards for known in shard)
+        assert names == sorted(known.cls.__name__ for known in CATALOGUE)
