@@ -1,4 +1,4 @@
-"""Correct steps that share no code with the oracles: an optimizer class's, and one evaluated in random order."""
+"""Correct steps that share no code with the oracles: an optimizer's, and one evaluated in random order."""
 
 import math
 
