@@ -1,1 +1,1 @@
-"""The regression gate: asv builds two revisions, and their benchmarks are measured in pairs."""
+"""The regression gate: two revisions are built, and their benchmarks are measured in pairs."""

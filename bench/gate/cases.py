@@ -1,40 +1,67 @@
 """Which cases there are, and on which side.
 
-As in asv, both sides run the working tree's benchmark files. The revisions' own files only tell what is
-new, and what is gone.
+Both sides run the working tree's benchmark files. The revisions' own files only tell what is new, and what
+is gone.
 """
 
-import contextlib
-import itertools
+import math
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from truestep.bench.gate import config
-from truestep.bench.gate.builds import SIDES, Build, Side
-from truestep.bench.gate.link import Child, Failed, Skipped, Worker
+from truestep.bench.gate.link import Failed, Skipped
 from truestep.bench.gate.pairs import Pair
+from truestep.bench.gate.revisions import SIDES, Side
+from truestep.bench.gate.settings import Settings, matches
 from truestep.verify.core.errors import CannotRun
 
 Presence: TypeAlias = Literal["both", "new", "gone", "neither"]
 
 
 @dataclass(frozen=True)
-class Entry:
-    benchmark: Mapping[str, Any]
-    """As in asv's benchmarks.json."""
-    index: int | None
-    """Among the combinations of its parameters."""
+class SharedSetup:
+    """Work that is done once, and leaves files for all benchmarks that have the same key."""
+
+    key: str
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A case as its source describes it on one side."""
+
+    address: Any
+    """What the source's script finds it by. It is sent as JSON."""
+    timeout: float
+    unit: str | None = None
+    version: str | None = None
+    shared_setup: SharedSetup | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What one build finds in one set of benchmark files."""
+
+    benchmarks: Mapping[str, Benchmark]
+    broken: Mapping[str, str] = field(default_factory=dict)
+    """What each module that cannot be imported does. Its name begins its cases' names; the suite's is ""."""
+
+    def import_error(self, case: str) -> str | None:
+        return next((what for module, what in self.broken.items() if _is_in(case, module)), None)
+
+
+@dataclass(frozen=True)
+class Discovery:
+    working_tree: Mapping[Side, Listing]
+    own_files: Mapping[Side, Listing]
 
 
 @dataclass
 class Case:
     name: str
     threshold: float
-    entries: Mapping[Side, Entry]
+    benchmarks: Mapping[Side, Benchmark]
     listed: Presence = "both"
     """By each revision's own files."""
     failures: dict[Side, Failed] = field(default_factory=dict)
@@ -42,101 +69,55 @@ class Case:
 
     @property
     def measurable(self) -> bool:
-        return len(self.entries) == 2 and not self.failures
+        return len(self.benchmarks) == 2 and not self.failures
 
     @property
     def presence(self) -> Presence:
         skipped = [isinstance(x, Skipped) for x in self.failures.values()] == [True, True]
         return "neither" if skipped else self.listed
 
+    @property
+    def unit(self) -> str | None:
+        return next((x.unit for x in self.benchmarks.values()), None)
 
-@dataclass(frozen=True)
-class _Found:
-    entries: Mapping[str, Entry]
-    broken: Mapping[str, str]
-    """For each module that cannot be imported, what it does. The suite's own name is empty."""
-
-    def why_not(self, case: str) -> str | None:
-        return next(
-            (x for name, x in self.broken.items() if not name or f"{case}.".startswith(f"{name}.")), None
-        )
+    def log_ratios(self) -> list[float] | None:
+        """Of head over base, for each pair. None if a pair has no ratio."""
+        values = [(pair["base"].value, pair["head"].value) for pair in self.pairs]
+        if not all(math.isfinite(a + b) and (a == b or (a > 0 and b > 0)) for a, b in values):
+            return None
+        return [0.0 if base == head else math.log(head / base) for base, head in values]
 
 
-def discover(
-    project: config.Project,
-    builds: Mapping[Side, Build],
-    tree: Path | None,
-    wanted: Sequence[re.Pattern[str]],
-) -> list[Case]:
-    suite, seconds = project.suite, float(project.conf.install_timeout)
-    if not (suite / "__init__.py").is_file():
-        raise CannotRun(f"There is no benchmark suite in {suite}: it has no __init__.py.")
-    asked = {(side, suite): builds[side] for side in SIDES}
-    own = dict.fromkeys(SIDES, suite)
-    for side in SIDES if tree and suite.is_relative_to(tree) else ():
-        if _sources(folder := builds[side].checkout / suite.relative_to(tree or "")) != _sources(suite):
-            own[side], asked[side, folder] = folder, builds[side]
-    listed = dict(zip(asked, _list([(x, folder) for (_, folder), x in asked.items()], seconds), strict=True))
-    sides = {side: listed[side, suite] for side in SIDES}
-    if not any(x.entries for x in sides.values()) and (broken := sides["head"].broken):
+def select(found: Discovery, settings: Settings, wanted: Sequence[re.Pattern[str]]) -> list[Case]:
+    """The cases that match any of `wanted`, or all."""
+    broken = found.working_tree["head"].broken
+    if broken and not any(listing.benchmarks for listing in found.working_tree.values()):
         module, error = min(broken.items())
-        raise CannotRun(f"No benchmark can be imported: {module or suite.name} {error}")
+        raise CannotRun(f"No benchmark can be imported: {module or settings.suite.name} {error}")
+    listings = [*found.working_tree.values(), *found.own_files.values()]
+    names = {name for listing in listings for name in listing.benchmarks}
+    names |= {module for module in broken if not any(_is_in(name, module) for name in names)}
+    if not names:
+        raise CannotRun(f"There is no benchmark in {settings.suite}.")
+    for pattern in (*wanted, *(x for x, _ in settings.thresholds)):
+        if not any(matches(pattern, name) for name in names):
+            raise CannotRun(f"No benchmark matches {pattern.pattern!r}. One of the names is {min(names)}")
+    chosen = [name for name in sorted(names) if not wanted or any(matches(x, name) for x in wanted)]
+    return [_case(name, settings.threshold(name), found) for name in chosen]
 
-    names = {name for found in listed.values() for name in found.entries}
-    names |= {x for x in sides["head"].broken if x and not any(name.startswith(f"{x}.") for name in names)}
-    before, after = (listed[side, own[side]] for side in SIDES)
-    cases = [_case(name, project.threshold(name), sides, before, after) for name in sorted(names)]
-    if not cases:
-        raise CannotRun(f"There is no benchmark in {suite}.")
-    for each in (*wanted, *(x for x, _ in project.thresholds)):
-        if not any(config.matches(each, case.name) for case in cases):
-            raise CannotRun(f"No benchmark matches {each.pattern!r}. One that there is: {cases[0].name}")
-    return [x for x in cases if not wanted or any(config.matches(each, x.name) for each in wanted)]
 
-
-def _case(name: str, threshold: float, sides: Mapping[Side, _Found], before: _Found, after: _Found) -> Case:
-    """`sides` is what the working tree's files give; `before` and `after`, each revision's own."""
-    entries = {side: found.entries[name] for side, found in sides.items() if name in found.entries}
-    case = Case(name, threshold, entries, "both" if name in before.entries else "new")
-    if name not in after.entries and not after.why_not(name) and name in before.entries:
-        entries.pop("head", None)
-        case.listed = "gone"
-        return case
-    for side, found in sides.items():
-        if side not in entries and (what := found.why_not(name)):
+def _case(name: str, threshold: float, found: Discovery) -> Case:
+    before, after = (found.own_files[side] for side in SIDES)
+    benchmarks = {side: x.benchmarks[name] for side, x in found.working_tree.items() if name in x.benchmarks}
+    if name in before.benchmarks and name not in after.benchmarks and not after.import_error(name):
+        benchmarks.pop("head", None)
+        return Case(name, threshold, benchmarks, "gone")
+    case = Case(name, threshold, benchmarks, "both" if name in before.benchmarks else "new")
+    for side, listing in found.working_tree.items():
+        if side not in benchmarks and (what := listing.import_error(name)):
             case.failures[side] = Failed(side, f"cannot be imported: its module {what}")
     return case
 
 
-def _sources(root: Path) -> dict[Path, bytes]:
-    return {path.relative_to(root): path.read_bytes() for path in root.rglob("*.py") if path.is_file()}
-
-
-def _list(asked: Sequence[tuple[Build, Path]], seconds: float) -> list[_Found]:
-    """The imports run at once."""
-    with contextlib.ExitStack() as stack:
-        children = []
-        for worker in [stack.enter_context(Worker(build, suite)) for build, suite in asked]:
-            worker.load([])
-            worker.forks_safely(seconds)
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            children.append(stack.enter_context(worker.child(seconds, scratch, task="discover")))
-        return list(map(_found, children))
-
-
-def _found(child: Child) -> _Found:
-    try:
-        reply = child.reply()
-    except Failed as error:
-        return _Found({}, {"": str(error)})
-    entries = {}
-    for benchmark in reply["benchmarks"]:
-        name, params = benchmark["name"], benchmark["params"]
-        for index, values in enumerate(itertools.product(*params)):
-            entries[case_name(name, values)] = Entry(benchmark, index if params else None)
-    return _Found(entries, {module: f"raises {error}" for module, error in reply["broken"].items()})
-
-
-def case_name(benchmark: str, values: Sequence[str]) -> str:
-    """As asv spells it."""
-    return f"{benchmark}({', '.join(values)})" if values else benchmark
+def _is_in(case: str, module: str) -> bool:
+    return not module or re.match(rf"{re.escape(module)}(?!\w)", case) is not None

@@ -13,7 +13,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from scipy.special import stdtrit
 
-Verdict: TypeAlias = Literal["pass", "slower", "faster", "undecided", "failed"]
+Verdict: TypeAlias = Literal["pass", "slower", "faster", "undecided"]
 
 RUN_ERROR = 0.01
 """The most chance that any interval of a run lies wholly above its true ratio; and likewise below."""
@@ -21,7 +21,7 @@ LOOKS = (4, 6, 9, 13, 18, 25, 35, 50, 75, 120, 200)
 LEAST_PAIRS = 3
 TRIM = 0.15
 
-# As shares of the threshold:
+# As fractions of the threshold:
 SHOWN = 0.1
 """A slowdown is shown to be more than this. Two builds of one source can differ a little in every pair."""
 ABOUT = 0.8

@@ -7,18 +7,22 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
-from truestep.bench.gate.builds import Build, Side, ends_of
+from truestep.bench.gate.builds import Python, shortened
+from truestep.bench.gate.revisions import Side
 from truestep.verify.core.errors import CannotRun
 
 _SCRIPT = Path(__file__).with_name("worker.py")
-_PATIENCE = 120.0
+_OWN_TIMEOUT = 120.0
 """Seconds for what involves none of the project's code."""
+_LONGEST_TIMEOUT = 1e6
+"""The system's poll() takes no more than 24 days."""
 
 
 class Failed(Exception):
@@ -37,31 +41,11 @@ class Clash(Failed):
     """It failed beside the other side's process, and not alone. Both may want one port, lock or file."""
 
 
-class _Line:
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket, self._replies = connection, connection.makefile("rb")
-
-    def send(self, **order: Any) -> None:
-        with contextlib.suppress(OSError):  # The next reply tells of it.
-            self._socket.sendall(json.dumps(order).encode() + b"\n")
-
-    def receive(self, seconds: float) -> dict[str, Any]:
-        self._socket.settimeout(seconds)
-        with contextlib.suppress(ConnectionError):
-            if (text := self._replies.readline()).endswith(b"\n"):
-                return dict(json.loads(text))
-        raise EOFError
-
-    def close(self) -> None:
-        self._replies.close()
-        self._socket.close()
-
-
 class Worker:
     """A fresh interpreter in a build's environment. It starts at once, and imports when it is told."""
 
-    def __init__(self, build: Build, suite: Path) -> None:
-        self.side = build.side
+    def __init__(self, pythons: Mapping[Side, Python], calls: Path, suite: Path, side: Side) -> None:
+        self.side = side
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gate")))
             self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -70,10 +54,8 @@ class Worker:
             except OSError as error:
                 raise CannotRun(f"Cannot make a socket in {folder}: {error}. Set a shorter TMPDIR.") from None
             self._listener.listen()
-            arguments = [str(_SCRIPT), address, str(suite)]
-            self._process = stack.enter_context(
-                build.python(arguments, folder, return_popen=True, redirect_stderr=True)
-            )
+            arguments = [str(_SCRIPT), address, str(calls), str(suite)]
+            self._process = stack.enter_context(pythons[side](arguments, folder))
             stack.callback(_signal, self._process.pid, signal.SIGKILL)
             self._stack = stack.pop_all()
 
@@ -83,15 +65,15 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def load(self, names: Sequence[str]) -> None:
+    def preload(self, addresses: Sequence[Any]) -> None:
         """Starts to import these benchmarks, so that children need not."""
-        self._line = self._stack.enter_context(contextlib.closing(self._accept()))
-        self._line.send(names=list(names))
+        self._connection = self._stack.enter_context(self._accept())
+        _send(self._connection, addresses=list(addresses))
 
     def forks_safely(self, seconds: float) -> bool:
         """Waits for the imports."""
         try:
-            return bool(self._line.receive(seconds)["safe"])
+            return bool(_receive(self._connection, seconds)["safe"])
         except (EOFError, TimeoutError):
             return False
 
@@ -110,33 +92,33 @@ class Worker:
         return os.waitstatus_to_exitcode(self._ask()["status"])
 
     def _ask(self, **order: Any) -> dict[str, Any]:
-        self._line.send(**order)
+        _send(self._connection, **order)
         try:
-            return self._line.receive(_PATIENCE)
+            return _receive(self._connection, _OWN_TIMEOUT)
         except (EOFError, TimeoutError):
             raise CannotRun(f"The {self.side}'s worker died. It was killed, or ran out of memory.") from None
 
-    def _accept(self) -> _Line:
+    def _accept(self) -> Connection:
         self._listener.settimeout(0.1)
-        end = time.monotonic() + _PATIENCE
+        end = time.monotonic() + _OWN_TIMEOUT
         while self._process.poll() is None and time.monotonic() < end:
             with contextlib.suppress(TimeoutError):
-                return _Line(self._listener.accept()[0])
+                return Connection(self._listener.accept()[0].detach())
         _signal(self._process.pid, signal.SIGKILL)
-        output = ends_of(self._process.stdout.read().decode(errors="replace"))
+        output = shortened(self._process.communicate()[0].decode(errors="backslashreplace"))
         raise CannotRun(f"A worker did not start in the {self.side}'s environment: {output}")
 
 
 class Child:
-    def __init__(self, worker: Worker, pid: int, line: _Line, seconds: float) -> None:
-        self._worker, self._pid, self._line, self._seconds = worker, pid, line, seconds
+    def __init__(self, worker: Worker, pid: int, connection: Connection, seconds: float) -> None:
+        self._worker, self._pid, self._connection, self._seconds = worker, pid, connection, seconds
         self.side = worker.side
         self._status: int | None = None
 
     def reply(self) -> dict[str, Any]:
         side = self.side
         try:
-            reply = self._line.receive(self._seconds)
+            reply = _receive(self._connection, self._seconds)
         except TimeoutError:
             raise Failed(side, f"hangs for more than {self._seconds:g} s") from None
         except EOFError:
@@ -151,7 +133,7 @@ class Child:
 
     def ask(self, **order: Any) -> dict[str, Any]:
         """It runs only until it replies, so that threads that spin on cannot slow the other side."""
-        self._line.send(**order)
+        _send(self._connection, **order)
         _signal(self._pid, signal.SIGCONT)
         reply = self.reply()
         self.pause()
@@ -169,10 +151,24 @@ class Child:
     def end(self) -> int:
         if self._status is None:
             self._status = 0
-            self._line.close()
+            self._connection.close()
             _signal(self._pid, signal.SIGKILL)
             self._status = self._worker.reap()
         return self._status
+
+
+def _send(connection: Connection, **order: Any) -> None:
+    with contextlib.suppress(OSError):  # The missing reply tells of it.
+        connection.send_bytes(json.dumps(order).encode())
+
+
+def _receive(connection: Connection, seconds: float) -> dict[str, Any]:
+    if not connection.poll(min(seconds, _LONGEST_TIMEOUT)):
+        raise TimeoutError
+    try:
+        return dict(json.loads(connection.recv_bytes()))
+    except OSError:  # The other end died with a message half sent, or unread.
+        raise EOFError from None
 
 
 def _signal(group: int, number: int) -> None:

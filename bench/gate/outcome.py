@@ -1,83 +1,140 @@
-"""What became of each case, and of the run."""
+"""What became of each case, and of the run. The table, the JSON and the exit status all come from these."""
 
-import dataclasses
-import math
-import statistics
+import enum
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from truestep.bench.gate import decision
-from truestep.bench.gate.builds import SIDES, Side
+from truestep.bench.gate.builds import Builds, Check
 from truestep.bench.gate.cases import Case
+from truestep.bench.gate.decision import Decision
 from truestep.bench.gate.link import Clash, Skipped
-from truestep.bench.gate.pairs import Reading
-from truestep.bench.gate.rounds import logs
+from truestep.bench.gate.revisions import SIDES, Side
 from truestep.verify.core.results import Verdict
 
 
-def describe(case: Case, cases: int) -> dict[str, Any]:
-    """A case as the result file has it."""
-    found, reason = decision.Decision("undecided"), _obstacle(case)
-    crashed = [side for side, failure in case.failures.items() if not isinstance(failure, Skipped)]
-    if "head" in crashed or (crashed and case.presence == "both"):
-        found = decision.Decision("failed")
-    elif reason is None:
-        found = decision.decide(logs(case) or [], case.threshold, cases)
-        if found.low is None:
-            reason = f"measuring ended after {len(case.pairs)} of at least {decision.LEAST_PAIRS} pairs"
-    known = next(iter(case.entries.values())).benchmark if case.entries else {}
-    return {
-        "name": case.name,
-        **dataclasses.asdict(found),
-        "resolution": math.sqrt(found.high / found.low) - 1 if found.low and found.high else None,
-        "threshold": case.threshold,
-        "presence": case.presence,
-        "reason": reason,
-        "broken_by_head": crashed == ["head"] and not isinstance(case.failures["head"], Clash),
-        "pairs": len(case.pairs),
-        "unit": known.get("unit"),
-        "version": known.get("version"),
-        **{side: _summary(case, side) for side in SIDES},
-    }
+class CaseVerdict(enum.Enum):
+    """From the worst to the best. Each has its word in the table, its word in the JSON, and what it makes of
+    the run; None if it leaves nothing to decide."""
+
+    SLOWER = ("slower", "slower", "fault")
+    BROKEN_BY_HEAD = ("failed", "failed", "fault")
+    FAILED = ("failed", "failed", "untested")
+    GONE = ("gone", "undecided", "untested")
+    UNDECIDED = ("undecided", "undecided", "untested")
+    FASTER = ("faster", "faster", "pass")
+    NEW = ("new", "undecided", None)
+    PASS = ("pass", "pass", "pass")
+    SKIPPED = ("skipped", "undecided", None)
+
+    def __init__(self, label: str, stored: str, effect: Verdict | None) -> None:
+        self.label, self.stored, self.effect = label, stored, effect
 
 
-def overall(cases: Sequence[Mapping[str, Any]], check: Mapping[str, str] | None) -> Verdict:
-    """Cases that both sides skip, and new ones that the base cannot run, leave nothing to decide."""
-    checked = check["verdict"] if check else "pass"
-    if checked == "fault" or any(x["verdict"] == "slower" or x["broken_by_head"] for x in cases):
-        return "fault"
-    verdicts = {
-        x["verdict"]
-        for x in cases
-        if x["presence"] != "neither" and not (x["presence"] == "new" and x["reason"] == _NEW)
-    }
-    return "pass" if checked == "pass" and verdicts and verdicts <= {"pass", "faster"} else "untested"
+@dataclass(frozen=True)
+class CaseOutcome:
+    case: Case
+    verdict: CaseVerdict
+    reason: str | None = None
+    ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+    @property
+    def resolution(self) -> float | None:
+        """The interval's half-width, as a fraction."""
+        return (self.high / self.low) ** 0.5 - 1 if self.low and self.high else None
 
 
-_NEW = "it is new, and the base cannot run it"
+@dataclass(frozen=True)
+class Calibration:
+    runs: int
+    red: int
+    passed: int
+    undecided: int
+    false_alarms: int
+    smallest_slowdown: Mapping[str, float | None]
 
 
-def _obstacle(case: Case) -> str | None:
-    said = {side: str(failure) for side, failure in sorted(case.failures.items())}
-    if case.presence == "gone":
-        return "it is gone from the head, or renamed"
-    if case.presence == "new" and "head" in case.entries and "head" not in said and not case.measurable:
-        return _NEW
-    if len(said) == 2 and len(set(said.values())) == 1:
-        return f"on both sides it {said['head']}"
-    if said:
-        return "; ".join(f"on the {side} it {what}" for side, what in said.items())
+@dataclass(frozen=True)
+class Measurement:
+    cases: Sequence[CaseOutcome]
+    finished: bool = True
+    """Whether all were decided within the budget."""
+    interrupted: bool = False
+    calibration: Calibration | None = None
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        effects = {x.verdict.effect for x in self.cases} - {None}
+        if "fault" in effects or (self.calibration and self.calibration.red):
+            return "fault"
+        return "pass" if effects == {"pass"} else "untested"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    builds: Builds
+    check: Check | None
+    measurement: Measurement
+    date: str
+    budget: float
+    seconds: float
+    notes: Sequence[str]
+
+    @functools.cached_property
+    def verdict(self) -> Verdict:
+        found = {self.measurement.verdict, self.check.verdict if self.check else "pass"}
+        return "fault" if "fault" in found else "untested" if "untested" in found else "pass"
+
+
+def settled(case: Case, count: int) -> CaseOutcome | None:
+    """The outcome of one of `count` cases, or None while more pairs could change it."""
     if not case.measurable:
+        return _unmeasurable(case)
+    if (logs := case.log_ratios()) is None:
+        reason = "its values differ, and are not both positive, so there is no ratio"
+        return CaseOutcome(case, CaseVerdict.UNDECIDED, reason)
+    found = decision.settled(logs, case.threshold, count)
+    return _measured(case, found) if found else None
+
+
+def last_look(case: Case, count: int) -> CaseOutcome:
+    """The outcome of a case that is not settled, and gets no more pairs."""
+    return _measured(case, decision.look(case.log_ratios() or [], case.threshold, count))
+
+
+def failed_on(case: Case) -> list[Side]:
+    return [side for side in SIDES if side in case.failures and not isinstance(case.failures[side], Skipped)]
+
+
+def _measured(case: Case, found: Decision) -> CaseOutcome:
+    reason = None
+    if found.low is None:
+        reason = f"measuring ended after {len(case.pairs)} of at least {decision.LEAST_PAIRS} pairs"
+    return CaseOutcome(case, CaseVerdict[found.verdict.upper()], reason, found.ratio, found.low, found.high)
+
+
+def _unmeasurable(case: Case) -> CaseOutcome:
+    if case.presence == "gone":
+        return CaseOutcome(case, CaseVerdict.GONE, "it is gone from the head, or renamed")
+    if case.presence == "new" and "head" in case.benchmarks and "head" not in case.failures:
+        return CaseOutcome(case, CaseVerdict.NEW, "it is new, and the base cannot run it")
+    failed = failed_on(case)
+    if failed == ["head"] and not isinstance(case.failures["head"], Clash):
+        verdict = CaseVerdict.BROKEN_BY_HEAD
+    elif "head" in failed or (failed and case.presence == "both"):
+        verdict = CaseVerdict.FAILED
+    else:
+        verdict = CaseVerdict.SKIPPED if case.presence == "neither" else CaseVerdict.UNDECIDED
+    return CaseOutcome(case, verdict, _reason(case))
+
+
+def _reason(case: Case) -> str:
+    said = {side: str(failure) for side, failure in sorted(case.failures.items())}
+    if not said:
         return "the working tree's benchmark files do not have it for both sides"
-    return (
-        "its values differ, and are not both positive, so there is no ratio" if logs(case) is None else None
-    )
-
-
-def _summary(case: Case, side: Side) -> dict[str, Any] | None:
-    readings = [pair[side] for pair in case.pairs if math.isfinite(pair[side].value)]
-    if not readings:
-        return None
-    names = [field.name for field in dataclasses.fields(Reading)]
-    medians = {name: statistics.median(getattr(x, name) for x in readings) for name in names}
-    return {**medians, "samples": [x.value for x in readings]}
+    if said.get("base") == said.get("head"):
+        return f"on both sides it {said['head']}"
+    return "; ".join(f"on the {side} it {what}" for side, what in said.items())

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import TypeAlias
 
-from truestep.bench.gate.builds import SIDES, Side
 from truestep.bench.gate.link import Child, Failed, Skipped
+from truestep.bench.gate.revisions import SIDES, Side
 
 TURN = 0.001
 """Seconds. A machine's speed drifts less within so short a time."""
@@ -39,22 +39,21 @@ def mean(pairs: Sequence[Pair]) -> Pair:
 
 def turn(child: Child, calls: int, core: int | None) -> Mapping[str, float]:
     reply = child.ask(calls=calls, core=core)
-    if math.isnan(reply["value"]):  # asv's other way to skip.
+    if math.isnan(reply["value"]):
         raise Skipped(child.side, "is skipped")
     return reply
 
 
-def measure(children: Mapping[Side, Child], seconds: float, lot: random.Random) -> Pair:
+def measure(children: Mapping[Side, Child], seconds: float, rng: random.Random) -> Pair:
     """Both sides make the same number of calls, and all of them count, so a heavy one that comes round now
     and then does too. `seconds` is for both together."""
-    habits = {}
+    timing = None
     for child in children.values():
-        habits = child.reply()
+        timing = child.reply()["timing"]
         child.pause()
-    order = lot.sample(SIDES, 2)
+    order = rng.sample(SIDES, 2)
     core = children[order[0]].core()
-    timed = "warm_up" in habits
-    most = habits["most_calls"] or math.inf if timed else 1
+    most = (timing["most_calls"] or math.inf) if timing else 1
     totals: dict[Side, defaultdict[str, float]] = {side: defaultdict(float) for side in SIDES}
 
     def take_turns(seconds: float, calls: int) -> tuple[int, int]:
@@ -65,7 +64,7 @@ def measure(children: Mapping[Side, Child], seconds: float, lot: random.Random) 
             calls = int(min(calls, most - made))
             for side in order:
                 reply = turn(children[side], calls, core)
-                if timed and reply["elapsed"] <= 0:
+                if timing and reply["elapsed"] <= 0:
                     raise Failed(side, "stops the clock")
                 spent += max(reply["elapsed"], 1e-9)
                 for key, amount in reply.items():
@@ -76,11 +75,11 @@ def measure(children: Mapping[Side, Child], seconds: float, lot: random.Random) 
         return made, calls
 
     calls = 1
-    if timed and habits["warm_up"]:
-        _, calls = take_turns(2 * (habits["warm_up"] if habits["warm_up"] > 0 else WARM_UP), calls)
+    if timing and timing["warm_up"]:
+        _, calls = take_turns(2 * (timing["warm_up"] if timing["warm_up"] > 0 else WARM_UP), calls)
         totals = {side: defaultdict(float) for side in SIDES}
     # The length varies, so that no period is always cut at one place.
-    made, _ = take_turns(seconds * lot.uniform(0.75, 1.25), calls)
+    made, _ = take_turns(seconds * rng.uniform(0.75, 1.25), calls)
     # A thread that is kept from a core by other programs is not slow. Beside threads or processes of its own
     # it may be, so then all the time counts, on both sides.
     alone = all(x["cpu"] - x["own_cpu"] < _ALONE * x["value"] for x in totals.values())

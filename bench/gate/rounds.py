@@ -1,21 +1,21 @@
 """Spends the budget. A round starts a fresh interpreter for each side, and gives each open case one pair."""
 
 import contextlib
-import math
 import random
 import shutil
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from truestep.bench.gate import decision, pairs
-from truestep.bench.gate.builds import SIDES, Build, Side
+from truestep.bench.gate import outcome, pairs
 from truestep.bench.gate.cases import Case
-from truestep.bench.gate.config import Project
 from truestep.bench.gate.link import Child, Clash, Failed, Skipped, Worker
-from truestep.bench.gate.revisions import Source
+from truestep.bench.gate.outcome import CaseOutcome, Measurement
+from truestep.bench.gate.revisions import SIDES, Revisions, Side
+from truestep.bench.gate.settings import Settings
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.progress import Progress
 
@@ -23,17 +23,9 @@ _ROUNDS = 50
 """One turn of every case takes this share of the budget, apart from starting and warming up."""
 _PAIR_SECONDS = (0.1, 1.0)
 _MOST_FORKS = 8
-_CHEAP_CACHE = 2.0
-"""Seconds. A quicker `setup_cache` runs again in every round: if it draws random data, one side might
-otherwise keep the easier lot."""
-
-
-def logs(case: Case) -> list[float] | None:
-    """The log of head over base for each pair. None if a pair has no ratio."""
-    values = [(pair["base"].value, pair["head"].value) for pair in case.pairs]
-    if not all(math.isfinite(a + b) and (a == b or (a > 0 and b > 0)) for a, b in values):
-        return None
-    return [0.0 if base == head else math.log(head / base) for base, head in values]
+_CHEAP_SETUP = 2.0
+"""Seconds. A quicker shared setup runs again in every round: if it draws random data, one side might
+otherwise keep the easier data."""
 
 
 def whose_turn(cases: Sequence[Case], spent: Mapping[str, float], budget: float) -> list[Case]:
@@ -43,54 +35,81 @@ def whose_turn(cases: Sequence[Case], spent: Mapping[str, float], budget: float)
 
 
 class Rounds:
-    def __init__(self, project: Project, builds: Mapping[Side, Build], source: Source) -> None:
-        self._project, self._builds, self._source = project, builds, source
-        self._imports_first = project.conf.launch_method != "spawn"
-        self._lot = random.Random()
+    def __init__(self, start: Callable[[Side], Worker], settings: Settings, revisions: Revisions) -> None:
+        self._start, self._settings, self._revisions = start, settings, revisions
+        self._preload = settings.preload
+        self._rng = random.Random()
         self._heap_offset = 0
-        self._caches: dict[tuple[Side, str], Path] = {}
+        self._setups: dict[tuple[Side, str], Path] = {}
         self._costly: set[str] = set()
         self._seen_files: set[str] = set()
 
-    def run(self, cases: Sequence[Case], budget: float, progress: Progress) -> bool:
-        """Fills in the cases, and says whether all were settled. A pair that has begun is finished."""
-        self._end = time.monotonic() + budget
+    def run(self, cases: Sequence[Case], budget: float, progress: Progress) -> Measurement:
+        """Measures each case until it has an outcome or the budget ends. It never cuts a pair short."""
+        self._end, self._setups = time.monotonic() + budget, {}
+        decided: dict[str, CaseOutcome] = {}
 
-        def is_open(case: Case) -> bool:
-            found = logs(case) if case.measurable else None
-            return found is not None and not decision.settled(found, case.threshold, len(cases))
+        def still_open() -> list[Case]:
+            for case in cases:
+                if case.name not in decided and (found := outcome.settled(case, len(cases))):
+                    decided[case.name] = found
+            return [case for case in cases if case.name not in decided]
 
-        names = sorted({case.entries["head"].benchmark["name"] for case in cases if case.measurable})
-        spent = {case.name: 0.0 for case in cases}
-        self._caches.clear()
-        with tempfile.TemporaryDirectory(prefix="gate") as scratch:
-            self._scratch = Path(scratch)
-            if only_head := [case for case in cases if list(case.entries) == ["head"]]:
-                with self._workers([]) as workers:
-                    for case in only_head:
-                        self._try_alone(case, workers["head"])
-            seconds = min(max(budget / _ROUNDS / max(len(cases), 1), _PAIR_SECONDS[0]), _PAIR_SECONDS[1])
-            while (left := list(filter(is_open, cases))) and time.monotonic() < self._end:
-                for key in [key for key in self._caches if key[1] not in self._costly]:
-                    shutil.rmtree(self._caches.pop(key), ignore_errors=True)
-                due, began = whose_turn(left, spent, budget), time.monotonic()
-                forks: dict[str, list[pairs.Pair]] = defaultdict(list)
-                with self._workers(names) as workers:
-                    for case in self._turns(due, time.monotonic() - began):
-                        progress(case.name, len(cases) - len(left), len(cases))
-                        began, earlier = time.monotonic(), forks[case.name]
-                        if pair := self._pair(case, workers, seconds):
-                            # Forks of one interpreter are alike, so together they are one piece of evidence.
-                            case.pairs[len(case.pairs) - bool(earlier) :] = [pairs.mean([*earlier, pair])]
-                            earlier.append(pair)
-                        spent[case.name] += time.monotonic() - began
-        return not left
+        addresses = [case.benchmarks["head"].address for case in cases if case.measurable]
+        seconds = min(max(budget / _ROUNDS / max(len(cases), 1), _PAIR_SECONDS[0]), _PAIR_SECONDS[1])
+        spent, interrupted = {case.name: 0.0 for case in cases}, False
+        try:
+            with tempfile.TemporaryDirectory(prefix="gate") as scratch:
+                self._scratch = Path(scratch)
+                self._try_new([case for case in cases if list(case.benchmarks) == ["head"]])
+                while (left := still_open()) and time.monotonic() < self._end:
+                    due = whose_turn(left, spent, budget)
+                    self._round(
+                        due, addresses, seconds, spent, lambda x: progress(x, len(decided), len(cases))
+                    )
+        except KeyboardInterrupt:
+            interrupted = True
+        left = still_open()
+        decided |= {case.name: outcome.last_look(case, len(cases)) for case in left}
+        return Measurement([decided[case.name] for case in cases], not left, interrupted)
+
+    def _try_new(self, cases: Sequence[Case]) -> None:
+        """Those that only the head has get no pair, but must run."""
+        if cases:
+            with self._workers([]) as workers:
+                for case in cases:
+                    self._try_alone(case, workers["head"])
+
+    def _round(
+        self,
+        cases: Sequence[Case],
+        addresses: Sequence[Any],
+        seconds: float,
+        spent: dict[str, float],
+        announce: Callable[[str], None],
+    ) -> None:
+        for key in [key for key in self._setups if key[1] not in self._costly]:
+            shutil.rmtree(self._setups.pop(key), ignore_errors=True)
+        forks: dict[str, list[pairs.Pair]] = defaultdict(list)
+        began = time.monotonic()
+        with self._workers(addresses) as workers:
+            for case in self._turns(cases, time.monotonic() - began):
+                announce(case.name)
+                began, own = time.monotonic(), forks[case.name]
+                if pair := self._pair(case, workers, seconds):
+                    # Forks of one interpreter are alike, so together they are one piece of evidence.
+                    if own:
+                        case.pairs[-1] = pairs.mean([*own, pair])
+                    else:
+                        case.pairs.append(pair)
+                    own.append(pair)
+                spent[case.name] += time.monotonic() - began
 
     def _turns(self, cases: Sequence[Case], startup: float) -> Iterator[Case]:
         """Each case once, and again until measuring has taken as long as the interpreters took to start."""
         enough = time.monotonic() + startup
         for _ in range(_MOST_FORKS):
-            for case in self._lot.sample(cases, len(cases)):
+            for case in self._rng.sample(cases, len(cases)):
                 if time.monotonic() > self._end:
                     return
                 if case.measurable:
@@ -99,33 +118,30 @@ class Rounds:
                 return
 
     @contextlib.contextmanager
-    def _workers(self, names: Sequence[str]) -> Iterator[dict[Side, Worker]]:
-        names = names if self._imports_first else []
+    def _workers(self, addresses: Sequence[Any]) -> Iterator[dict[Side, Worker]]:
+        addresses = addresses if self._preload else []
         with contextlib.ExitStack() as stack:
-            workers = {
-                side: stack.enter_context(Worker(self._builds[side], self._project.suite))
-                for side in self._lot.sample(SIDES, 2)
-            }
+            workers = {side: stack.enter_context(self._start(side)) for side in self._rng.sample(SIDES, 2)}
             for worker in workers.values():
-                worker.load(names)
-            safe = [x.forks_safely(float(self._project.conf.install_timeout)) for x in workers.values()]
-            if all(safe) or not names:
+                worker.preload(addresses)
+            safe = [x.forks_safely(self._settings.import_timeout) for x in workers.values()]
+            if all(safe) or not addresses:
                 yield workers
                 return
-        self._imports_first = False
+        self._preload = False
         with self._workers([]) as workers:
             yield workers
 
     def _pair(self, case: Case, workers: Mapping[Side, Worker], seconds: float) -> pairs.Pair | None:
-        began, self._heap_offset = time.monotonic(), self._lot.randrange(0, 4096, 16)
+        began, self._heap_offset = time.monotonic(), self._rng.randrange(0, 4096, 16)
         try:
             with contextlib.ExitStack() as stack:
                 folders = {side: stack.enter_context(self._folder(case, x)) for side, x in workers.items()}
                 children = {
                     side: stack.enter_context(self._child(case, workers[side], folders[side]))
-                    for side in self._lot.sample(SIDES, 2)
+                    for side in self._rng.sample(SIDES, 2)
                 }
-                pair = pairs.measure(children, seconds, self._lot)
+                pair = pairs.measure(children, seconds, self._rng)
                 for child in children.values():
                     self._refuse_shared_code(child.ask()["files"])
             return pair
@@ -147,7 +163,7 @@ class Rounds:
     def _try_alone(self, case: Case, worker: Worker, seconds: float = 0) -> None:
         try:
             with self._folder(case, worker) as folder, self._child(case, worker, folder) as child:
-                timed, end = "warm_up" in child.reply(), time.monotonic() + seconds
+                timed, end = child.reply()["timing"], time.monotonic() + seconds
                 pairs.turn(child, 1, None)
                 while timed and time.monotonic() < end:
                     pairs.turn(child, 1, None)
@@ -156,43 +172,40 @@ class Rounds:
             case.failures[worker.side] = failure
 
     def _child(self, case: Case, worker: Worker, folder: Path) -> contextlib.AbstractContextManager[Child]:
-        entry = case.entries[worker.side]
-        seconds = float(entry.benchmark.get("timeout") or self._project.conf.default_benchmark_timeout)
-        order = {"name": entry.benchmark["name"], "index": entry.index, "tell_files": not case.pairs}
-        return worker.child(seconds, folder, task="measure", offset=self._heap_offset, **order)
+        benchmark = case.benchmarks[worker.side]
+        order = {"address": benchmark.address, "heap_offset": self._heap_offset, "list_files": not case.pairs}
+        return worker.child(benchmark.timeout, folder, task="measure", **order)
 
     @contextlib.contextmanager
     def _folder(self, case: Case, worker: Worker) -> Iterator[Path]:
-        """Where a benchmark works: beside what its `setup_cache` has left, if it has one."""
-        benchmark = case.entries[worker.side].benchmark
-        if (key := benchmark.get("setup_cache_key")) is None:
+        """Where a benchmark works: beside what its shared setup has left, if it has one."""
+        benchmark = case.benchmarks[worker.side]
+        if (setup := benchmark.shared_setup) is None:
             with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
                 yield Path(folder)
             return
-        if (worker.side, key) not in self._caches:
+        if (worker.side, setup.key) not in self._setups:
             made, began = Path(tempfile.mkdtemp(dir=self._scratch)), time.monotonic()
-            limits = (benchmark.get("setup_cache_timeout"), benchmark.get("timeout"))
-            seconds = float(next(filter(None, limits), self._project.conf.default_benchmark_timeout))
-            with worker.child(seconds, made, task="cache", name=benchmark["name"]) as child:
+            with worker.child(setup.timeout, made, task="shared_setup", address=benchmark.address) as child:
                 child.reply()
-            self._caches[worker.side, key] = made
-            if time.monotonic() - began > _CHEAP_CACHE:
-                self._costly.add(key)
-        yield self._caches[worker.side, key]
+            self._setups[worker.side, setup.key] = made
+            if time.monotonic() - began > _CHEAP_SETUP:
+                self._costly.add(setup.key)
+        yield self._setups[worker.side, setup.key]
 
     def _refuse_shared_code(self, files: Sequence[str]) -> None:
         """Benchmarks that reach into the working tree would time the same code twice, and pass."""
         new, self._seen_files = set(files) - self._seen_files, self._seen_files | set(files)
-        tree, suite = self._source.work_tree, self._project.suite
+        tree, suite = self._revisions.work_tree, self._settings.suite
         for path in (Path(name).resolve() for name in sorted(new)):
             if tree and path.is_relative_to(tree) and not path.is_relative_to(suite):
                 package = path
                 while package.parent != tree and (package.parent / "__init__.py").exists():
                     package = package.parent
                 if any(
-                    x.is_relative_to(package) and not x.is_relative_to(suite) for x in self._source.changed
+                    x.is_relative_to(package) and not x.is_relative_to(suite) for x in self._revisions.changed
                 ):
                     raise CannotRun(
                         f"The benchmarks import {path} from the working tree, and not from a build, so both "
-                        "sides would run the same code. Leave sys.path alone, and have asv install it."
+                        "sides would run the same code. Leave sys.path alone, and have the build install it."
                     )

@@ -1,7 +1,12 @@
-"""The gate's end in a project's environment, which has asv_runner but no truestep. Its Python may be 3.8.
+"""The gate's end in a project's environment, which has no truestep. Its Python may be 3.8.
 
-The process imports the benchmarks once, and forks a child for each task. Both take orders as lines of JSON
-over a socket, and end when it closes.
+The process imports the benchmarks once, and forks a child for each task. Both take orders as JSON over a
+socket, and end when it closes. Benchmarks are reached through their source's script, which defines:
+
+    preload(suite, addresses)       Imports what these benchmarks need.
+    discover(suite)                 Returns the benchmarks as JSON, and each broken module's error by name.
+    shared_setup(suite, address)    Leaves files in the working directory, for `measure` to find there.
+    measure(suite, address, turns)  Sets up, calls `turns.serve`, and tears down. Returns False for a skip.
 """
 
 from __future__ import annotations
@@ -9,30 +14,27 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.util
 import itertools
 import json
 import os
-import pickle
 import resource
 import signal
-import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
 
-class Line:
-    def __init__(self, address: str) -> None:
-        self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.connect(address)
-        self.orders: Iterator[Any] = map(json.loads, self.socket.makefile("rb"))
+def _send(connection: Connection, **message: Any) -> None:
+    connection.send_bytes(json.dumps(message).encode())
 
-    def say(self, **message: Any) -> None:
-        self.socket.sendall(json.dumps(message).encode() + b"\n")
+
+def _receive(connection: Connection) -> Any:
+    return json.loads(connection.recv_bytes())
 
 
 class Stopwatch:
@@ -60,65 +62,74 @@ class Stopwatch:
         return float(start.elapsed_time(end)) / 1000
 
 
-class Running:
-    """A benchmark that has been set up."""
+class Turns:
+    """What a source's script hands a benchmark to, once it is set up."""
 
-    def __init__(self, benchmark: Any) -> None:
-        self.benchmark, self.raw = benchmark, type(benchmark).__name__ == "TimerawBenchmark"
-        self.arguments, self.schedule = (), None
+    def __init__(self, connection: Connection, heap_offset: int) -> None:
+        self._connection, self._heap_offset, self._schedule = connection, heap_offset, None
         with contextlib.suppress(OSError):
-            self.schedule = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        if benchmark.type == "time" and not self.raw:
-            benchmark.run = lambda *arguments: arguments  # How asv passes them depends on its version.
-            self.arguments = benchmark.do_run()
+            self._schedule = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
-    def habits(self) -> dict[str, Any]:
-        if self.benchmark.type != "time":
-            return {}
-        number, repeat, warm_up = self.benchmark.number, self.benchmark.repeat, self.benchmark.warmup_time
-        counted = warm_up == 0 and isinstance(repeat, int)
-        return {"warm_up": warm_up, "most_calls": number * repeat if counted else 0}
+    def align_heap(self) -> None:
+        """To be called after a timed benchmark's imports, and before its setup."""
+        _align_heap(self._heap_offset)
 
-    def turn(self, calls: int) -> dict[str, float]:
-        benchmark, began = self.benchmark, time.perf_counter()
-        one_by_one = self.raw or benchmark.type != "time" or benchmark._setups or benchmark._teardowns
-        totals = dict.fromkeys(("value", "cpu", "faults", "own_cpu", "queued"), 0.0)
-        for count in [1] * calls if one_by_one else [calls]:
-            benchmark.redo_setup()
-            before = self._usage()
-            value = self._value(count)
-            used = {name: now - before[name] for name, now in self._usage().items()}
-            # Only time that is surely within the call, and in which nothing else of it went on.
-            on_host = benchmark.type == "time" and not self.raw and Stopwatch().cuda is None
-            used["queued"] = max(0, min(used["queued"], value - used["own_cpu"])) if on_host else 0
-            for name, amount in (("value", value), *used.items()):
-                totals[name] += amount
-        return {**totals, "elapsed": time.perf_counter() - began}
+    def serve(
+        self,
+        function: Callable[..., Any],
+        arguments: Any = (),
+        *,
+        reset: Callable[[], Any] | None = None,
+        timing: dict[str, float] | None = None,
+        returns_value: bool = False,
+    ) -> None:
+        """Calls `function` as often as the gate asks, with `reset` before each call.
+
+        `timing` has `warm_up` in seconds (negative for the default) and `most_calls` (0 for no limit).
+        Without it, a pair has one call. With `returns_value`, the result is judged, and not the time.
+        """
+        _send(self._connection, timing=timing)
+        while order := _receive(self._connection):
+            _move_to(order["core"])
+            began = time.perf_counter()
+            totals = dict.fromkeys(("value", "cpu", "faults", "own_cpu", "queued"), 0.0)
+            for count in [1] * order["calls"] if reset or returns_value else [order["calls"]]:
+                if reset:
+                    reset()
+                for name, amount in self._call(function, arguments, count, returns_value).items():
+                    totals[name] += amount
+            _send(self._connection, **totals, elapsed=time.perf_counter() - began)
+
+    def _call(
+        self, function: Callable[..., Any], arguments: Any, count: int, returns_value: bool
+    ) -> dict[str, float]:
+        before = self._usage()
+        value = float(function(*arguments)) if returns_value else _time(function, arguments, count)
+        used = {name: now - before[name] for name, now in self._usage().items()}
+        # Only time that is surely within the call, and in which nothing else of it went on.
+        on_host = not returns_value and Stopwatch().cuda is None
+        queued = max(0, min(used["queued"], value - used["own_cpu"])) if on_host else 0
+        return {**used, "value": value, "queued": queued}
 
     def _usage(self) -> dict[str, float]:
         """`own_cpu` is this thread's, and `queued` the time for which it was ready but had no core."""
         own, children = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         return {
             "faults": own.ru_minflt + own.ru_majflt + children.ru_minflt + children.ru_majflt,
-            "queued": 0 if self.schedule is None else int(os.pread(self.schedule, 99, 0).split()[1]) / 1e9,
+            "queued": 0 if self._schedule is None else int(os.pread(self._schedule, 99, 0).split()[1]) / 1e9,
             "cpu": time.process_time() + children.ru_utime + children.ru_stime,
             "own_cpu": time.thread_time(),
         }
 
-    def _value(self, count: int) -> float:
-        benchmark = self.benchmark
-        if benchmark.type != "time":
-            return float(benchmark.do_run())
-        if self.raw:
-            benchmark.repeat, benchmark.min_run_count, benchmark.warmup_time = 1, 1, 0
-            return float(benchmark.do_run()["samples"][0])
-        collecting = gc.isenabled()
-        gc.disable()  # As asv does.
-        try:
-            return Stopwatch().time(benchmark.func, self.arguments, count)
-        finally:
-            if collecting:
-                gc.enable()
+
+def _time(function: Callable[..., Any], arguments: Any, count: int) -> float:
+    collecting = gc.isenabled()
+    gc.disable()  # As timeit does.
+    try:
+        return Stopwatch().time(function, arguments, count)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _move_to(core: int | None) -> None:
@@ -128,7 +139,7 @@ def _move_to(core: int | None) -> None:
         os.sched_setaffinity(0, allowed)
 
 
-def _level_heap(offset: int) -> None:
+def _align_heap(offset: int) -> None:
     """Makes glibc's next block start `offset` bytes into a page, with no gap left before it.
 
     How a buffer happens to be aligned can change a time by a quarter, and depends on the gaps that imports
@@ -152,79 +163,30 @@ def _level_heap(offset: int) -> None:
     libc.malloc((offset - libc.malloc(4088)) % 4096 + 4088)
 
 
-def _asv(name: str) -> Any:
-    return importlib.import_module(f"asv_runner.{name}")
+def _error_text(error: BaseException) -> str:
+    return " ".join(traceback.format_exception_only(type(error), error)[-1].split())[:400]
 
 
-def _last_words() -> str:
-    return " ".join(traceback.format_exception_only(*sys.exc_info()[:2])[-1].split())[:400]
-
-
-def discover(line: Line, suite: str, order: Any) -> None:
-    """Unlike asv's own discovery, a module that cannot be imported spoils only itself."""
-    discovery, package, broken = _asv("discovery"), Path(suite).name, {}
-    load = importlib.import_module
-
-    def noting(name: str, *more: Any) -> Any:
-        try:
-            return load(name, *more)
-        except BaseException:
-            if name.partition(".")[0] == package:
-                broken[name.partition(".")[2]] = _last_words()
-            raise
-
-    _asv("_aux").update_sys_path(suite)
-    discovery.importlib = type("importlib", (), {"import_module": staticmethod(noting)})
-    plain = (str, int, float, list, dict, bool)
-    found = [
-        {key: x for key, x in vars(benchmark).items() if isinstance(x, plain) and key[0] != "_"}
-        for benchmark in discovery.disc_benchmarks(suite, ignore_import_errors=True)
-    ]
-    line.say(benchmarks=found, broken=broken)
-
-
-def cache(line: Line, suite: str, order: Any) -> None:
-    _asv("setup_cache")._setup_cache((suite, order["name"], "{}"))
-    line.say()
-
-
-def measure(line: Line, suite: str, order: Any) -> None:
-    benchmark = _asv("discovery").get_benchmark_from_name(suite, order["name"])
-    if order["index"] is not None:
-        benchmark.set_param_idx(order["index"])
-    if benchmark.setup_cache_key is not None:
-        cached = pickle.loads(Path("cache.pickle").read_bytes())
-        if cached is not None:
-            getattr(benchmark, "set_cache", benchmark.insert_param)(cached)
-    if benchmark.type == "time":
-        _level_heap(order["offset"])
-    try:
-        if benchmark.do_setup():
-            raise _asv("benchmarks.mark").SkipNotImplemented
-        running = Running(benchmark)
-        line.say(**running.habits())
-        for turn in line.orders:
-            if not turn:
-                break
-            _move_to(turn["core"])
-            line.say(**running.turn(turn["calls"]))
-    except _asv("benchmarks.mark").SkipNotImplemented:
-        with contextlib.suppress(Exception):
-            benchmark.do_teardown()
-        line.say(skipped=True)
-        return
-    benchmark.do_teardown()
-    modules = list(sys.modules.values()) if order["tell_files"] else []
+def _task(connection: Connection, calls: Any, suite: str, order: Any) -> dict[str, Any]:
+    """Carries out a child's order, and gives the last reply."""
+    if order["task"] == "discover":
+        found, broken = calls.discover(suite)
+        return {"benchmarks": found, "broken": {name: _error_text(x) for name, x in broken.items()}}
+    if order["task"] == "shared_setup":
+        calls.shared_setup(suite, order["address"])
+        return {}
+    if not calls.measure(suite, order["address"], Turns(connection, order["heap_offset"])):
+        return {"skipped": True}
+    modules = list(sys.modules.values()) if order["list_files"] else []
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
-    line.say(files=[x for x in files if isinstance(x, str)])
+    # This script may lie in the working tree, if that is truestep's own.
+    return {"files": [x for x in files if isinstance(x, str) and x != __file__]}
 
 
-def _forks_safely(suite: str, names: list[str]) -> bool:
+def _forks_safely(calls: Any, suite: str, addresses: list[Any]) -> bool:
     """Imports the benchmarks. A child would hang on threads that they start, such as OpenMP's or CUDA's."""
     gc.disable()  # Collecting is a good part of a large import's time, and would touch every page in a child.
-    for name in names:
-        with contextlib.suppress(Exception):
-            _asv("discovery").get_benchmark_from_name(suite, name)
+    calls.preload(suite, addresses)
     gc.freeze()
     gc.enable()
     if not (pid := os.fork()):  # A library that can be forked, such as OpenBLAS, stops its threads now.
@@ -234,42 +196,44 @@ def _forks_safely(suite: str, names: list[str]) -> bool:
     return threads.exists() and len(list(threads.iterdir())) == 1
 
 
-def _child(address: str, suite: str, order: Any) -> None:
+def _child(socket: str, calls: Any, suite: str, order: Any) -> None:
     status = 1
     try:
         os.setpgid(0, 0)
-        line = Line(address)
+        connection = Client(socket, "AF_UNIX")
         os.chdir(order["folder"])
         try:
-            {"discover": discover, "cache": cache, "measure": measure}[order["task"]](line, suite, order)
+            _send(connection, **_task(connection, calls, suite, order))
             status = 0
-        except BaseException:
-            line.say(error=_last_words())
+        except BaseException as error:
+            _send(connection, error=_error_text(error))
     finally:
         os._exit(status)
 
 
-def main(address: str, suite: str) -> None:
+def main(socket: str, script: str, suite: str) -> None:
     sys.dont_write_bytecode = True
     sys.path[:] = [x for x in sys.path if Path(x).resolve() != Path(__file__).resolve().parent]
-    _asv("discovery")  # While an error can still be seen.
+    spec: Any = importlib.util.spec_from_file_location("truestep_calls", script)
+    calls = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(calls)  # While an error can still be seen.
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
-    line = Line(address)
-    line.say(safe=_forks_safely(suite, next(line.orders)["names"]))
-    for order in line.orders:
+    connection = Client(socket, "AF_UNIX")
+    _send(connection, safe=_forks_safely(calls, suite, _receive(connection)["addresses"]))
+    while order := _receive(connection):
         if not (pid := os.fork()):
-            os.close(line.socket.fileno())
-            _child(address, suite, order)
+            connection.close()
+            _child(socket, calls, suite, order)
         try:
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)
-            line.say(pid=pid)
-            next(line.orders, None)
+            _send(connection, pid=pid)
+            _receive(connection)  # The gate is done with the child, or has died.
         finally:
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
-        line.say(status=os.waitpid(pid, 0)[1])
+        _send(connection, status=os.waitpid(pid, 0)[1])
 
 
 if __name__ == "__main__":

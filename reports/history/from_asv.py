@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from truestep.bench.gate.cases import case_name
+from truestep.bench.gate.sources.asv.discovery import case_name
 from truestep.reports.history.row import Result, Rows, Run, Status, hardware, number
 
 MOST_RESULTS = 200_000

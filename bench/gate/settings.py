@@ -1,0 +1,62 @@
+"""What the gate must know of a project, whichever source its benchmarks come from."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from truestep.verify.core.errors import CannotRun
+
+DEFAULT_PERCENT = 5.0
+Thresholds: TypeAlias = Sequence[tuple[re.Pattern[str], float]]
+"""In percent, for the cases that match. The last pattern that matches counts."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path
+    """The working directory while the gate runs."""
+    suite: Path
+    """The working tree's benchmark files, which both sides run."""
+    store: Path
+    """What the gate keeps between runs."""
+    thresholds: Thresholds
+    check: Sequence[str]
+    """Arguments for the head's Python, which exits 1 if the head is wrong."""
+    import_timeout: float
+    preload: bool
+    """Whether a worker may import the benchmarks before it forks."""
+
+    def threshold(self, case: str) -> float:
+        """As a fraction."""
+        found = [percent for pattern, percent in self.thresholds if matches(pattern, case)]
+        return (found or [DEFAULT_PERCENT])[-1] / 100
+
+
+def thresholds(texts: Iterable[str]) -> Thresholds:
+    """Reads `PCT` and `PATTERN=PCT`. One with a pattern overrides one without."""
+    stated = sorted((text.rpartition("=")[::2] for text in texts), key=lambda x: bool(x[0]))
+    return [(pattern(where), _percent(value)) for where, value in stated]
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    """Text that is not a regular expression is matched literally."""
+    try:
+        return re.compile(text)
+    except re.error:
+        return re.compile(re.escape(text))
+
+
+def matches(wanted: re.Pattern[str], case: str) -> bool:
+    """A name that is pasted whole matches too, although its brackets mean something else in a pattern."""
+    return wanted.pattern == case or wanted.search(case) is not None
+
+
+def _percent(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (value := float(text.strip().removesuffix("%"))) < math.inf:
+            return value
+    raise CannotRun(f"The threshold {text!r} is not a percentage above 0, such as 5 or 2.5.")

@@ -1,0 +1,1 @@
+"""A project's asv benchmarks, built and called as asv would."""
