@@ -30,7 +30,7 @@ def change(ratio: float | None) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1 and not noun.endswith('s'))}"
+    return f"{count:,} {noun}" if count == 1 or noun.endswith("s") else f"{count:,} {noun}s"
 
 
 def printable(text: str) -> str:

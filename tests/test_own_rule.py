@@ -28,7 +28,10 @@ def test_the_tutorials_commands(python, tmp_path):
     for line in COMMANDS.splitlines():
         done = python("-m", *shlex.split(line), *["--quick"] * ("verify" in line))
         assert done.returncode == 0, done.stdout + done.stderr
-    assert "AdaBelief on many-small, float32, 1 thread: the fastest correct path is belief.py " in done.stdout
+    assert (
+        "AdaBelief on many-small, float32, 1 thread: the fastest correct back end is belief.py "
+        in done.stdout
+    )
     (subject,) = json.loads((tmp_path / "truestep-out/verify.json").read_text())["subjects"]
     assert set(subject["paths"]) == {"loop", *PATHS}
 

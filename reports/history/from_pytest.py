@@ -23,7 +23,7 @@ def read(data: Mapping[str, Any]) -> Rows:
         "" if identity in ("unversioned", "unknown") else identity,
         measured if math.isnan(date := seconds(commit.get("time"))) else date,
     )
-    note = "with uncommitted changes" * bool(commit.get("dirty"))
+    note = "with uncommitted changes" if commit.get("dirty") else ""
     results = []
     for each in data["benchmarks"]:
         stats = each.get("stats") or {}

@@ -1,8 +1,9 @@
 "use strict";
 // Text from result files enters the page through text nodes only.
 const { runs, series } = JSON.parse(document.getElementById("data").textContent);
-const [filter, setting, kind, sort, list, count, more] =
-  ["filter", "setting", "kind", "sort", "list", "count", "more"].map((id) => document.getElementById(id));
+const [filter, setting, kind, sort, list, count, more, clear] =
+  ["filter", "setting", "kind", "sort", "list", "count", "more", "clear"].map((id) => document.getElementById(id));
+const CONTROLS = [filter, setting, kind, sort];
 const PAGE = 40;
 const SCALES = new Map([
   ["seconds", [[1, "s"], [1e-3, "ms"], [1e-6, "µs"], [1e-9, "ns"]]],
@@ -14,7 +15,7 @@ const ORDERS = {
   name: () => 0,
   value: (a, b) => a.unit.localeCompare(b.unit) || (b.value ?? -Infinity) - (a.value ?? -Infinity) || 0,
 };
-let chosen = [];
+let opened = new Set(), limit = PAGE;
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -99,6 +100,7 @@ function chart(one, points, width) {
   marks();
 
   const cursor = draw("cursor", []), readout = element("p", "readout soft");
+  readout.setAttribute("aria-live", "polite");
   let at;
   const point = (wanted) => {
     at = Math.max(0, Math.min(size - 1, wanted));
@@ -113,13 +115,18 @@ function chart(one, points, width) {
     const box = svg.getBoundingClientRect();
     point(Math.floor((((event.clientX - box.left) * width) / box.width - left) / (width - left - right) * size));
   };
-  svg.onkeydown = (event) => point(at + (event.key === "ArrowRight") - (event.key === "ArrowLeft"));
+  svg.onkeydown = (event) => {
+    const wanted = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: size - 1 }[event.key];
+    if (wanted === undefined || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    point(wanted);
+  };
   point(size - 1);
 
   const shifts = points.shifts.map(([from, to, worse, change]) => {
     const [, date, message] = runs[points.run[to]];
     const commits = element("code", "", `${runName(points, from)}..${runName(points, to)}`);
-    const amount = element("b", worse ? "fault" : "pass", change || (worse ? "A rise" : "A fall"));
+    const amount = element("b", worse ? "fault" : "pass", change || (worse ? "A regression" : "An improvement"));
     return element("li", "", amount, " in ", commits, ` ${date.slice(0, 10)} ${message}`);
   });
   const edits = points.edits.map((at) => element("li", "soft", `The benchmark itself changes at ${runName(points, at)}`));
@@ -133,6 +140,12 @@ function row(one) {
   const tone = one.ratio > 1.025 ? "fault" : one.ratio < 0.975 ? "pass" : "";
   const cells = [name, sparkline(points), element("span", "latest", one.latest), element("span", `change ${tone}`, one.change)];
   const made = element("details", "series", element("summary", "", ...cells));
+  made.open = opened.has(one.key);
+  // On the click, since the toggle event comes later, and also when the URL has opened the row.
+  made.firstChild.onclick = () => {
+    opened[made.open ? "delete" : "add"](one.key);
+    writeUrl();
+  };
   made.ontoggle = () => {
     made.querySelector(".detail")?.remove();
     if (made.open) made.append(chart(one, points, Math.max(made.clientWidth - 10, 260)));
@@ -140,42 +153,77 @@ function row(one) {
   return made;
 }
 
-function extend() {
-  list.append(...chosen.slice(list.children.length, list.children.length + PAGE).map(row));
-  more.hidden = list.children.length === chosen.length;
-}
-
-function show(found) {
-  chosen = found;
-  count.textContent = `${chosen.length} of ${series.length} series`;
-  list.replaceChildren();
-  extend();
-  if (chosen.length === 1) list.firstChild.open = true;
-}
-
-function update() {
+function matching() {
   const words = filter.value.toLowerCase().split(/\s+/);
   const wanted = (one) =>
     words.every((word) => one.name.toLowerCase().includes(word)) &&
     (!setting.value || one.setting === setting.value) &&
     (!kind.value || one[kind.value]);
-  show(series.filter(wanted).sort(ORDERS[sort.value]));
+  return series.filter(wanted).sort(ORDERS[sort.value]);
 }
 
-// A link to a series fills in the filters, so that clearing them is the way back.
-function follow() {
-  const one = series[/^#s(\d+)$/.exec(location.hash)?.[1]];
-  if (!one) return;
-  [filter.value, setting.value, kind.value] = [one.name, one.setting, ""];
-  show([one]);
-  document.getElementById("all").scrollIntoView();
+// An open series is listed however far down it stands.
+function drawList() {
+  const found = matching();
+  const listed = found.filter((one, at) => at < limit || opened.has(one.key));
+  list.replaceChildren(...listed.map(row));
+  more.hidden = listed.length === found.length;
+  clear.hidden = found.length === series.length;
+  const missing = [...opened].filter((key) => !series.some((one) => one.key === key));
+  const notes = missing.map((key) => `The link names a series that this report does not have: ${key}`);
+  count.textContent = [`${found.length} of ${series.length} series`, ...notes].join(". ");
 }
 
-const controls = document.getElementById("controls");
-controls.onsubmit = (event) => event.preventDefault();
-controls.oninput = update;
-more.onclick = extend;
-document.addEventListener("click", (event) => event.target.hash === location.hash && follow());
-addEventListener("hashchange", follow);
-update();
-follow();
+// The view is kept after the #, which survives in a file: URL too: each control, and `open` for each open chart.
+function writeUrl(typing = false) {
+  const changed = CONTROLS.filter((control) => control.value !== initial(control));
+  const view = new URLSearchParams([...changed.map((x) => [x.id, x.value]), ...[...opened].map((key) => ["open", key])]);
+  // A word that is typed takes one step back, and not one for each letter.
+  history[typing && history.state?.typing ? "replaceState" : "pushState"]({ typing }, "", `#${view}`);
+}
+
+function readUrl() {
+  const view = new URLSearchParams(location.hash.slice(1));
+  for (const control of CONTROLS) {
+    control.value = view.get(control.id) ?? initial(control);
+    if (control.selectedIndex < 0) control.value = initial(control);
+  }
+  opened = new Set(view.getAll("open"));
+  limit = PAGE;
+  drawList();
+}
+
+function initial(control) {
+  return control.options?.[0].value ?? "";
+}
+
+function change(typing) {
+  const found = matching();
+  opened = new Set(found.filter((one) => opened.has(one.key) || found.length === 1).map((one) => one.key));
+  limit = PAGE;
+  writeUrl(typing);
+  drawList();
+}
+
+function reveal() {
+  const first = list.querySelector("[open]");
+  (first && first !== list.firstChild ? first : document.getElementById("all")).scrollIntoView();
+  first?.firstChild.focus({ preventScroll: true });
+}
+
+for (const control of CONTROLS) control.oninput = () => change(control === filter);
+clear.onclick = () => {
+  filter.value = setting.value = kind.value = "";
+  change(false);
+  filter.focus();
+};
+more.onclick = () => {
+  limit += PAGE;
+  drawList();
+  list.children[limit - PAGE].firstChild.focus();
+};
+// The browser follows a link to a series, which fires popstate. Going back and forward keeps its own scrolling.
+addEventListener("click", (event) => event.target.matches(".lines a") && setTimeout(reveal));
+addEventListener("popstate", readUrl);
+readUrl();
+if (location.hash) reveal();

@@ -28,7 +28,8 @@ def render(table: pd.DataFrame, series: Sequence[Series], summary: Summary) -> s
         "series": [_described(each, runs.to_numpy()) for each in series],
     }
     settings = sorted({each.setting for each in series})
-    return text.template("history/page.html.jinja").render(summary=summary, settings=settings, data=data)
+    template = text.template("history/page.html.jinja")
+    return template.render(headline=summary.headline, summary=summary, settings=settings, data=data)
 
 
 def _described(series: Series, runs: Any) -> dict[str, Any]:
@@ -44,6 +45,7 @@ def _described(series: Series, runs: Any) -> dict[str, Any]:
     }
     ratio, latest = math.prod(x.ratio or 1 for x in series.shifts), series.latest
     return {
+        "key": series.key,
         "name": series.benchmark,
         "setting": series.setting,
         "unit": series.unit,

@@ -35,7 +35,6 @@ class Shift:
 
 @dataclass(frozen=True)
 class Series:
-    number: int
     benchmark: str
     setting: str
     """The machine and the environment, in words."""
@@ -50,6 +49,11 @@ class Series:
     """The last result over the last level, if it stands out."""
     current: bool
     """Whether it is still run."""
+
+    @property
+    def key(self) -> str:
+        """Its name in a URL, which stays the same when the report is written again with more results."""
+        return "|".join([self.benchmark, self.setting, self.unit])
 
     @property
     def latest(self) -> Any:
@@ -82,7 +86,7 @@ def split(table: pd.DataFrame) -> list[Series]:
     ends = table.groupby("machine", observed=True)["date"].max().to_dict()
     names = _names(list(table.groupby(SERIES[1:-1], observed=True).indices))
     found = []
-    for number, (key, rows) in enumerate(table.groupby(SERIES, observed=True)):
+    for key, rows in table.groupby(SERIES, observed=True):
         benchmark, *_, unit = map(str, key)
         place = key[1:-1]
         values, versions = rows["value"].to_numpy(), _versions(rows)
@@ -97,7 +101,7 @@ def split(table: pd.DataFrame) -> list[Series]:
                     jump = values[-1] / own[-1].value
         edits = [int(positions[0]) for positions in versions[1:]]
         current = not rows["date"].iloc[-1] < ends[place[1]] - RETIRED
-        found.append(Series(number, benchmark, names[place], unit, rows, levels, moved, edits, jump, current))
+        found.append(Series(benchmark, names[place], unit, rows, levels, moved, edits, jump, current))
     return found
 
 

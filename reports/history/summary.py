@@ -45,15 +45,17 @@ class Summary:
 def summarise(reading: Reading, series: Sequence[Series]) -> Summary:
     problems = [Line(each, what) for each in series if (what := each.problem)]
     slowed = sum(any(x.worse and x.holds for x in each.shifts) for each in series)
-    parts = [f"{text.counted(len(problems), 'problem')} in the latest results"] * bool(problems)
-    parts += [f"a lasting rise in {slowed:,} of {len(series):,} series"] * bool(slowed)
-    headline, tone = ", and ".join(parts), "fault"
-    if not parts and any(
-        len(x.positions) >= 2 * LEAST_RESULTS or each.shifts for each in series for x in each.levels
-    ):
-        headline, tone = "nothing fails, and no lasting rise was found", "pass"
-    elif not parts:
-        headline, tone = "nothing fails, and there are too few runs to look for shifts", "untested"
+    wrong = []
+    if problems:
+        wrong.append(f"{text.counted(len(problems), 'problem')} in the latest results")
+    if slowed:
+        wrong.append(f"a regression in {slowed:,} of {len(series):,} series")
+    if wrong:
+        headline, tone = ", and ".join(wrong), "fault"
+    elif any(len(x.positions) >= 2 * LEAST_RESULTS or each.shifts for each in series for x in each.levels):
+        headline, tone = "nothing fails, and no regression was found", "pass"
+    else:
+        headline, tone = "nothing fails, but there are too few runs to look for regressions", "untested"
     jumps = sorted((x for x in series if x.jump and x.current), key=lambda x: -(x.jump or 0))
     return Summary(
         headline[0].upper() + headline[1:],
@@ -115,12 +117,12 @@ def markdown(summary: Summary) -> str:
     def plain(found: Sequence[Line]) -> list[list[str]]:
         return [[x.series.benchmark, x.what, x.series.setting] for x in found]
 
-    section("Wrong in the latest results", ["benchmark", "what", "where"], plain(summary.problems))
-    for title, events in (("Lasting rises", summary.worse), ("Lasting falls", summary.better)):
+    section("Problems in the latest results", ["benchmark", "what", "where"], plain(summary.problems))
+    for title, events in (("Regressions", summary.worse), ("Improvements", summary.better)):
         rows = [
             [x.series.benchmark, x.what, event.commits, event.about] for event in events for x in event.lines
         ]
         section(title, ["benchmark", "change", "commits", "where"], rows)
-    section("Too recent to call lasting", ["benchmark", "change", "where"], plain(summary.recent))
+    section("Changes too recent to confirm", ["benchmark", "change", "where"], plain(summary.recent))
     section("Files that were skipped", ["file", "why"], summary.skipped)
     return "\n".join(lines) + "\n"

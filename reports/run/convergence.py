@@ -1,50 +1,43 @@
 """What `converge` found, as a table, notes and curves."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import pandas as pd
-
 from truestep.reports import text
+from truestep.reports.run import tables
+from truestep.reports.run.tables import Row
 
-TITLE = "Training a character-level transformer, from one seed"
 _SECTIONS = ("data", "forward", "backward", "optimizer", "other", "evaluate")
-_VERDICTS = {"pass": "agrees", "fault": "PARTS", "untested": "unchecked"}
+_VERDICTS = {"pass": "agrees", "fault": "diverges", "untested": "unchecked"}
 _LEAST_GAP = 1e-7
-"""Below a rounding of the loss. A smaller gap is drawn there."""
-Entry = Mapping[str, Any]
+"""Below a rounding of the loss. A smaller difference is drawn there."""
 
 
-def title(entry: Entry) -> str:
-    options = ", ".join(f"{key}={value}" for key, value in entry["options"].items())
-    return (
-        f"{entry['target']}({options}), {entry['steps']} steps on {text.counted(entry['threads'], 'thread')}"
-    )
-
-
-def summary(entry: Entry) -> str:
+def summary(entry: Row) -> str:
     if entry["reason"]:
         return f"{entry['reason']}."
     limits = [x for x in entry["allowed"] if x is not None]
-    found = (
-        f"No path parts from {entry['reference']} by more than rounding explains, {max(limits):.2g} at most."
-    )
+    found = f"Its loss differs from that of {entry['reference']} by no more than rounding explains"
+    found += f" ({max(limits):.2g} at most)."
     if len(limits) < entry["steps"]:
         found += f" Only {len(limits)} steps were judged, after which rounding alone moves the loss too far."
     return found
 
 
-def table(entry: Entry) -> pd.DataFrame:
-    return pd.DataFrame([_shown(run, entry) for run in entry["runs"]]).fillna("")
+def table(entry: Row) -> tables.Table:
+    options = ", ".join(f"{key}={value}" for key, value in entry["options"].items())
+    threads = text.counted(entry["threads"], "thread")
+    title = f"{entry['target']}({options}), {entry['steps']} steps on {threads}"
+    return tables.table(title, (_shown(run, entry) for run in entry["runs"]))
 
 
-def notes(entry: Entry) -> list[str]:
+def notes(entry: Row) -> list[str]:
     lines = [f"{x['contender']}: {x['reason']}." for x in entry["runs"] if x["reason"]]
     return [summary(entry), *(line for line in lines if line.partition(": ")[2] not in summary(entry))]
 
 
-def charts(entry: Entry) -> list[dict[str, Any]]:
+def charts(entry: Row) -> list[dict[str, Any]]:
     """Points are in a unit square, with y downward."""
     runs = entry["runs"]
     if not runs:
@@ -60,7 +53,7 @@ def charts(entry: Entry) -> list[dict[str, Any]]:
             "lines": [_line(run["losses"], entry["steps"], low, high) for run in runs],
         },
         {
-            "title": f"Gap to {entry['reference']}; dashed, what rounding explains",
+            "title": f"Difference from {entry['reference']}",
             "ends": (f"{10**most:g}", f"{_LEAST_GAP:g}"),
             "lines": [_line(gap, entry["steps"], least, most) for gap in gaps],
             "limit": _line(_decades(entry["allowed"]), entry["steps"], least, most),
@@ -68,16 +61,16 @@ def charts(entry: Entry) -> list[dict[str, Any]]:
     ]
 
 
-def _shown(run: Entry, entry: Entry) -> dict[str, str]:
+def _shown(run: Row, entry: Row) -> dict[str, str]:
     held_out, judged = run["held_out_losses"], zip(run["gaps"], entry["allowed"], strict=False)
     gaps = [gap for gap, allowed in judged if gap is None or allowed is not None]
     row = {
         "contender": run["contender"],
-        "curve": "reference" if run["contender"] == entry["reference"] else _VERDICTS[run["verdict"]],
+        "loss curve": "reference" if run["contender"] == entry["reference"] else _VERDICTS[run["verdict"]],
         "held-out loss": " to ".join(
             "not finite" if x is None else f"{x:.3f}" for x in (held_out[0], held_out[-1])
         ),
-        "largest gap": "not finite" if None in gaps else f"{max(gaps, default=0):.1e}",
+        "largest difference": "not finite" if None in gaps else f"{max(gaps, default=0):.1e}",
     }
     if seconds := run["seconds"]:
         total = sum(seconds.values())

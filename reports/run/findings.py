@@ -1,86 +1,111 @@
 """Findings in the order and grouping in which a person reads them."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import pandas as pd
+from truestep.reports.run.tables import Row, Table, table
 
 _ORDER = ("fault", "accepted", "trait", "untested")
+_LABELS = {
+    "input": "input",
+    "right": "expected",
+    "seen": "actual",
+    "reproducer": "reproducer",
+    "accepted": "accepted",
+}
 
 
 @dataclass(frozen=True)
 class Cause:
-    """One finding, and the subjects of one package that share it."""
+    """The findings that subjects of one package share, which are shown as one."""
 
     label: str
-    """Its kind, or "accepted" for a fault that a baseline accepts."""
-    finding: Mapping[str, Any]
-    """The first subject's."""
-    targets: Sequence[str]
+    """Their kind, or "accepted" for a fault that a baseline accepts."""
+    found: Sequence[tuple[str, Row]]
+    """Each target, with its own finding."""
+
+    @property
+    def finding(self) -> Row:
+        return self.found[0][1]
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(target for target, _ in self.found))
 
     @property
     def who(self) -> str:
         """The first target in full, and the others by their classes' names."""
-        return ", ".join([self.targets[0], *(target.rpartition(":")[2] for target in self.targets[1:])])
+        first, *others = self.targets
+        return ", ".join([first, *(target.rpartition(":")[2] for target in others)])
 
     @property
     def name(self) -> str:
         return str(self.finding["id"] if self.label in ("fault", "accepted") else self.finding["property"])
 
-    @property
-    def details(self) -> list[tuple[str, str]]:
-        keys = ("input", "seen", "right", "reproducer", "accepted")
-        return [(key, self.finding[key]) for key in keys if self.finding.get(key)]
+
+def details(finding: Row) -> list[tuple[str, str]]:
+    """What was run, what was expected and what came out, with their labels, as far as it has them."""
+    return [(label, finding[key]) for key, label in _LABELS.items() if finding[key]]
 
 
-def causes(subjects: Sequence[Mapping[str, Any]]) -> list[Cause]:
+def causes(subjects: Sequence[Row]) -> list[Cause]:
     """Faults first."""
-    found: dict[tuple[str, ...], tuple[Mapping[str, Any], dict[str, None]]] = {}
+    shared = defaultdict(list)
     for subject in subjects:
         source = subject["target"].rpartition(":")[0]
         package = source if source.endswith(".py") else source.partition(".")[0]
         for finding in subject["findings"]:
             key = (_label(finding), package, finding["property"], finding["cause"])
-            found.setdefault(key, (finding, {}))[1][subject["target"]] = None
-    listed = [Cause(key[0], finding, list(targets)) for key, (finding, targets) in found.items()]
+            shared[key].append((subject["target"], finding))
+    listed = [Cause(label, found) for (label, *_), found in shared.items()]
     return sorted(listed, key=lambda cause: _ORDER.index(cause.label))
 
 
-def _label(finding: Mapping[str, Any]) -> str:
-    return "accepted" if finding.get("accepted") else str(finding["kind"])
+def _label(finding: Row) -> str:
+    return "accepted" if finding["accepted"] else str(finding["kind"])
 
 
-def overview(subjects: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    """A row of text for each subject."""
+def overview(title: str, subjects: Sequence[Row]) -> Table:
     rows = []
     for subject in subjects:
         labels = [_label(finding) for finding in subject["findings"]]
+        accepted = f" (+{labels.count('accepted')} accepted)" if "accepted" in labels else ""
         tested = sum(row["verdict"] != "untested" for row in subject["properties"])
         rows.append(
             {
                 "target": subject["target"],
                 "verdict": subject["verdict"],
-                "faults": f"{labels.count('fault')}"
-                + f" (+{labels.count('accepted')} accepted)" * ("accepted" in labels),
+                "faults": f"{labels.count('fault')}{accepted}",
                 "traits": str(labels.count("trait")),
                 "properties tested": f"{tested} of {len(subject['properties'])}",
-                "paths": ", ".join(subject["paths"]),
+                "back ends": ", ".join(subject["paths"]),
                 "evidence": subject["evidence"] if tested else "none",
             }
         )
-    return pd.DataFrame(rows)
+    return table(title, rows)
 
 
-def caveats(subjects: Sequence[Mapping[str, Any]]) -> list[str]:
+def why_untested(subject: Row) -> str:
+    reasons = [finding["summary"] for finding in subject["findings"] if finding["kind"] == "untested"]
+    return ". ".join(reasons) or "Too few properties could be tested"
+
+
+def without_reference(subjects: Sequence[Row]) -> list[Row]:
+    """Those that ran, and were compared with nothing but themselves."""
+    return [subject for subject in subjects if subject["paths"] and subject["evidence"] == "self-consistency"]
+
+
+def caveats(subjects: Sequence[Row]) -> list[str]:
     """What has not been shown. With few subjects, that includes each property that was not tested."""
-    tested = [subject for subject in subjects if subject["paths"]]
     lines = []
-    for subject in tested if len(subjects) <= 3 else ():
+    for subject in subjects if len(subjects) <= 3 else ():
         gaps = [f"{row['property']} ({row['reason']})" for row in subject["properties"] if row["reason"]]
-        lines += [f"Not tested in {subject['target']}: {', '.join(gaps)}."] * bool(gaps)
-    if any(subject["evidence"] == "self-consistency" for subject in tested):
+        if gaps and subject["paths"]:
+            lines.append(f"Not tested in {subject['target']}: {', '.join(gaps)}.")
+    if without_reference(subjects):
         lines.append(
-            "Self-consistency cannot show a wrong rule that all paths share. Add --spec or --against."
+            "Comparing an optimizer with itself cannot show a wrong rule that all its back ends share. "
+            "Add --spec or --against."
         )
     return lines

@@ -1,8 +1,6 @@
 """The findings as JUnit XML: a suite for each subject, and a test for each property."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
 from xml.etree import ElementTree
 
 from truestep.reports.run import findings, tables
@@ -23,7 +21,7 @@ def render(results: tables.Results) -> str:
                 failure = ElementTree.SubElement(case, "failure", message=own[0].finding["summary"])
                 failure.text = "\n\n".join(map(_entry, own))
             elif subject["verdict"] == "untested" and name == next(iter(rows)):  # Skips alone show as green.
-                ElementTree.SubElement(case, "error", message=_why_untested(subject))
+                ElementTree.SubElement(case, "error", message=findings.why_untested(subject))
             elif reason:
                 ElementTree.SubElement(case, "skipped", message=reason)
         counted = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
@@ -34,11 +32,5 @@ def render(results: tables.Results) -> str:
 
 
 def _entry(cause: findings.Cause) -> str:
-    return "\n".join(
-        [f"{cause.name}: {cause.finding['summary']}", *(f"{key}: {x}" for key, x in cause.details)]
-    )
-
-
-def _why_untested(subject: Mapping[str, Any]) -> str:
-    reasons = [finding["summary"] for finding in subject["findings"] if finding["kind"] == "untested"]
-    return ". ".join(reasons) or "Too few properties could be tested"
+    values = (f"{label}: {value}" for label, value in findings.details(cause.finding))
+    return "\n".join([f"{cause.name}: {cause.finding['summary']}", *values])

@@ -1,19 +1,20 @@
 """The findings as Markdown, for a pull request or a job summary."""
 
 from truestep.reports import text
-from truestep.reports.run import findings, tables
+from truestep.reports.run import findings, summary
+from truestep.reports.run.tables import Results
 
 
-def render(results: tables.Results) -> str:
+def render(results: Results) -> str:
     subjects = results["subjects"]
-    lines = [f"## truestep: {tables.headline(results)}", ""]
+    lines = [f"## truestep: {text.markdown(summary.headline(results))}", ""]
     if subjects:
-        table = findings.overview(subjects)
-        lines += [*text.markdown_table(list(table.columns), table.to_numpy()), ""]
+        table = findings.overview("Verdicts", subjects)
+        lines += [*text.markdown_table(table.columns, table.rows), ""]
     for cause in findings.causes(subjects):
-        name, who, summary = map(text.markdown, (cause.name, cause.who, cause.finding["summary"]))
-        lines.append(f"- **{cause.label}** {name} in {who}: {summary}")
-        lines += [f"  - {key}: {text.markdown(value)}" for key, value in cause.details]
-    for note in [*results.get("stale", []), *findings.caveats(subjects), tables.machine(results)]:
+        name, who, what = map(text.markdown, (cause.name, cause.who, cause.finding["summary"]))
+        lines.append(f"- **{cause.label}** {name} in {who}: {what}")
+        lines += [f"  - {label}: {text.markdown(value)}" for label, value in findings.details(cause.finding)]
+    for note in [*results.get("stale", []), *findings.caveats(subjects), summary.machine(results)]:
         lines += ["", text.markdown(note)]
     return "\n".join(lines) + "\n"

@@ -1,113 +1,81 @@
-"""The HTML report: one file, with no script and nothing to fetch."""
+"""The HTML report: one file with nothing to fetch, which needs its script only to copy a reproducer."""
 
-import statistics
+from collections.abc import Sequence
 from typing import Any
 
-import pandas as pd
-
 from truestep.reports import text
-from truestep.reports.run import components, convergence, findings, tables
-from truestep.verify.bounds import LIMIT
-
-_PROPERTY_HEADINGS = {"loop": "against the loop", "torch.optim": "against torch.optim"}
+from truestep.reports.run import answers, checks, convergence, findings, summary, tables, timings
+from truestep.reports.run.tables import Results, Row, grouped
 
 
-def render(results: tables.Results) -> str:
-    verdict = tables.verdict(results)
+def render(results: Results) -> str:
+    peers_faults = summary.peers_faults(results)
+    in_torch = all(target.startswith("torch") for fault in peers_faults for target in fault.targets)
     return text.template("run/page.html.jinja").render(
-        verdict=verdict,
-        headline=tables.headline(results),
-        machine=tables.machine(results),
-        subjects=_findings(results.get("subjects", [])),
-        peers=_findings(results.get("peers", [])),
-        stale=results.get("stale", []),
-        correctness=_correctness(results) if "checks" in results else None,
-        speed=_speed(results) if "timings" in results else None,
-        parts=list(components.sections(results)),
-        convergence={
-            "title": convergence.TITLE,
-            "entries": list(map(_trained, results.get("convergence", []))),
+        results=results,
+        headline=summary.headline(results),
+        problems=summary.problems(results),
+        peers_faults=peers_faults,
+        peers_name="torch" if in_torch else "the other contenders",
+        answers=list(answers.answers(results)),
+        matrix=_matrix(results["checks"]) if results.get("checks") else None,
+        speed=_speed(results) if results.get("timings") else None,
+        components=list(timings.of_components(results)),
+        summary=summary,
+        findings=findings,
+        convergence=convergence,
+        counted=text.counted,
+        word_columns=tables.WORD_COLUMNS,
+    )
+
+
+def _matrix(rows: Sequence[Row]) -> dict[str, Any]:
+    optimizers = grouped(rows, lambda row: row["optimizer"])
+    return {
+        "limit": checks.LIMIT,
+        "totals": checks.cell(rows).counts,
+        "interpreted": any(row["interpreted"] for row in rows),
+        "backends": list(grouped(rows, checks.backend)),
+        "brief": {name: checks.cells(own, checks.backend) for name, own in optimizers.items()},
+        "dtypes": list(grouped([row for row in rows if row["property"] == "oracle"], checks.heading)),
+        "others": sorted(grouped([row for row in rows if row["property"] != "oracle"], checks.heading)),
+        "full": {
+            name: {key: checks.cells(x, checks.heading) for key, x in grouped(own, checks.backend).items()}
+            for name, own in optimizers.items()
         },
-        environment=results["environment"],
-        limit=LIMIT,
-    )
-
-
-def _trained(entry: convergence.Entry) -> dict[str, Any]:
-    shown = {"title": convergence.title(entry), "notes": convergence.notes(entry)}
-    return {**entry, **shown, "table": convergence.table(entry), "charts": convergence.charts(entry)}
-
-
-def _findings(subjects: list[dict[str, Any]]) -> dict[str, Any] | None:
-    if not subjects:
-        return None
-    causes = findings.causes(subjects)
-    return {
-        "table": findings.overview(subjects).to_dict("split"),
-        "faults": [cause for cause in causes if cause.label == "fault"],
-        "others": [cause for cause in causes if cause.label != "fault"],
-        "caveats": findings.caveats(subjects),
     }
 
 
-def _correctness(results: tables.Results) -> dict[str, Any]:
-    checks = tables.checks(results)
-    by_oracle = checks["property"] == "oracle"
-    checks["column"] = checks["dtype"].where(by_oracle, checks["property"].replace(_PROPERTY_HEADINGS))
-    merged = tables.cells(checks, ["optimizer", "path", "column"]).reset_index()
-    others = checks.loc[~by_oracle, "column"].unique()
-    rows: dict[str, dict[str, dict[str, Any]]] = {}
-    for cell in merged.to_dict("records"):
-        rows.setdefault(cell["optimizer"], {}).setdefault(cell["path"], {})[cell["column"]] = cell
+def _speed(results: Results) -> dict[str, Any]:
+    rows = timings.of_optimizers(results)
+    speedups = [
+        {"optimizer": name} | {row["case"]: _speedup(row) for row in own}
+        for name, own in grouped(timings.fused(rows), lambda row: row["optimizer"]).items()
+    ]
     return {
-        "rows": rows,
-        "dtypes": list(checks.loc[by_oracle, "column"].unique()),
-        "others": sorted(others, key=lambda column: column not in _PROPERTY_HEADINGS.values()),
-        "interpreted": bool(checks["interpreted"].any()),
-        "passed": int((checks["verdict"] == "pass").sum()),
-        "count": len(checks),
-        "totals": checks[["examples", "discarded", "moved", "judged", "unjudged"]].sum().to_dict(),
-        "worst": checks["worst_share"].fillna(0).max(),
-    }
-
-
-def _speed(results: tables.Results) -> dict[str, Any]:
-    timings = tables.timings(results)
-    cases = []
-    for case, rows in timings.groupby(tables.CASE, sort=False):
-        speedups = rows.loc[tables.is_fused(rows), "speedup"].dropna()
-        cases.append(
-            {
-                "title": tables.case_title(*case),
-                "speedup": statistics.geometric_mean(speedups) if len(speedups) else None,
-                "charts": [_chart(str(name), own) for name, own in rows.groupby("optimizer", sort=False)],
-                "table": tables.shown(rows).to_dict("split"),
-            }
-        )
-    return {
-        "cases": cases,
-        "fastest": tables.fastest(results),
-        "untimed": tables.untimed(results),
-        "cold_start": tables.cold_start(results),
-    }
-
-
-def _chart(optimizer: str, rows: pd.DataFrame) -> dict[str, Any]:
-    """Bars of time, quickest first, with lengths as shares of the longest."""
-    rows = rows.sort_values("seconds")
-    longest = rows["seconds_high"].max()
-    limit = (rows["seconds"] * rows["share_of_limit"]).max() / longest
-    bars = rows.assign(
-        length=rows["seconds"] / longest,
-        low=rows["seconds_low"] / longest,
-        high=rows["seconds_high"] / longest,
-        label=[
-            tables.NO_TIME.get(verdict) or tables.duration(seconds)
-            for verdict, seconds in zip(rows["verdict"], rows["seconds"], strict=True)
+        "speedups": tables.table("Speed-up of the fused kernels over torch's fastest back end", speedups),
+        "cases": [
+            (timings.case_table(own), [_chart(x) for x in grouped(own, timings.comparison).values()])
+            for own in grouped(rows, lambda row: row["case"]).values()
         ],
-    )
+        "fastest": list(timings.fastest(rows)),
+        "untimed": timings.untimed(rows),
+        "cold_start": timings.cold_start(results),
+    }
+
+
+def _speedup(row: Row) -> str:
+    """Where torch has no such optimizer, the time stands in for it."""
+    return f"{row['speedup']:.2f}×" if row["speedup"] else timings.duration(row)
+
+
+def _chart(rows: Sequence[Row]) -> dict[str, Any]:
+    """Bars of time, of which `longest` fills the width. `least` is the time at the streaming limit."""
+    timed = [row for row in rows if row["seconds"]]
+    least = (x["seconds"] * x["bytes_per_second"] / x["limit_bytes_per_second"] for x in timed)
     return {
-        "optimizer": optimizer,
-        "limit": None if pd.isna(limit) else limit,
-        "bars": bars.to_dict("records"),
+        "optimizer": rows[0]["optimizer"],
+        "longest": max((row["seconds_high"] for row in timed), default=None),
+        "least": max(least, default=None),
+        "bars": [{**row, "label": timings.duration(row)} for row in timings.fastest_first(rows)],
     }

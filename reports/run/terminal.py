@@ -1,76 +1,51 @@
 """The results of `run`, `verify`, `bench`, `converge` and `changes` in the terminal."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import pandas as pd
 from rich.console import Console
 from rich.text import Text
 
+from truestep.reports import text
 from truestep.reports.console import COLOURS, output, print_table
-from truestep.reports.run import components, convergence, findings, tables
-from truestep.verify.bounds import LIMIT
-
-_LEFT: tuple[str, ...] = (
-    "optimizer",
-    "path",
-    "workload",
-    "over torch's",
-    "target",
-    "verdict",
-    "paths",
-    "evidence",
-)
-_LEFT += ("case", "contender", "over", "curve")
+from truestep.reports.run import checks, convergence, findings, summary, timings
+from truestep.reports.run.tables import WORD_COLUMNS, Results, Table, grouped
 
 
-def show(results: tables.Results, *, brief: bool) -> None:
+def show(results: Results, *, brief: bool) -> None:
     """Print the results. `brief` leaves out traits, and all timings but those of the fused kernels."""
     console = output()
-    notes = []
-    if "checks" in results:
-        merged = tables.cells(tables.checks(results), ["path", "optimizer"]).reset_index()
-        matrix = merged.pivot_table("text", "path", "optimizer", aggfunc="first", sort=False)
-        _print(
-            console, f"Worst error as a share of its bound (over {LIMIT:g} is a fault)", matrix.reset_index()
-        )
+    shown, notes = [], []
+    if results.get("checks"):
+        _print_table(console, checks.by_backend(results["checks"]))
     if subjects := results.get("subjects"):
         for cause in reversed(findings.causes(subjects)):  # Faults last, where the eye is.
             if cause.label == "fault" or not brief:
                 _print_cause(console, cause)
-        _print(console, "Verdicts", findings.overview([*subjects, *results.get("peers", [])]))
+        shown.append(findings.overview("Verdicts", subjects))
         notes += [*results.get("stale", []), *findings.caveats(subjects)]
-    if results.get("peers"):
+    if peers := results.get("peers"):
+        shown.append(findings.overview("torch.optim, for comparison", peers))
         notes.append("torch.optim's faults are in the report, and do not count toward the verdict.")
-    if "timings" in results:
-        timings = tables.timings(results)
-        if brief:
-            for (dtype, threads), rows in timings[tables.is_fused(timings)].groupby(
-                tables.CASE[1:], sort=False
-            ):
-                text = tables.shown(rows).drop(columns=["path", "GB/s", "calls"])
-                text.insert(0, "workload", rows["workload"])
-                _print(
-                    console, tables.case_title(f"truestep {rows['backend'].iloc[0]}", dtype, threads), text
-                )
-        else:
-            for case, rows in timings.groupby(tables.CASE, sort=False):
-                _print(console, tables.case_title(*case), tables.shown(rows))
-        notes += [*tables.untimed(results), tables.cold_start(results)]
-    for section in components.sections(results):
-        _print(console, section.title, section.table)
-        notes += section.notes
+    timed = timings.of_optimizers(results)
+    cases = grouped(timed, lambda row: row["case"]).values()
+    shown += timings.fused_tables(timed) if brief else map(timings.case_table, cases)
+    notes += [*timings.untimed(timed), *timings.cold_start(results)]
+    for table, lines in timings.of_components(results):
+        shown.append(table)
+        notes += lines
     for entry in results.get("convergence", []):
         if entry["runs"]:
-            _print(console, convergence.title(entry), convergence.table(entry))
+            shown.append(convergence.table(entry))
         notes += [f"{entry['target']}: {line}" for line in convergence.notes(entry)]
-    for line in filter(None, [*notes, tables.machine(results)]):
-        console.print(line, soft_wrap=True)
-    verdict = tables.verdict(results)
-    console.print(f"{tables.headline(results)}.", style=f"bold {COLOURS[verdict]}")
-    for line in tables.fastest(results) if "timings" in results and not brief else []:
-        console.print(line, soft_wrap=True)
+
+    for table in shown:
+        _print_table(console, table)
+    _print_lines(console, [*notes, summary.machine(results)])
+    _print_lines(console, [f"{summary.headline(results)}."], f"bold {COLOURS[results['verdict']]}")
+    if not brief:
+        _print_lines(console, timings.fastest(timed))
 
 
 def show_changes(rows: Sequence[Mapping[str, Any]]) -> None:
@@ -86,12 +61,17 @@ def show_changes(rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _print_cause(console: Console, cause: findings.Cause) -> None:
-    label = Text(cause.label.upper(), style=f"bold {COLOURS.get(cause.label, '')}")
-    console.print(label + f" {cause.name}  {cause.who}", soft_wrap=True)
-    for line in [cause.finding["summary"], *(f"{key + ':':<12}{value}" for key, value in cause.details)]:
-        console.print(f"  {line}", soft_wrap=True)
-    console.print()
+    kind = Text(cause.label.upper(), style=f"bold {COLOURS.get(cause.label, '')}")
+    console.print(kind + text.printable(f" {cause.name}  {cause.who}"), soft_wrap=True)
+    values = [f"  {label + ':':<12}{value}" for label, value in findings.details(cause.finding)]
+    _print_lines(console, [f"  {cause.finding['summary']}", *values, ""])
 
 
-def _print(console: Console, title: str, frame: pd.DataFrame) -> None:
-    print_table(console, title, list(frame.columns), frame.fillna("").itertuples(index=False), _LEFT)
+def _print_lines(console: Console, lines: Iterable[str], style: str = "") -> None:
+    for line in lines:
+        console.print("\n".join(map(text.printable, line.split("\n"))), style=style, soft_wrap=True)
+
+
+def _print_table(console: Console, table: Table) -> None:
+    rows = [list(map(text.printable, row)) for row in table.rows]
+    print_table(console, text.printable(table.title), table.columns, rows, WORD_COLUMNS)

@@ -34,7 +34,7 @@ def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
     assert cli.main(["run", "--workload", "many-small", "--seed", "7", "--out", "new/folder"]) == 0
     shown = capfd.readouterr()
     assert shown.err == ""
-    assert shown.out.splitlines()[-2:] == ["No fault was found.", "Report: new/folder/index.html"]
+    assert shown.out.splitlines()[-2:] == ["No fault was found in truestep.", "Report: new/folder/index.html"]
     assert "fused-triton (interpreted)" in shown.out
     written = sorted(path.name for path in Path("new/folder").iterdir())
     assert written == ["index.html", "reproducers", "run.json", "run.md", "run.xml"]

@@ -1,7 +1,10 @@
-"""Result files, built by hand in the layout of docs/commands.md, so that no verifier has to run."""
+"""Result files that are built by hand, so that no verifier or benchmark has to run."""
+
+import json
 
 import pytest
 
+from truestep import cli
 from truestep.bench import verdict
 
 ENVIRONMENT = {
@@ -18,7 +21,47 @@ DTYPES = ("float32", "float64", "float16", "bfloat16", "complex64", "complex128"
 FIGURES = ("seconds", "seconds_low", "seconds_high", "speedup", "bytes_per_second", "peak_extra_bytes")
 
 
+COLUMNS = ["result", "params", "version", "started_at", "duration", "stats_ci_99_a", "stats_ci_99_b"]
+COLUMNS += ["stats_q_25", "stats_q_75"]
+
+
+class History:
+    """A folder of asv results. Commit n's hash is n, repeated."""
+
+    def __init__(self, root):
+        self.folder, self.out = root / "my results", root / "out"
+
+    def add(self, number, results, machine="box", env="py3.11", **more):
+        data = {
+            "version": 2,
+            "commit_hash": f"{number:04d}" * 10,
+            "date": 1_700_000_000_000 + number * 3_600_000,
+            "env_name": env,
+            "params": {"machine": machine},
+            "result_columns": COLUMNS,
+            "results": results,
+        }
+        return self.write(f"{machine}/{number}-{env}.json", json.dumps(data | more))
+
+    def series(self, values, **where):
+        """`values` has a list of results for each benchmark."""
+        for number, row in enumerate(zip(*values.values(), strict=True)):
+            self.add(number, {name: [[x]] for name, x in zip(values, row, strict=True)}, **where)
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    def report(self):
+        assert cli.main(["report", str(self.folder), "--out", str(self.out)]) == 0
+        return (self.out / "summary.md").read_text()
+
+
 class Build:
+    history = History
+
     @staticmethod
     def document(command="verify", **keys):
         found = {"format": 1, "command": command, "environment": dict(ENVIRONMENT), "interrupted": False}
@@ -74,6 +117,11 @@ def checks(failing, reason):
                 "reason": None if outcome == "pass" else reason,
                 "worst_share": {"oracle": 0.75, "loop": 0.25, "torch.optim": 0.5}[name],
             } | {"examples": 7, "discarded": 1, "moved": 5, "judged": 100, "unjudged": 2}
+
+
+@pytest.fixture
+def history(tmp_path):
+    return History(tmp_path)
 
 
 @pytest.fixture(scope="session")

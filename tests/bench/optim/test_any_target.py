@@ -94,7 +94,7 @@ def test_a_path_gets_a_time_only_if_it_agrees_with_the_plainest(bench, name, dty
     assert (found, [x["verdict"] for x in rows.values()]) == (status, ["pass", "pass", verdict])
     assert (rows["mine.py fused"]["seconds"] is None) == (verdict != "pass")
     best = min((name for name in rows if rows[name]["seconds"]), key=lambda name: rows[name]["seconds"])
-    assert f"the fastest correct path is {best} at" in printed.splitlines()[-2]
+    assert f"the fastest correct back end is {best} at" in printed.splitlines()[-2]
 
 
 def test_a_step_that_moves_nothing_is_no_pass(bench):

@@ -71,7 +71,7 @@ def test_what_pytest_benchmark_writes(python, tmp_path):
 
 
 def test_truesteps_own_results(results, history):
-    found = {"format": 1, "command": "run", **results()}
+    found = results()
     history.write("run.json", json.dumps(found))
     table = truestep.read_results(history.folder)
     assert sorted(table["value"].dropna()) == sorted(x["seconds"] for x in found["timings"] if x["seconds"])

@@ -35,21 +35,21 @@ def test_noise_alone_has_no_shift():
     assert not any(starts(noisy([1] * count, 0.1, seed)) for count in (8, 20, 80) for seed in range(30))
 
 
-def test_the_summary_gives_the_range_of_a_rise_that_holds(history):
+def test_the_summary_gives_the_range_of_a_regression_that_holds(history):
     history.series(
         {
             "time_rises": noisy([1] * 10 + [1.5] * 10),
-            "time_mended": noisy([1] * 6 + [2] * 7 + [1] * 7),
+            "time_fixed": noisy([1] * 6 + [2] * 7 + [1] * 7),
             "time_jumps": noisy([1] * 19 + [2]),
             "time_breaks": [1] * 18 + [None] * 2,
         }
     )
     sections = dict(part.split("\n", 1) for part in history.report().split("\n## "))
-    assert "# 1 problem in the latest results, and a lasting rise in 1 of 4 series" in sections
-    assert "00090009..00100010" in sections["Lasting rises"]
-    assert "mended" not in sections["Lasting rises"]
-    assert "fails since 00180018" in sections["Wrong in the latest results"]
-    assert "jumps" in sections["Too recent to call lasting"]
+    assert "# 1 problem in the latest results, and a regression in 1 of 4 series" in sections
+    assert "00090009..00100010" in sections["Regressions"]
+    assert "fixed" not in sections["Regressions"]
+    assert "fails since 00180018" in sections["Problems in the latest results"]
+    assert "jumps" in sections["Changes too recent to confirm"]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_nothing_is_compared_across_machines_environments_or_versions(later, his
     for number in range(10):
         history.add(number, {"time_x": [[1], [], "first"]})
         history.add(10 + number, **{"results": {"time_x": [[2], [], "first"]}} | later)
-    assert history.report().startswith("# Nothing fails, and no lasting rise was found")
+    assert history.report().startswith("# Nothing fails, and no regression was found")
 
 
 def test_a_run_of_part_of_the_suite_hides_no_failure(history):

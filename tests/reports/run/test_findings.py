@@ -1,8 +1,9 @@
+import re
 from xml.etree import ElementTree
 
 from markdown_it import MarkdownIt
 
-from truestep.reports.run import findings, junit, markdown, page
+from truestep.reports.run import findings, junit, markdown, page, terminal
 
 HOSTILE = "<b>x</b> | [a](b) *c* `d` ]]> & $e$ ~~f~~ \\ https://g.h \x1b"
 
@@ -43,7 +44,7 @@ def test_text_stays_text_in_markdown(make):
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(text)
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} == {"text", "strong_open", "strong_close"}
-    assert sum(child.content.count(HOSTILE) for child in inline) == 3
+    assert sum(child.content.count(HOSTILE) for child in inline) == 4
     assert sum(token.type == "td_open" for token in tokens) == 7
 
 
@@ -56,3 +57,12 @@ def test_a_pass_by_self_consistency_says_what_it_cannot_show(make):
 def test_the_headline_does_not_hide_accepted_faults(make):
     accepted = make.subject(make.finding("fault", "half", "Old", accepted="known"))
     assert "the baseline accepts 1" in markdown.render(make.document(subjects=[accepted]))
+
+
+def test_every_output_labels_the_values_alike_and_leaves_out_what_is_empty(make, capsys):
+    full = make.finding("fault", "layout", "It differs", input="lr=0.1", right="0.5", seen="0.25")
+    found = make.document(subjects=[make.subject(full, make.finding("fault", "runs", "It hangs", input=""))])
+    terminal.show(found, brief=False)
+    for text in (capsys.readouterr().out, markdown.render(found), junit.render(found)):
+        pairs = re.findall(r"(input|expected|actual|reproducer): +([\w=.]*)", text)
+        assert pairs == [("input", "lr=0.1"), ("expected", "0.5"), ("actual", "0.25")]

@@ -4,26 +4,27 @@ import sys
 import pytest
 
 from truestep.reports import console
-from truestep.reports.run import tables, terminal
+from truestep.reports.run import terminal
 
 LOOP = "SGD (loop): oracle, float16"
 
 
 @pytest.mark.parametrize(
-    ("arguments", "verdict"),
+    ("arguments", "headline"),
     [
-        ({}, "pass"),
-        ({"failing": {LOOP: "untested"}}, "untested"),
-        ({"failing": {LOOP: "fault", "SGD (foreach): loop": "untested"}}, "fault"),
-        ({"own_timing": "fault"}, "fault"),
-        ({"own_timing": "untested"}, "untested"),
+        ({}, "No fault was found in truestep."),
+        ({"failing": {LOOP: "untested"}}, "Not everything could be checked in truestep's SGD."),
+        (
+            {"failing": {LOOP: "fault", "SGD (foreach): loop": "untested"}},
+            "A fault was found in truestep's SGD.",
+        ),
+        ({"own_timing": "fault"}, "A fault was found in truestep's SGD."),
+        ({"own_timing": "untested"}, "Not everything could be checked in truestep's SGD."),
     ],
 )
-def test_the_verdict_counts_our_faults_and_not_torchs(results, arguments, verdict, capsys):
-    found = results(**arguments)
-    assert tables.verdict(found) == verdict
-    terminal.show(found, brief=True)
-    assert capsys.readouterr().out.splitlines()[-1] == tables.HEADLINES[verdict] + "."
+def test_the_verdict_counts_our_faults_and_not_torchs(results, arguments, headline, capsys):
+    terminal.show(results(**arguments), brief=True)
+    assert capsys.readouterr().out.splitlines()[-1] == headline
 
 
 def test_the_tables(results, capsys):
@@ -33,8 +34,8 @@ def test_the_tables(results, capsys):
         "loop FAULT",
         "fused-triton (interpreted) 0.75",
         "resnet50, float32, 2 threads",
-        "SGD truestep fused-cpu 10.0 ms ±10% 2.50× foreach 9.0 90% 0.0",
-        "SGD torch foreach 25.0 ms ±20% 1.00× foreach 3.6 36% 2.0 3",
+        "SGD truestep fused-cpu 10 ms ±10% 2.50× torch foreach 9.0 90% 0.0",
+        "SGD torch foreach 25 ms ±20% 1.00× torch foreach 3.6 36% 2.0 3",
         "SGD torch fused wrong result",
         "FAULT oracle truestep.impl.optim:SGD",
         "SGD (loop): it went astray",
@@ -44,7 +45,7 @@ def test_the_tables(results, capsys):
 
 def test_a_reason_stays_text(results, capsys):
     reason = "[bold red]at [0, 1][/] :smile: {0}"
-    terminal.show(results({LOOP: "fault"}, reason), brief=True)
+    terminal.show(results({LOOP: "fault"}, reason + "\x1b[2J"), brief=True)
     shown = capsys.readouterr().out
     assert shown.count(reason) == 2
     assert "\x1b" not in shown

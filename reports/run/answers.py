@@ -1,0 +1,88 @@
+"""The page's short answers, one for each question that the run asked."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from truestep.reports import text
+from truestep.reports.run import checks, convergence, findings, timings
+from truestep.reports.run.tables import Results, Row, grouped
+from truestep.verify.core.results import overall
+
+_MOST_FIGURES = 6
+
+
+class Answer(NamedTuple):
+    question: str
+    anchor: str
+    verdict: str
+    short: str
+    notes: Sequence[str]
+    figures: Sequence[tuple[str, str]] = ()
+
+
+def answers(results: Results) -> Iterator[Answer]:
+    if results.get("subjects"):
+        yield _correctness(results["subjects"], results.get("checks", []))
+    if results.get("timings") or results.get("part_timings"):
+        yield _speed(timings.of_optimizers(results), results.get("part_timings", []))
+    if results.get("convergence"):
+        yield _training(results["convergence"])
+
+
+def _correctness(subjects: Sequence[Row], checked: Sequence[Row]) -> Answer:
+    notes = []
+    if checked:
+        passed, error = sum(row["verdict"] == "pass" for row in checked), checks.cell(checked).error
+        notes.append(f"{passed:,} of {len(checked):,} checks of the built-in optimizers passed.")
+        if error is not None:
+            notes.append(f"The largest error is {error:.3g} of its bound; over {checks.LIMIT:g} is a fault.")
+        if any(row["interpreted"] for row in checked):
+            notes.append("The Triton kernels did not run on a GPU.")
+    elif len(subjects) == 1:
+        verdicts = [row["verdict"] for row in subjects[0]["properties"]]
+        notes.append(
+            f"{len(verdicts) - verdicts.count('untested')} of {len(verdicts)} properties were tested."
+        )
+    if alone := findings.without_reference(subjects):
+        who = "It was" if len(subjects) == 1 else f"{len(alone)} of them {'were' if alone[1:] else 'was'}"
+        notes.append(f"{who} checked for self-consistency only, with no reference.")
+    return Answer("Is the step right?", "subjects", *_tally(subjects), notes)
+
+
+def _speed(optimizers: Sequence[Row], components: Sequence[Row]) -> Answer:
+    own = [row for row in [*optimizers, *components] if row["counts"]]
+    verdict, timed = overall(row["verdict"] for row in own), sum(row["verdict"] == "pass" for row in own)
+    short, note = text.counted(timed, "timing"), "Each result was checked before it was timed."
+    figures = []
+    if speedups := timings.mean_speedups(optimizers):
+        low, high = (f"{pick(speedups.values()):.2f}×" for pick in (min, max))
+        short = f"{low} torch's speed" if low == high else f"{low} to {high} torch's speed"
+        note = "Geometric means of the fused kernels' speed-up over torch's fastest back end."
+        figures = [(f"{speedup:.2f}×", case) for case, speedup in speedups.items()]
+    elif comparisons := grouped([row for row in optimizers if row["seconds"]], timings.comparison):
+        best = {name: timings.fastest_first(rows)[0] for name, rows in comparisons.items()}
+        figures = [(timings.duration(row), f"{row['contender']}: {name}") for name, row in best.items()]
+        note = "The fastest correct back end, and its time for one step."
+        if len(winners := {row["contender"] for row in best.values()}) == 1:
+            short = f"{winners.pop()} is fastest"
+    if verdict != "pass":
+        short = f"{len(own) - timed} of {len(own)} not timed"
+    more = [f"{len(figures) - _MOST_FIGURES} more are below."] if figures[_MOST_FIGURES:] else []
+    return Answer("Is it fast?", "speed", verdict, short, [note, *more], figures[:_MOST_FIGURES])
+
+
+def _training(entries: Sequence[Row]) -> Answer:
+    verdict, short = _tally(entries)
+    notes = [f"Each back end trained a small transformer for {entries[0]['steps']} steps."]
+    if len(entries) == 1 and verdict == "pass":
+        short, notes = "The loss curves agree", [*notes, convergence.summary(entries[0])]
+    return Answer("Does it train the same?", "training", verdict, short, notes)
+
+
+def _tally(rows: Sequence[Row]) -> tuple[str, str]:
+    verdicts = [row["verdict"] for row in rows]
+    verdict = overall(verdicts)
+    if len(rows) == 1:
+        return verdict, {"pass": "It passed", "fault": "It failed", "untested": "Not decided"}[verdict]
+    outcome = {"pass": "passed", "fault": "failed", "untested": "not decided"}[verdict]
+    return verdict, f"{verdicts.count(verdict)} of {len(rows)} {outcome}"
