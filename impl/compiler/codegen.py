@@ -1,95 +1,192 @@
-"""Spells a program out as source code, for the C and Triton templates."""
+"""Writes a program as C or Triton statements, and fills in a kernel's template with them.
+
+The template decides how tensors are found and moved. It gets the arithmetic as `code`, a `Code`.
+"""
 
 import keyword
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from truestep.impl.compiler import templates
-from truestep.impl.compiler.graph import COMPARISONS, SYMBOLS, Node
+from truestep.impl.compiler.graph import COMPARISONS, REDUCTIONS, SYMBOLS, Node
 from truestep.impl.compiler.terms import formula
 from truestep.impl.compiler.tracing import Program
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim.tensors import COMPUTE_DTYPE
 
-_C_WORDS = "auto case char const default do double enum extern float goto inline int long register restrict"
-_C_WORDS += " short signed sizeof static struct switch typedef union unsigned void volatile"
-_TEMPLATE_WORDS = "bits block i load mask maximum n offset offsets owners real row store stored table tl"
-_TEMPLATE_WORDS += " choose from_bits half minimum sign to_bits two word"
-_TEMPLATE_WORDS += " AHEAD BLOCK CLAIM LINE Job Row linux unix"
+_C_WORDS = "auto break case char const continue default do double enum extern float goto inline int linux "
+_C_WORDS += "long register restrict short signed sizeof static struct switch typedef union unix unsigned "
+_C_WORDS += "void volatile"
 _INFIX = SYMBOLS.keys() - {"pow"}
-_RESERVED = frozenset([*keyword.kwlist, *_C_WORDS.split(), *_TEMPLATE_WORDS.split(), "sqrt", "sqrtf"])
+
+Functions = Mapping[str, str]
+"""A format string for each operation that a language does not write as an infix operator."""
+
+
+def c_functions(dtype: torch.dtype) -> Functions:
+    """On single values. operations.c.jinja defines those that C lacks."""
+    suffix = "" if dtype == torch.float64 else "f"
+    return {
+        "abs": f"__builtin_fabs{suffix}({{}})",
+        "maximum": "maximum({}, {})",
+        "minimum": "minimum({}, {})",
+        "sign": "sign({})",
+        "sqrt": f"__builtin_sqrt{suffix}({{}})",
+        "where": "choose({}, {}, {})",
+    }
+
+
+C_VECTOR_FUNCTIONS: Functions = {"sqrt": "roots({})"}
+"""On the vectors of formats.c.jinja."""
+
+
+def triton_functions(dtype: torch.dtype) -> Functions:
+    functions = {
+        "abs": "tl.abs({})",
+        "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
+        "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
+        "sign": "(({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype))",
+        "sqrt": "tl.sqrt({})",
+        "where": "tl.where({}, {}, {})",
+    }
+    if dtype != torch.float64:  # In float32, tl.sqrt and / are approximate on a GPU.
+        functions |= {"sqrt": "tl.sqrt_rn({})", "div": "tl.div_rn({}, {})"}
+    return functions
 
 
 def render(
-    template: str, program: Program, dtype: torch.dtype, functions: Mapping[str, str], **extra: Any
+    template: Path,
+    program: Program,
+    dtype: torch.dtype,
+    functions: Functions,
+    *,
+    per_row: Collection[Node] = (),
+    row_functions: Functions | None = None,
+    **values: Any,
 ) -> str:
-    """Fill in a kernel template. `functions` has format strings for the operations that are not infix."""
-    if lacking := {node.op for node in program.nodes} - {"input", "neg", *_INFIX, *functions}:
-        raise StepRefused(
-            f"The rule {program.name} uses {min(lacking)} on a tensor, which the fused kernels lack, since "
-            "they could not round it alike. Leave out fused=True."
-        )
-    taken = set(_RESERVED)
+    """The kernel's source. The nodes in `per_row` have one value for a row, and use any `row_functions`."""
+    reserved = [*keyword.kwlist, *_C_WORDS.split(), *templates.words(template)]
+    code = Code(program, functions, per_row, row_functions or functions, reserved)
+    return templates.render(template, dtype, code=code, title=re.sub(r"\W", "_", program.name), **values)
 
-    def identifier(wanted: str) -> str:
+
+class Statement(NamedTuple):
+    name: str
+    op: str
+    text: str
+    """The expression; the column of an input; or the name of what a reduction adds up."""
+
+
+class Code:
+    """A program's statements, under the rule's own names where those are free."""
+
+    def __init__(
+        self,
+        program: Program,
+        functions: Functions,
+        per_row: Collection[Node],
+        row_functions: Functions,
+        reserved: Iterable[str],
+    ) -> None:
+        self.program, self.per_row = program, per_row
+        self._functions = {node: row_functions if node in per_row else functions for node in program.nodes}
+        self._taken = set(reserved)
+        self._refuse_missing_functions()
+
+        self.pointers = {column: self._identifier(f"{column}_ptr") for column in program.columns}
+        inputs = [node for node in program.nodes if node.op == "input"]
+        self.names = {node: self._identifier(str(node.name)) for node in inputs}
+        self.names |= {x: self._identifier(x.name or f"s{i}") for i, x in enumerate(program.scalars)}
+        self.statements = {node: Statement(self.names[node], "input", str(node.name)) for node in inputs}
+        """Each after those that it reads. Any other node is part of an expression."""
+        output_of = {node: f"new_{key}" for key, node in program.outputs.items()}
+        for node in self._nodes_to_name():
+            text = self._expression(node)
+            self.names[node] = self._identifier(output_of.get(node) or node.name or "term")
+            self.statements[node] = Statement(self.names[node], node.op, text)
+
+    @property
+    def scalars(self) -> list[tuple[str, str]]:
+        """Each scalar term's name, and its formula for a comment unless it is a plain option or number."""
+        return [
+            (self.names[node], formula(node).replace("*/", "* /") if node.args else "")
+            for node in self.program.scalars
+        ]
+
+    @property
+    def loads(self) -> list[tuple[str, str]]:
+        """Each input's name and pointer."""
+        return [(x.name, self.pointers[x.text]) for x in self.statements.values() if x.op == "input"]
+
+    @property
+    def arithmetic(self) -> list[Statement]:
+        return [x for x in self.statements.values() if x.op != "input"]
+
+    @property
+    def stores(self) -> list[tuple[str, str]]:
+        """Each output's name and pointer."""
+        return [(self.names[node], self.pointers[key]) for key, node in self.program.outputs.items()]
+
+    def elementwise(self, *results: Node) -> list[Statement]:
+        """What one pass over a row must compute for `results`, once the row's single values are known."""
+        needed = set(results)
+        for node in reversed(self.program.nodes):
+            if node in needed and node not in self.per_row:
+                needed.update(node.args)
+        return [x for node, x in self.statements.items() if node in needed and node not in self.per_row]
+
+    def _refuse_missing_functions(self) -> None:
+        always = {"input", "neg", *_INFIX, *REDUCTIONS}
+        if missing := {node.op for node, known in self._functions.items() if node.op not in known} - always:
+            raise StepRefused(
+                f"The rule {self.program.name} uses {min(missing)} on a tensor, which the fused kernels "
+                "lack, since they could not round it alike. Leave out fused=True."
+            )
+
+    def _nodes_to_name(self) -> list[Node]:
+        """Those that get a statement, in order. A comparison never does, as it is not a number."""
+        uses: Counter[Node] = Counter()
+        needed = set(self.program.outputs.values())
+        for node in self.program.nodes:
+            form = self._functions[node].get(node.op, "")
+            for i, arg in enumerate(node.args):
+                uses[arg] += max(1, form.count(f"{{{i}}}"))
+                if node.op in REDUCTIONS or (arg in self.per_row and node not in self.per_row):
+                    needed.add(arg)  # It is computed in another loop than its user.
+        return [
+            node
+            for node in self.program.nodes
+            if node.op not in ("input", *COMPARISONS)
+            and (node.name or node in needed or uses[node] > 1 or node.op in REDUCTIONS)
+        ]
+
+    def _identifier(self, wanted: str) -> str:
         base = re.sub(r"\W+|^(?=\d)", "_", wanted, flags=re.ASCII)
         name, repeat = base, 0
-        while name in taken:
+        while name in self._taken:
             repeat += 1
             name = f"{base}_{repeat}"
-        taken.add(name)
+        self._taken.add(name)
         return name
 
-    pointers = {column: identifier(f"{column}_ptr") for column in program.columns}
-    inputs = [node for node in program.nodes if node.op == "input"]
-    names = {node: identifier(str(node.name)) for node in inputs}
-    names |= {node: identifier(node.name or f"s{i}") for i, node in enumerate(program.scalars)}
-
-    def operand(node: Node, nested: bool) -> str:
-        if node in names:
-            return names[node]
-        return f"({spell(node)})" if nested and node.op not in functions else spell(node)
-
-    def spell(node: Node) -> str:
-        if node.op in functions:
-            args = [operand(arg, nested=False) for arg in node.args]
+    def _expression(self, node: Node) -> str:
+        if node.op in REDUCTIONS:
+            return self.names[node.args[0]]
+        if form := self._functions[node].get(node.op):
+            args = [self.names.get(arg) or self._expression(arg) for arg in node.args]
             if node.op == "where" and not node.args[0].is_tensor:
                 args[0] += " != 0"
-            return functions[node.op].format(*args)
-        args = [operand(arg, nested=True) for arg in node.args]
+            return form.format(*args)
+        args = [self._operand(arg) for arg in node.args]
         return f"-{args[0]}" if node.op == "neg" else f" {SYMBOLS[node.op]} ".join(args)
 
-    uses = Counter(arg for node in program.nodes for arg in node.args)
-    for node in program.nodes:  # An operand that is spelled twice is computed once.
-        uses.update(
-            arg for i, arg in enumerate(node.args) if functions.get(node.op, "").count(f"{{{i}}}") > 1
-        )
-    output_of = {node: key for key, node in program.outputs.items()}
-    statements = []
-    for node in program.nodes:
-        if node.op not in ("input", *COMPARISONS) and (node.name or node in output_of or uses[node] > 1):
-            text = spell(node)
-            names[node] = identifier(f"new_{output_of[node]}" if node in output_of else node.name or "term")
-            statements.append((names[node], text))
-
-    return templates.render(
-        Path(__file__).parents[1] / "optim" / "backends" / template,
-        title=re.sub(r"\W", "_", program.name),
-        dtype=templates.dtype_name(dtype),
-        compute=templates.dtype_name(COMPUTE_DTYPE[dtype]),
-        pointers=list(pointers.values()),
-        scalars=[(names[node], _comment(formula(node)) if node.args else "") for node in program.scalars],
-        loads=[(names[node], pointers[str(node.name)]) for node in inputs],
-        statements=statements,
-        stores=[(names[node], pointers[key]) for key, node in program.outputs.items()],
-        **extra,
-    )
-
-
-def _comment(text: str) -> str:
-    return text.replace("*/", "* /")
+    def _operand(self, node: Node) -> str:
+        """As an operator takes it."""
+        if node in self.names:
+            return self.names[node]
+        text = self._expression(node)
+        return text if node.op in self._functions[node] else f"({text})"

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.impl.compiler.graph import COMPARISONS
+from truestep.impl.compiler.graph import COMPARISONS, Node
+from truestep.impl.compiler.tracing import Program
 
 
 def _bound(with_tensor: Callable[..., Tensor], with_number: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -25,6 +26,8 @@ OPERATIONS: Mapping[str, Callable[..., Any]] = {
     "div": operator.truediv,
     "maximum": _bound(torch.maximum, torch.clamp_min),
     "minimum": _bound(torch.minimum, torch.clamp_max),
+    "sum_over_row": lambda x: x.sum(1, keepdim=True),
+    "mean_over_row": lambda x: x.mean(1, keepdim=True),
 }
 
 
@@ -40,3 +43,22 @@ def compute(
         return operations[op](*args)
     test, a, b = (x if isinstance(x, Tensor) else torch.full((), x, dtype=dtype, device=device) for x in args)
     return torch.where(test.bool(), a, b)
+
+
+def run(
+    program: Program,
+    inputs: Mapping[str, Tensor],
+    scalars: Any,
+    operations: Mapping[str, Callable[..., Any]] = OPERATIONS,
+) -> dict[str, Tensor]:
+    """Evaluate the program on real tensors, out of place."""
+    values: dict[Node, Any] = dict(zip(program.scalars, scalars, strict=True))
+    dtype, device = inputs["param"].dtype, inputs["param"].device
+    for node in program.nodes:
+        if node.op == "input":
+            values[node] = inputs[str(node.name)]
+        else:
+            values[node] = compute(node.op, [values[arg] for arg in node.args], dtype, device, operations)
+            for dead in program.dead_after[node]:
+                del values[dead]
+    return {name: values[node] for name, node in program.outputs.items()}

@@ -13,6 +13,8 @@ Operand: TypeAlias = "Node | float"
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", **COMPARISONS}
+REDUCTIONS = ("sum_over_row", "mean_over_row")
+"""Only the embeddings' rules use these."""
 
 
 def _method(op: str, *, reflected: bool = False) -> Callable[..., "Node"]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truestep.impl.compiler import eager
 from truestep.impl.compiler.graph import COMPARISONS, SYMBOLS, Node
-from truestep.impl.optim.tensors import count_dtype
+from truestep.impl.tensors import count_dtype
 
 _ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", *COMPARISONS)},

@@ -11,11 +11,15 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from truestep.impl.compiler.graph import Node, Operand, in_order, number
-from truestep.impl.optim.options import part_name
 
 GRAD_SCALE = "grad_scale"
 """With this among the options, the gradient is first divided by it, in place."""
 _TAKEN_KEYS = ("param", "grad", "step")
+
+
+def item_name(name: str, index: int) -> str:
+    """The name of one number in a tuple option: "beta1" for the first of "betas"."""
+    return f"{name.removesuffix('s')}{index + 1}"
 
 
 class Options:
@@ -28,8 +32,8 @@ class Options:
     def __getattr__(self, name: str) -> Any:
         if name in self._nodes:
             return self._nodes[name]
-        parts = itertools.takewhile(self._nodes.__contains__, (part_name(name, i) for i in itertools.count()))
-        if found := tuple(self._nodes[part] for part in parts):
+        items = itertools.takewhile(self._nodes.__contains__, (item_name(name, i) for i in itertools.count()))
+        if found := tuple(self._nodes[item] for item in items):
             return found
         raise AttributeError(f"The rule reads the option {name!r}, which its optimizer does not have.")
 
@@ -55,7 +59,7 @@ class State:
 
     def scalar(self, key: str, initial: Operand) -> Node:
         """One number for the whole parameter, which is kept as the step count is."""
-        return self._read(key, initial, Node("option", name=held_name(key)))
+        return self._read(key, initial, Node("option", name=state_scalar_name(key)))
 
     def _read(self, key: str, initial: Operand, node: Node) -> Node:
         if key in _TAKEN_KEYS:
@@ -67,7 +71,7 @@ class State:
         return self.nodes.setdefault(key, node)
 
 
-def held_name(key: str) -> str:
+def state_scalar_name(key: str) -> str:
     """The name under which a scalar of the state stands among the options, and cannot be one of them."""
     return f"state[{key!r}]"
 

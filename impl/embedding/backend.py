@@ -10,7 +10,7 @@ from torch import Tensor
 
 from truestep.impl.embedding.lookups import Integers, Lookups
 from truestep.impl.embedding.settings import Settings
-from truestep.impl.optim.tensors import COMPUTE_DTYPE
+from truestep.impl.tensors import COMPUTE_DTYPE
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.impl.compiler import rounding, templates
+from truestep.impl.compiler import codegen, rounding, templates
+from truestep.impl.compiler.graph import REDUCTIONS
 from truestep.impl.compiler.tracing import Program
-from truestep.impl.embedding import lowering, rules
+from truestep.impl.embedding import rules
 from truestep.impl.embedding.backend import Update, Work
 from truestep.impl.embedding.lookups import Integers
 from truestep.impl.errors import StepRefused
@@ -75,20 +76,21 @@ def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tenso
 
 @functools.cache
 def forward_source(dtype: torch.dtype) -> str:
-    return templates.render(Path(__file__).with_name("forward.c.jinja"), dtype=templates.dtype_name(dtype))
+    return templates.render(Path(__file__).with_name("forward.c.jinja"), dtype)
 
 
 @functools.cache
 def backward_source(program: Program, dtype: torch.dtype, dims: tuple[int, ...]) -> str:
     """The kernel takes any dimension, and has code of its own for each of `dims`."""
-    sqrt = "__builtin_sqrt" if dtype == torch.float64 else "__builtin_sqrtf"
-    return templates.render(
+    return codegen.render(
         Path(__file__).with_name("backward.c.jinja"),
-        dtype=templates.dtype_name(dtype),
-        rule=lowering.lower(program, {"sqrt": "roots({})"}, {"sqrt": sqrt + "({})", "where": "{} ? {} : {}"}),
+        program,
+        dtype,
+        codegen.C_VECTOR_FUNCTIONS,
+        per_row=rules.per_row(program),
+        row_functions=codegen.c_functions(dtype),
         rowwise=rules.ROW_STATE in program.state_keys,
-        reductions=rules.REDUCTIONS,
-        sqrt=sqrt,
+        reductions=REDUCTIONS,
         multipliers=rounding.MULTIPLIERS,
         stride=rounding.STRIDE,
         dims=dims,

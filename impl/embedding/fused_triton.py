@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.impl.compiler import rounding, templates
+from truestep.impl.compiler import codegen, rounding, templates
+from truestep.impl.compiler.graph import REDUCTIONS
 from truestep.impl.compiler.tracing import Program
-from truestep.impl.embedding import lowering, rules
+from truestep.impl.embedding import rules
 from truestep.impl.embedding.backend import Update, Work
 from truestep.impl.runtime import triton_runtime
 from truestep.impl.runtime.uploads import upload
@@ -49,7 +50,7 @@ def forward_launches(work: Work, output: Tensor) -> list[Launch]:
         return []
     tile = _tile(work, output, steps=1 if len(work.lookups.indices) < 2 * count else 4)
     arguments = (*_shared_arguments(work, None, output), count)
-    return [Launch(_source("forward", None, **tile), -(-count // tile["items"]), arguments)]
+    return [Launch(_forward_source(work.dtype, **tile), -(-count // tile["items"]), arguments)]
 
 
 def backward_launches(
@@ -77,7 +78,7 @@ def backward_launches(
     for chosen, steps in ((runs[long], _TILE), (runs[~long], 1)):
         if len(chosen):
             tile = _tile(work, grad, steps)
-            source = _source("backward", settings.program, **tile, **switches)
+            source = _backward_source(settings.program, work.dtype, **tile, **switches)
             arguments = (*shared, len(chosen), chosen, order, owners, scalars, _or(sample_grad, grad))
             launches.append(Launch(source, -(-len(chosen) // tile["items"]), arguments))
     return launches
@@ -94,9 +95,8 @@ def _shared_arguments(work: Work, update: Update | None, pooled: Tensor) -> tupl
     tables = upload(torch.from_numpy(work.table_words(update.keys if update else None)), work.device)
     segments = upload(torch.from_numpy(lookups.segments.view(np.int64).reshape(-1, 5)), work.device)
     count = len(lookups.offsets) - 1
-    table, first, _, place, stride = segments.repeat_interleave(segments[:, 2], 0, output_size=count).unbind(
-        1
-    )
+    segment_of_bag = segments.repeat_interleave(segments[:, 2], 0, output_size=count)
+    table, first, _, place, stride = segment_of_bag.unbind(1)
     bags = torch.stack([table, place + (torch.arange(count, device=work.device) - first) * stride], dim=1)
     return tables, bags, lookups.indices, lookups.offsets, _or(work.sample_weights, pooled), pooled
 
@@ -114,7 +114,6 @@ def _tile(work: Work, pooled: Tensor, steps: int) -> dict[str, Any]:
     vector = 16 // work.dtype.itemsize
     aligned = not any(x.data_ptr() % 16 for x in (*work.weights, *work.state, pooled))
     return {
-        "dtype": templates.dtype_name(work.dtype),
         "width": width,
         "steps": steps,
         "items": max(1, min(128, _TILE // (steps * width))),
@@ -125,17 +124,22 @@ def _tile(work: Work, pooled: Tensor, steps: int) -> dict[str, Any]:
 
 
 @functools.cache
-def _source(direction: str, program: Program | None, **values: Any) -> str:
-    if program:
-        functions = {"sqrt": "tl.sqrt({})", "where": "tl.where({}, {}, {})"}
-        if values["dtype"] != "float64":  # In float32, tl.sqrt and / are approximate on a GPU.
-            functions |= {"sqrt": "tl.sqrt_rn({})", "div": "tl.div_rn({}, {})"}
-        values["rule"] = lowering.lower(program, functions, functions)
-        values["rowwise"] = rules.ROW_STATE in program.state_keys
-    return templates.render(
-        Path(__file__).with_name(f"{direction}.triton.jinja"),
+def _forward_source(dtype: torch.dtype, **values: Any) -> str:
+    template = Path(__file__).with_name("forward.triton.jinja")
+    return templates.render(template, dtype, kernel=triton_runtime.KERNEL, **values)
+
+
+@functools.cache
+def _backward_source(program: Program, dtype: torch.dtype, **values: Any) -> str:
+    return codegen.render(
+        Path(__file__).with_name("backward.triton.jinja"),
+        program,
+        dtype,
+        codegen.triton_functions(dtype),
+        per_row=rules.per_row(program),
         kernel=triton_runtime.KERNEL,
-        reductions=rules.REDUCTIONS,
+        rowwise=rules.ROW_STATE in program.state_keys,
+        reductions=REDUCTIONS,
         multipliers=rounding.MULTIPLIERS,
         stride=rounding.STRIDE,
         **values,

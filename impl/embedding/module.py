@@ -16,7 +16,7 @@ from truestep.impl.embedding.rules import ROW_STATE
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.choice import choose_backend
 from truestep.impl.optim.options import SCHEDULER_ROUNDING
-from truestep.impl.optim.tensors import COMPUTE_DTYPE
+from truestep.impl.tensors import COMPUTE_DTYPE
 
 _BACKENDS: Mapping[str, Backend] = {
     "reference": reference,

@@ -10,13 +10,6 @@ from torch import Tensor
 from truestep.impl.compiler import eager, rounding
 from truestep.impl.embedding.backend import Update, Work
 from truestep.impl.embedding.rules import ROW_STATE
-from truestep.impl.optim.backends import loop
-
-_OPERATIONS = {
-    **eager.OPERATIONS,
-    "sum_over_row": lambda x: x.sum(1, keepdim=True),
-    "mean_over_row": lambda x: x.mean(1, keepdim=True),
-}
 
 
 class _Segment(NamedTuple):
@@ -62,7 +55,7 @@ def _step(work: Work, update: Update, table: int, rows: Tensor, grad: Tensor) ->
     state = {program.state_keys[0]: work.state[table]} if work.state else {}
     if ROW_STATE in state:
         state[ROW_STATE] = state[ROW_STATE][:, None]
-    new = loop.run(program, inputs | {key: x[rows] for key, x in state.items()}, update.scalars, _OPERATIONS)
+    new = eager.run(program, inputs | {key: x[rows] for key, x in state.items()}, update.scalars)
     if update.keys:
         new["param"] = rounding.dithered(new["param"], weights.dtype, update.keys[table], rows)
     for key, tensor in {"param": weights, **state}.items():

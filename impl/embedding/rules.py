@@ -6,12 +6,11 @@ reduce over the row.
 
 from collections.abc import Mapping
 
-from truestep.impl.compiler.graph import Node, apply, sqrt, where
+from truestep.impl.compiler.graph import REDUCTIONS, Node, apply, sqrt, where
 from truestep.impl.compiler.tracing import Options, Program, Rule, State
 
 ROW_STATE = "row_sum"
 """The one state key that holds a number for each row, and not for each element."""
-REDUCTIONS = ("sum_over_row", "mean_over_row")
 
 
 def _decayed(param: Node, grad: Node, h: Options) -> tuple[Node, Node]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from truestep.impl.optim.batched import StackOptimizer
+from truestep.impl.optim.batched import BatchedOptimizer
 from truestep.impl.optim.checked_optimizer import Group, Layout, defaults_from
 from truestep.impl.optim.options import KINDS, Kind, Range
 
@@ -25,7 +25,7 @@ _KINDS: Mapping[str, Kind] = {
 }
 
 
-class Adafactor(StackOptimizer):
+class Adafactor(BatchedOptimizer):
     """As `torch.optim.Adafactor`. State: step, with row_var and col_var, or for a vector variance."""
 
     _kinds = _KINDS

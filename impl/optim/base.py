@@ -1,4 +1,8 @@
-"""The torch.optim.Optimizer that every rule becomes."""
+"""The torch.optim.Optimizer that every rule becomes.
+
+A step reads a group's options once. Its plan hands them, with the step counts, to each batch, which works out
+the scalars that its back end is then called with.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -22,9 +26,8 @@ from truestep.impl.optim.backends.rows import Rows
 from truestep.impl.optim.checked_optimizer import CheckedOptimizer, Group, Layout, describe, flags
 from truestep.impl.optim.choice import FUSED_BY_DEVICE, BackendChoice, choose_backend
 from truestep.impl.optim.step import sharding
-from truestep.impl.optim.step.plan import Inputs, ParamState, Plan, Recipe
-from truestep.impl.optim.step.scalar_state import HostLedger, TensorLedger
-from truestep.impl.optim.tensors import capturing
+from truestep.impl.optim.step.plan import Inputs, Mode, ParamState, Plan, PreparedStep, Traits
+from truestep.impl.tensors import capturing
 
 BACKENDS: Mapping[str, type[Backend]] = {
     "loop": Loop,
@@ -46,7 +49,7 @@ class RuleOptimizer(CheckedOptimizer):
     """Whether fused=True runs the Triton kernel, interpreted, on CPU tensors. For verification."""
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
-        self._plans: dict[int, tuple[object, Plan]] = {}
+        self._plans: dict[int, Plan] = {}
         super().__init__(params, defaults)
 
     def backend(self, group: int = 0) -> BackendChoice:
@@ -59,7 +62,7 @@ class RuleOptimizer(CheckedOptimizer):
 
     def kernel_source(self, group: int = 0) -> str:
         """The code of the fused kernels that last stepped `param_groups[group]`, or "" if none did."""
-        batches = self._plans[group][1].batches if group in self._plans else []
+        batches = self._plans[group].batches if group in self._plans else []
         fused = [batch.backend for batch in batches if isinstance(batch.backend, Fused)]
         return "\n".join(dict.fromkeys(kernel.source(kernel.program, kernel.dtype) for kernel in fused))
 
@@ -88,86 +91,79 @@ class RuleOptimizer(CheckedOptimizer):
                     return []
                 skip = None
         state_by_id = dict(zip(map(id, self.state), self.state.values(), strict=True))
-        steps = []
+        captured = capturing()
+        steps: list[Callable[[], None]] = []
         for index, group in enumerate(self.param_groups):
-            with torch.set_grad_enabled(bool(group.get("differentiable"))):
-                if step := self._prepare(index, group, state_by_id, skip):
-                    steps.append(step)
+            with torch.set_grad_enabled(tracked := bool(group.get("differentiable"))):
+                if step := self._prepare(index, state_by_id, skip, captured):
+                    steps.append(functools.partial(self._take, index, step, tracked, captured))
         return steps
 
+    def _take(self, index: int, step: PreparedStep, tracked: bool, captured: bool) -> None:
+        if not captured:  # A graph owns the memory of the plan that it captures.
+            self._plans[index] = step.plan
+        with torch.set_grad_enabled(tracked):
+            step.take()
+
     def _prepare(
-        self, index: int, group: Group, state_by_id: Mapping[int, ParamState], skip: Tensor | None
-    ) -> Callable[[], None] | None:
-        tracked, captured = bool(group.get("differentiable")), capturing()
-        on_device = self._stays_on_device(group, captured) or skip is not None
-        values = self._read(group, stepping=True, on_device=on_device)
-        if (scale := getattr(self, GRAD_SCALE, None)) is not None:
-            values[GRAD_SCALE] = scale.reshape(()).double() if on_device else float(scale)
+        self, index: int, state_by_id: Mapping[int, ParamState], skip: Tensor | None, captured: bool
+    ) -> PreparedStep | None:
+        group = self.param_groups[index]
+        values, on_device = self._options_for_step(group, captured, may_skip=skip is not None)
         params = group["params"]
         grads = [grad for param in params if (grad := param.grad) is not None]
         if not grads:
             return None
         if len(grads) < len(params):
             params = [param for param in params if param.grad is not None]
-        if sharded := not tracked and sharding.any_sharded(params):
+        if sharded := not group.get("differentiable") and sharding.any_sharded(params):
             grads = sharding.aligned(params, grads)
-        inputs = Inputs(params, grads, values, self.state, state_by_id, sharded, skip)
+        inputs = Inputs(params, grads, values, self.state, state_by_id, skip)
+        mode = Mode(options.nonzero(values), on_device, sharded, (flags(group), self._interpret_triton))
+        if index in self._plans and not captured and (step := self._plans[index].prepare_again(inputs, mode)):
+            return step
 
-        # A scalar of the state may still lead back to an option that was learned earlier.
-        learning = tracked and bool(
-            any(isinstance(x, Tensor) for x in values.values()) or self._first_program(group).numbers
-        )
-        ledger = TensorLedger if on_device or learning else HostLedger
-        key = (flags(group), options.nonzero(values), self._interpret_triton, ledger, sharded)
-        planned_for, kept = self._plans.get(index, (None, None))
-        # A graph owns the memory of the plan that it captures, so that one is neither an old one nor kept.
-        if kept is not None and planned_for == key and not captured and (take := kept.prepare_again(inputs)):
-            plan = kept
-        else:
-            backend_for = functools.partial(self._backend_for, self.backend(index).name, values)
-            name = functools.partial(describe, index, group)
-            recipe = Recipe(
-                type(self)._rule, self._counts_steps, self._takes_sparse, ledger, backend_for, name
+        backend_for = functools.partial(self._backend_for, self.backend(index).name, values)
+        name = functools.partial(describe, index, group)
+        traits = Traits(type(self)._rule, self._counts_steps, self._takes_sparse, backend_for, name)
+        plan = Plan(inputs, mode, traits)
+        if plan.makes_state and captured:
+            raise StepRefused(
+                "A CUDA graph would reset new state at every replay. Take a step before capturing one."
             )
-            plan = Plan(inputs, recipe)
-            if plan.makes_state and captured:
-                raise StepRefused(
-                    "A CUDA graph would reset new state at every replay. Take a step before capturing one."
-                )
-            if plan.makes_state and skip is not None and skip.item():  # A skipped step leaves no state.
-                return None
-            take = plan.prepare_first(inputs)
+        if plan.makes_state and skip is not None and skip.item():  # A skipped step leaves no state.
+            return None
+        return plan.prepare_first(inputs)
 
-        def step() -> None:
-            if not captured:
-                self._plans[index] = (key, plan)
-            with torch.set_grad_enabled(tracked):
-                take()
-
-        return step
-
-    def _stays_on_device(self, group: Group, captured: bool) -> bool:
-        """Whether the step must read nothing back from a device."""
+    def _options_for_step(
+        self, group: Group, captured: bool, *, may_skip: bool
+    ) -> tuple[dict[str, Any], bool]:
+        """The group's options, and whether the step works its scalars out as tensors on the device."""
         if captured and self._counts_steps and not group.get("capturable", group.get("fused")):
             raise StepRefused(
                 "A CUDA graph would replay this step's count for ever. Build the optimizer with "
                 f"{'capturable' if 'capturable' in group else 'fused'}=True, and take a step beforehand."
             )
-        if captured or group.get("capturable"):
-            return True
-        # Without a `capturable` argument, a tensor learning rate on the device says so.
-        return bool(group.get("fused")) and isinstance(group.get("lr"), Tensor) and not group["lr"].is_cpu
+        on_device = captured or may_skip or bool(group.get("capturable"))
+        values = self._read(group, stepping=True, on_device=on_device, fused=bool(group.get("fused")))
+        on_device = on_device or not set(map(type, values.values())) <= {float, bool}
+        if not on_device and group.get("differentiable"):
+            # A scalar of the state may still lead back to an option that was learned earlier.
+            on_device = bool(self._first_program(values).numbers)
+        if (scale := getattr(self, GRAD_SCALE, None)) is not None:
+            values[GRAD_SCALE] = scale.reshape(()).double() if on_device else float(scale)
+        return values, on_device
 
     def _backend_for(self, name: str, values: Mapping[str, Any], grad: Tensor) -> type[Backend]:
         if grad.is_sparse and name != "differentiable" and self._skips_zero_gradients(values):
             return Rows
         return BACKENDS[name if name in BACKENDS else FUSED_BY_DEVICE[grad.device.type]]
 
-    def _first_program(self, group: Mapping[str, Any]) -> Program:
-        """The rule as traced for a parameter of `group` that has no state yet."""
-        return trace(type(self)._rule, options.nonzero(self._read(group, stepping=True)), frozenset())
+    def _first_program(self, values: Mapping[str, Any]) -> Program:
+        """The rule as traced with these options, for a parameter that has no state yet."""
+        return trace(type(self)._rule, options.nonzero(values), frozenset())
 
     def _layout(self, group: Group, param: Tensor) -> Layout:
-        program = self._first_program(group)
+        program = self._first_program(self._read(group, stepping=True))
         numbers = ["step"] * self._counts_steps + [*program.numbers]
         return Layout(numbers, dict.fromkeys(program.state_keys, tuple(param.shape)))

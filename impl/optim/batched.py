@@ -16,14 +16,14 @@ from truestep.impl.errors import StepRefused
 from truestep.impl.optim.checked_optimizer import CheckedOptimizer, Group, describe
 from truestep.impl.optim.choice import BackendChoice, choose_backend
 from truestep.impl.optim.step import operands, overlap, sharding
-from truestep.impl.optim.tensors import COMPUTE_DTYPE, capturing, count_dtype
+from truestep.impl.tensors import COMPUTE_DTYPE, capturing, count_dtype
 
 # The elements in a stack. Stacking copies, which on a CPU pays only while the calls cost more than that.
 STACK_CPU = 1 << 18
 STACK_GPU = 1 << 25
 
 
-class StackOptimizer(CheckedOptimizer):
+class BatchedOptimizer(CheckedOptimizer):
     _counts_steps: ClassVar[bool]
 
     @abc.abstractmethod
@@ -45,13 +45,13 @@ class StackOptimizer(CheckedOptimizer):
         for index, group in enumerate(self.param_groups):
             values, batched = self._read(group, stepping=True), self.backend(index).name == "foreach"
             params = [param for param in group["params"] if param.grad is not None]
-            waves = defaultdict(list)
-            for param, wave in zip(params, overlap.waves([*map(sharding.local, params)]), strict=True):
+            turns = defaultdict(list)
+            for param, turn in zip(params, overlap.turns([*map(sharding.local, params)]), strict=True):
                 if problem := self._problem(group, param):
                     raise StepRefused(f"Cannot step {describe(index, group, param)}: {problem}.")
-                waves[wave].append(param)
+                turns[turn].append(param)
             steps += [
-                functools.partial(self._step_wave, group, waves[i], values, batched) for i in sorted(waves)
+                functools.partial(self._step_turn, group, turns[i], values, batched) for i in sorted(turns)
             ]
         return steps
 
@@ -66,7 +66,7 @@ class StackOptimizer(CheckedOptimizer):
             or operands.state_problem(param, state, layout.numbers, [*layout.shapes], layout.shapes)
         )
 
-    def _step_wave(
+    def _step_turn(
         self, group: Group, params: Sequence[Tensor], values: Mapping[str, Any], batched: bool
     ) -> None:
         alike = defaultdict(list)

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from truestep.impl.optim import options
 from truestep.impl.optim.choice import check_flags
 from truestep.impl.optim.step import operands
-from truestep.impl.optim.tensors import count_dtype
+from truestep.impl.tensors import count_dtype
 
 Group = dict[str, Any]
 

@@ -15,7 +15,7 @@ from truestep.impl.optim import options, rules
 from truestep.impl.optim.base import RuleOptimizer
 from truestep.impl.optim.checked_optimizer import defaults_from
 from truestep.impl.optim.step.plan import initial_state
-from truestep.impl.optim.tensors import count_dtype
+from truestep.impl.tensors import count_dtype
 
 
 class Adadelta(RuleOptimizer):
@@ -65,7 +65,8 @@ class Adagrad(RuleOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group and its state, which torch's Adagrad expects to find in a checkpoint."""
         super().add_param_group(param_group)
-        program, values = self._first_program(param_group), self._read(param_group)
+        values = self._read(param_group)
+        program = self._first_program(values)
         for param in param_group["params"]:
             if param.is_floating_point() or param.is_complex():
                 count = torch.zeros((), dtype=count_dtype(), device="cpu")

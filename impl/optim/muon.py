@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from truestep.impl.optim.batched import StackOptimizer
+from truestep.impl.optim.batched import BatchedOptimizer
 from truestep.impl.optim.checked_optimizer import Group, Layout, defaults_from
 from truestep.impl.optim.options import KINDS, Kind, Range
 
@@ -27,7 +27,7 @@ _LR_SCALES: Mapping[str, Callable[[int, int], float]] = {
 }
 
 
-class Muon(StackOptimizer):
+class Muon(BatchedOptimizer):
     """As `torch.optim.Muon`, and with `foreach`, which batches equal shapes. State: momentum_buffer."""
 
     _kinds = _KINDS

@@ -13,7 +13,7 @@ BACKEND_FLAGS: Mapping[str, bool | None] = {"foreach": None, "fused": None, "dif
 
 @dataclass(frozen=True)
 class Range:
-    """The values that an option may take. `high` is one only if `high_allowed`, even if it is infinite."""
+    """An option's allowed values. They include `high`, even an infinite one, only if `high_allowed`."""
 
     label: str
     """torch's name for the option in its errors, so that callers who match on those need no change."""
@@ -38,7 +38,7 @@ class Range:
 
 
 Kind: TypeAlias = type[bool] | Range | Mapping[str, Range]
-"""A switch, a number, or a tuple of numbers by the names that its parts get."""
+"""A switch, a number, or a tuple of numbers by the names that its items get."""
 
 KINDS: Mapping[str, Kind] = {
     **dict.fromkeys(("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov"), bool),
@@ -66,11 +66,6 @@ KINDS: Mapping[str, Kind] = {
 SCHEDULER_ROUNDING = 1e-12
 
 
-def part_name(name: str, index: int) -> str:
-    """ "beta1" for the first of "betas"."""
-    return f"{name.removesuffix('s')}{index + 1}"
-
-
 def read(
     group: Mapping[str, Any],
     names: Iterable[str],
@@ -78,11 +73,12 @@ def read(
     *,
     stepping: bool = False,
     on_device: bool = False,
+    fused: bool = False,
 ) -> dict[str, Any]:
-    """The options `names` of `group` as bools and floats, with tuples split into their parts.
+    """The options `names` of `group` as bools and floats, with tuples split into their items.
 
-    A tensor stays one if it requires grad in a differentiable group, or with `on_device`. A GPU's is then
-    not checked, since that would wait for it.
+    A tensor stays one if it requires grad in a differentiable group, with `on_device`, or with `fused` if it
+    is on a GPU. In the last two cases a GPU's is not checked, since that would wait for it.
     """
     values: dict[str, Any] = {}
     tracked = bool(group.get("differentiable"))
@@ -94,20 +90,20 @@ def read(
         elif name not in group:
             raise ValueError(f"A parameter group has no {name!r}. Is it from another kind of optimizer?")
         elif isinstance(kind, Range):
-            values[name] = _number(name, group[name], kind, tracked, stepping, on_device)
+            values[name] = _number(name, group[name], kind, tracked, stepping, on_device, fused)
         else:
             try:
-                parts = list(zip(kind.items(), group[name], strict=True))
+                items = list(zip(kind.items(), group[name], strict=True))
             except (TypeError, ValueError):
                 wanted = "a pair of" if len(kind) == 2 else len(kind)
                 raise ValueError(f"Invalid {name}: {group[name]!r}. Pass {wanted} numbers.") from None
-            for (part, allowed), value in parts:
-                values[part] = _number(part, value, allowed, tracked, stepping, on_device)
+            for (item, allowed), value in items:
+                values[item] = _number(item, value, allowed, tracked, stepping, on_device, fused)
     return values
 
 
 def _number(
-    name: str, value: Any, allowed: Range, tracked: bool, stepping: bool, on_device: bool
+    name: str, value: Any, allowed: Range, tracked: bool, stepping: bool, on_device: bool, fused: bool
 ) -> float | Tensor | None:
     if type(value) in (float, int) and allowed.admits(value, 0.0):  # Nearly always, on every step.
         return float(value)
@@ -117,6 +113,7 @@ def _number(
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}.")
+        on_device = on_device or (fused and not value.is_cpu)
         if learned or on_device:
             kept = (value if learned else value.detach()).reshape(()).to(torch.float64, copy=True)
         if on_device and not value.is_cpu:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from truestep.impl.compiler.graph import Node
-from truestep.impl.compiler.tracing import GRAD_SCALE, Options, Rule, State, trace
+from truestep.impl.compiler.tracing import GRAD_SCALE, Options, Rule, State, item_name, trace
 from truestep.impl.optim import options
 from truestep.impl.optim.base import RuleOptimizer
 from truestep.impl.optim.checked_optimizer import defaults_from
@@ -32,7 +32,7 @@ def from_rule(**defaults: float | tuple[float, ...]) -> Callable[[Rule], type[An
     kinds = {name: _kind(name, default) for name, default in defaults.items()} | {"maximize": bool}
     values = options.read(defaults, kinds, kinds)
     if len(values) < sum(len(kind) if isinstance(kind, Mapping) else 1 for kind in kinds.values()):
-        raise ValueError("A tuple's parts are named as beta1 is after betas, and an option has such a name.")
+        raise ValueError("An option's name clashes with an item of a tuple, as beta1 would with betas.")
 
     def decorate(rule: Rule) -> type[Any]:
         @functools.wraps(rule)
@@ -85,7 +85,7 @@ def _kind(name: str, default: object) -> options.Kind:
             if name == "betas"
             else options.Range(f"{name} value", low=-math.inf)
         )
-        return {options.part_name(name, i): part for i in range(len(default))}
+        return {item_name(name, i): part for i in range(len(default))}
     raise TypeError(
         f"The default of {name} is {default!r}. It must be a bool, a number or a tuple of numbers."
     )

@@ -73,7 +73,7 @@ def _compile(source: str) -> bytes:
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
-                errors="replace",
+                errors="backslashreplace",
             )
             if done.returncode == 0:
                 return library.read_bytes()

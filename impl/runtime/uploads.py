@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim.tensors import capturing
+from truestep.impl.tensors import capturing
 
-_LEAST = 1 << 22
+_LEAST_BYTES = 1 << 22
 _CAPTURES = 8
 """How many steps can be captured after each one that was not."""
 
@@ -19,18 +19,18 @@ _captured: list[Tensor] = []
 def reserve(device: torch.device, size: int) -> None:
     """Have pinned memory ready for capturing steps whose tables take `size` bytes."""
     if device.type == "cuda" and not capturing() and (not _spare or len(_spare[0]) < _CAPTURES * size):
-        _spare[:] = [torch.empty(max(_LEAST, 2 * _CAPTURES * size), dtype=torch.uint8, pin_memory=True)]
+        _spare[:] = [torch.empty(max(_LEAST_BYTES, 2 * _CAPTURES * size), dtype=torch.uint8, pin_memory=True)]
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy on `device`. The caller may change `tensor` at once."""
     if device.type != "cuda":
         return tensor.clone()
-    pinned = _for_ever(tensor) if capturing() else tensor.pin_memory()
+    pinned = _copy_for_graph(tensor) if capturing() else tensor.pin_memory()
     return pinned.to(device, non_blocking=True)
 
 
-def _for_ever(tensor: Tensor) -> Tensor:
+def _copy_for_graph(tensor: Tensor) -> Tensor:
     size = -(-tensor.nbytes // 16) * 16
     if not _spare or len(_spare[0]) < size:
         raise StepRefused("Take a step outside the CUDA graph before capturing one, to set its memory aside.")

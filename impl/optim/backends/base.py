@@ -1,7 +1,7 @@
 """The interface of a back end: step these lists with these scalars."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from truestep.impl.compiler.graph import Node
 from truestep.impl.compiler.tracing import Program
-from truestep.impl.optim.step.fingerprint import Fingerprint, MovableFingerprint, PlacedFingerprint
+from truestep.impl.optim.backends.fingerprint import Fingerprint, MovableFingerprint, PlacedFingerprint
 
 Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
 """Parallel lists under a program's column names, of one device and dtype. No two entries overlap."""
@@ -44,12 +44,15 @@ class Backend(abc.ABC):
     """Otherwise the caller makes sparse gradients dense."""
 
     scalars: Sequence[Node]
-    """The terms that the caller evaluates for `prepare`."""
+    """The terms that the caller evaluates for `step`."""
 
     def __init__(self, program: Program, lists: Lists) -> None:
         self.program = program
         self.scalars = program.scalars
 
+    def prepare(self, lists: Lists) -> Lists:
+        """The lists as `step` takes them. Whatever can be refused is refused here, with nothing changed."""
+        return lists
+
     @abc.abstractmethod
-    def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
-        """Return the step, ready to take. Whatever can be refused is refused here, with nothing changed."""
+    def step(self, lists: Lists, scalars: Scalars) -> None: ...

@@ -1,15 +1,12 @@
 """The loop under autograd, through any number of steps."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from truestep.impl.compiler import eager
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim.backends import loop
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.tensors import COMPUTE_DTYPE, real
+from truestep.impl.tensors import COMPUTE_DTYPE, real
 
 
 def _sqrt(x: Tensor) -> Tensor:
@@ -26,7 +23,7 @@ OPERATIONS = {**eager.OPERATIONS, "sqrt": _sqrt}
 
 
 class Differentiable(Backend):
-    def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
+    def prepare(self, lists: Lists) -> Lists:
         for name in self.program.outputs:
             for tensor in lists[name]:
                 base = tensor if tensor._base is None else tensor._base
@@ -35,14 +32,13 @@ class Differentiable(Backend):
                         f"differentiable=True updates {name!r} in place, which autograd forbids for a leaf "
                         "tensor that requires grad. Give the optimizer a .clone() of it."
                     )
+        return lists
 
-        def step() -> None:
-            for row, *entry in zip(scalars.which.tolist(), *lists.values(), strict=True):
-                tensors = dict(zip(lists, entry, strict=True))
-                dtype = COMPUTE_DTYPE[tensors["param"].dtype.to_real()]
-                # Autograd saves copies: the originals are overwritten by this step or the next backward.
-                inputs = {name: real(tensor).to(dtype, copy=True) for name, tensor in tensors.items()}
-                for name, value in loop.run(self.program, inputs, scalars.rows[row], OPERATIONS).items():
-                    real(tensors[name]).copy_(value)
-
-        return step
+    def step(self, lists: Lists, scalars: Scalars) -> None:
+        for row, *entry in zip(scalars.which.tolist(), *lists.values(), strict=True):
+            tensors = dict(zip(lists, entry, strict=True))
+            dtype = COMPUTE_DTYPE[tensors["param"].dtype.to_real()]
+            # Autograd saves copies: the originals are overwritten by this step or the next backward.
+            inputs = {name: real(tensor).to(dtype, copy=True) for name, tensor in tensors.items()}
+            for name, value in eager.run(self.program, inputs, scalars.rows[row], OPERATIONS).items():
+                real(tensors[name]).copy_(value)

@@ -1,6 +1,6 @@
 """The back end of `torch._foreach_*` calls, each on a whole list of tensors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from truestep.impl.compiler.tracing import Program
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
 from truestep.impl.optim.backends.foreach_schedule import Call, schedule
 from truestep.impl.optim.backends.loop import Loop
-from truestep.impl.optim.tensors import COMPUTE_DTYPE, pieces, real
+from truestep.impl.tensors import COMPUTE_DTYPE, pieces, real
 
 # Half precision is stepped on float32 copies, this many elements at a time: few enough to stay in a
 # CPU's cache, and on a GPU enough to hide the launches without doubling a large model's memory.
@@ -26,16 +26,17 @@ class Foreach(Backend):
         self.calls = schedule(program)
         self.scalars = [*dict.fromkeys([*program.scalars, *(x for call in self.calls for x in call.terms)])]
 
-    def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
+    def step(self, lists: Lists, scalars: Scalars) -> None:
         rows = scalars.rows
         if isinstance(rows, Tensor):  # No foreach call takes a scalar on the device for each tensor.
             own = Scalars(rows[:, : len(self.program.scalars)], scalars.which)
-            return Loop(self.program, lists).prepare(lists, own)
+            Loop(self.program, lists).step(lists, own)
+            return
         if lists["param"][0].is_complex():
             lists = {name: [real(tensor) for tensor in column] for name, column in lists.items()}
         stored = lists["param"][0].dtype
-        step = self._run if COMPUTE_DTYPE[stored] == stored else self._run_widened
-        return lambda: step(lists, rows, scalars.which.tolist())
+        run = self._run if COMPUTE_DTYPE[stored] == stored else self._run_widened
+        run(lists, rows, scalars.which.tolist())
 
     def _run(self, lists: Lists, rows: Sequence[Sequence[float]], which: Sequence[int]) -> None:
         # A term is one number where all tensors agree on it, and otherwise a list.

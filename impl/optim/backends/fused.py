@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, Protocol
 
 import numpy as np
@@ -13,9 +13,9 @@ from torch import Tensor
 from truestep.impl.compiler.tracing import Program
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.step import dlpack
-from truestep.impl.optim.step.fingerprint import Fingerprint, NativeFingerprint
-from truestep.impl.optim.tensors import COMPUTE_DTYPE, has_memory, is_flat
+from truestep.impl.optim.backends.fingerprint import Fingerprint, NativeFingerprint
+from truestep.impl.runtime import dlpack
+from truestep.impl.tensors import COMPUTE_DTYPE, has_memory, is_flat
 
 Table = NDArray[np.void]
 """A row for each tensor: its addresses, its length in reals, its first block and its scalars. Blocks are
@@ -53,8 +53,9 @@ class Fused(Backend):
         self._any_direct = bool((flat & filled).any())
         self._staged: list[int] = np.flatnonzero(~flat & filled).tolist()
         self._table = self._tabulate(entries, flat)
+        self._grad_addresses = self._table["address"][:, program.columns.index("grad")]
         self._reader = dlpack.Reader()
-        self._call = self.bind(self._table)
+        self._launch = self.bind(self._table)
 
     @staticmethod
     @abc.abstractmethod
@@ -70,23 +71,23 @@ class Fused(Backend):
         counts: NDArray[np.int64] = (table["numel"] + self.block - 1) // self.block
         return counts
 
-    def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
+    def prepare(self, lists: Lists) -> Lists:
         addresses = self._reader.addresses(lists["grad"])
         if np.count_nonzero(addresses) < self._filled:
             raise StepRefused("A gradient's memory has been freed. Set .grad to None, or compute it again.")
+        self._grad_addresses[:] = addresses
+        return lists
+
+    def step(self, lists: Lists, scalars: Scalars) -> None:
         rows = scalars.rows
-
-        def step() -> None:
-            if not isinstance(rows, Tensor):
-                self._table["scalars"] = np.array(rows) if len(rows) == 1 else np.array(rows)[scalars.which]
-            if self._any_direct:
-                self._table["address"][:, self.program.columns.index("grad")] = addresses
-                self._call(rows if isinstance(rows, Tensor) else None, scalars.skip)
-            for i in self._staged:
-                self._step_copies([column[i] for column in lists.values()], i, scalars)
-            torch.autograd.graph.increment_version(lists["param"])  # It cannot see a write through a pointer.
-
-        return step
+        on_device = rows if isinstance(rows, Tensor) else None
+        if on_device is None:
+            self._table["scalars"] = np.array(rows) if len(rows) == 1 else np.array(rows)[scalars.which]
+        if self._any_direct:
+            self._launch(on_device, scalars.skip)
+        for i in self._staged:
+            self._step_copies([column[i] for column in lists.values()], i, scalars)
+        torch.autograd.graph.increment_version(lists["param"])  # It cannot see a write through a pointer.
 
     def _step_copies(self, tensors: Sequence[Tensor], i: int, scalars: Scalars) -> None:
         param = tensors[0]

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,26 +32,20 @@ class FusedCpu(Fused):
     @staticmethod
     @functools.cache
     def source(program: Program, dtype: torch.dtype) -> str:
-        single = "f" * (dtype != torch.float64)
-        functions = {
-            "abs": f"__builtin_fabs{single}({{}})",
-            "maximum": "maximum({}, {})",
-            "minimum": "minimum({}, {})",
-            "sign": "sign({})",
-            "sqrt": f"__builtin_sqrt{single}({{}})",
-            "where": "choose({}, {}, {})",
-        }
-        return codegen.render("kernel.c.jinja", program, dtype, functions, block=FusedCpu.block, claim=CLAIM)
+        template = Path(__file__).with_name("kernel.c.jinja")
+        functions = codegen.c_functions(dtype)
+        return codegen.render(template, program, dtype, functions, block=FusedCpu.block, claim=CLAIM)
 
     def bind(self, table: Table) -> Launch:
         worker = native.load(self.source(self.program, self.dtype)).work
-        blocks = int(self.blocks(table).sum())
-        claims = max(1, blocks * self.block // CLAIM)
+        return functools.partial(_launch, worker, table, int(self.blocks(table).sum()))
 
-        def call(scalars: Tensor | None = None, skip: Tensor | None = None) -> None:
-            if scalars is not None:
-                table["scalars"] = scalars.numpy()
-            job = _Job(table.ctypes.data, len(table), blocks, 0)
-            native.run_on_threads(worker, ctypes.addressof(job), min(torch.get_num_threads(), claims))
 
-        return call
+def _launch(
+    worker: Any, table: Table, blocks: int, scalars: Tensor | None = None, skip: Tensor | None = None
+) -> None:
+    if scalars is not None:
+        table["scalars"] = scalars.numpy()
+    job = _Job(table.ctypes.data, len(table), blocks, 0)
+    claims = max(1, blocks * FusedCpu.block // CLAIM)
+    native.run_on_threads(worker, ctypes.addressof(job), min(torch.get_num_threads(), claims))

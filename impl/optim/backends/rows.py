@@ -1,33 +1,31 @@
 """The back end for sparse gradients: the loop, on only the elements that a gradient lists."""
 
-from collections.abc import Callable
-
 import torch
 
-from truestep.impl.optim.backends import loop
+from truestep.impl.compiler import eager
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.tensors import COMPUTE_DTYPE, real
+from truestep.impl.tensors import COMPUTE_DTYPE, real
 
 
 class Rows(Backend):
     takes_sparse = True
 
-    def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
+    def prepare(self, lists: Lists) -> Lists:
         dtype = lists["param"][0].dtype
         wide = COMPUTE_DTYPE[dtype.to_real()]
         wide = wide.to_complex() if dtype.is_complex else wide
-        grads = [grad.to(wide).coalesce() for grad in lists["grad"]]  # A rule is not linear in duplicates.
+        # A rule is not linear, so the entries for one element are added up first.
+        return {**lists, "grad": [grad.to(wide).coalesce() for grad in lists["grad"]]}
 
-        def step() -> None:
-            for i, (grad, row) in enumerate(zip(grads, scalars.which.tolist(), strict=True)):
-                indices = grad.indices()
-                # A leading axis of one gives the entries theirs, even with no sparse dimension.
-                where = (indices.new_zeros(indices.shape[1]), *indices)
-                whole = {name: column[i].unsqueeze(0) for name, column in lists.items() if name != "grad"}
-                inputs = {name: real(tensor[where].to(wide)) for name, tensor in whole.items()}
-                new = loop.run(self.program, {**inputs, "grad": real(grad.values())}, scalars.rows[row])
-                for name in new.keys() - {"grad"}:
-                    value = torch.view_as_complex(new[name].contiguous()) if dtype.is_complex else new[name]
-                    whole[name][where] = value.to(dtype)
-
-        return step
+    def step(self, lists: Lists, scalars: Scalars) -> None:
+        dtype = lists["param"][0].dtype
+        for i, (grad, row) in enumerate(zip(lists["grad"], scalars.which.tolist(), strict=True)):
+            indices = grad.indices()
+            # A leading axis of one gives the entries theirs, even with no sparse dimension.
+            where = (indices.new_zeros(indices.shape[1]), *indices)
+            whole = {name: column[i].unsqueeze(0) for name, column in lists.items() if name != "grad"}
+            inputs = {name: real(tensor[where].to(grad.dtype)) for name, tensor in whole.items()}
+            new = eager.run(self.program, {**inputs, "grad": real(grad.values())}, scalars.rows[row])
+            for name in new.keys() - {"grad"}:
+                value = torch.view_as_complex(new[name].contiguous()) if dtype.is_complex else new[name]
+                whole[name][where] = value.to(dtype)

@@ -1,7 +1,7 @@
-"""Parameters that one back end steps together."""
+"""Parameters that one back end steps together. Here options and counts become the back end's scalars."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from truestep.impl.compiler.graph import Node
 from truestep.impl.compiler.terms import evaluate, formula
-from truestep.impl.compiler.tracing import Program, held_name
+from truestep.impl.compiler.tracing import Program, state_scalar_name
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.step.fingerprint import SparseFingerprint
-from truestep.impl.optim.tensors import COMPUTE_DTYPE
+from truestep.impl.optim.backends.fingerprint import SparseFingerprint
+from truestep.impl.optim.step.scalar_state import Counts
+from truestep.impl.tensors import COMPUTE_DTYPE
 
 
 class Batch:
@@ -36,16 +37,44 @@ class Batch:
         """Whether `lists` are laid out as the original ones, with all but the gradients in the same place."""
         return all(self._fingerprints[name].fits(column) for name, column in lists.items())
 
-    def terms(self, options: Mapping[str, Any], held: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The back end's scalar terms, and what becomes of the numbers that a parameter's state holds."""
-        count = held.get("step", 0) + 1
-        values = {**options, **{held_name(key): x for key, x in held.items()}, "step": count}
+    def prepare(self, lists: Lists) -> Lists:
+        return self.backend.prepare(self._resolved(lists))
+
+    def scalars_on_host(self, options: Mapping[str, Any], counts: Counts) -> tuple[Scalars, Counts]:
+        """The back end's scalar terms, and the counts after the step."""
+        rows, after = zip(*[self._terms(options, numbers) for numbers in counts.rows], strict=True)
+        return Scalars(rows, counts.which), Counts(after, counts.which)
+
+    def scalars_on_device(
+        self, options: Mapping[str, Any], counts: Counts, skip: Tensor | None
+    ) -> tuple[Scalars, Counts]:
+        """The same as tensors, without reading any. Where `skip` is nonzero, the counts stay as they are."""
+        (before,), size = counts.rows, len(counts.which)
+        moved = {name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in options.items()}
+        terms, new = self._terms(moved, before)
+        after = {key: self._vector(new[key], size) for key in before}
+        if skip is not None:
+            skip = skip.to(self.device).reshape(()) != 0
+            after = {key: torch.where(skip, before[key], x) for key, x in after.items()}
+        rows = torch.empty((size, 0), device=self.device)
+        if terms:
+            rows = torch.stack([self._vector(term, size) for term in terms], dim=1)
+        return Scalars(rows.to(self.dtype), counts.which, skip), Counts([after], counts.which)
+
+    def _terms(
+        self, options: Mapping[str, Any], numbers: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        count = numbers.get("step", 0) + 1
+        values = {**options, **{state_scalar_name(key): x for key, x in numbers.items()}, "step": count}
         known: dict[Node, Any] = {}
         new = {key: self._value(node, values, known) for key, node in self.backend.program.numbers.items()}
-        return [self._value(x, values, known) for x in self.backend.scalars], {**held, **new, "step": count}
+        terms = [self._value(node, values, known) for node in self.backend.scalars]
+        return terms, {**numbers, **new, "step": count}
 
-    def prepare(self, lists: Lists, scalars: Scalars) -> Callable[[], None]:
-        return self.backend.prepare(self._resolved(lists), scalars)
+    def _vector(self, value: Any, size: int) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.double().expand(size)
+        return torch.full((size,), value, dtype=torch.float64, device=self.device)
 
     def _value(self, node: Node, options: Mapping[str, Any], known: dict[Node, Any]) -> Any:
         try:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.impl.optim.tensors import DTYPES, extent, has_memory
+from truestep.impl.tensors import DTYPES, extent, has_memory
 
 
 def param_problem(param: Tensor) -> str | None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from truestep.impl.optim.tensors import extent, has_memory
+from truestep.impl.tensors import extent, has_memory
 
 
-def waves(params: Sequence[Tensor]) -> list[int]:
+def turns(params: Sequence[Tensor]) -> list[int]:
     """Number the parameters so that those whose memory may overlap are stepped one after another."""
     clusters = [id(param) for param in params]
     spans = [

@@ -12,7 +12,7 @@ def any_sharded(tensors: Iterable[Any]) -> bool:
     return module is not None and any(issubclass(x, module.DTensor) for x in set(map(type, tensors)))
 
 
-def placing(tensor: Any) -> tuple[Any, Any] | None:
+def placement(tensor: Any) -> tuple[Any, Any] | None:
     return (tensor.device_mesh, tensor.placements) if any_sharded([tensor]) else None
 
 
@@ -24,7 +24,7 @@ def aligned(params: Sequence[Any], grads: Sequence[Any]) -> list[Tensor]:
     """The gradients, spread as their parameters are. One that is still partial is reduced."""
     return [
         grad.redistribute(placements=param.placements)
-        if placing(param) and placing(grad) and grad.placements != param.placements
+        if placement(param) and placement(grad) and grad.placements != param.placements
         else grad
         for param, grad in zip(params, grads, strict=True)
     ]
@@ -33,20 +33,23 @@ def aligned(params: Sequence[Any], grads: Sequence[Any]) -> list[Tensor]:
 def problem(param: Tensor, others: Mapping[str, Any]) -> str | None:
     """Which of `others`, named for a message, is not spread over the ranks as `param` is."""
     for what, tensor in others.items():
-        if isinstance(tensor, Tensor) and (placing(tensor), tensor.shape) != (placing(param), param.shape):
+        if isinstance(tensor, Tensor) and (placement(tensor), tensor.shape) != (
+            placement(param),
+            param.shape,
+        ):
             return f"{what} is not sharded as the parameter is. Shard the model before building the optimizer"
     return None
 
 
 def whole(tensor: Any) -> Tensor:
     """All of a tensor, gathered from the ranks if it is sharded."""
-    found: Tensor = tensor.full_tensor() if placing(tensor) else tensor
+    found: Tensor = tensor.full_tensor() if placement(tensor) else tensor
     return found
 
 
 def like(whole: Tensor, tensor: Any) -> Tensor:
     """`whole` cut as `tensor` is, without communication."""
-    if (where := placing(tensor)) is None:
+    if (where := placement(tensor)) is None:
         return whole
     from torch.distributed.tensor import distribute_tensor
 

@@ -7,7 +7,8 @@ import textwrap
 
 import pytest
 
-from truestep.impl.optim import checked_optimizer, options, tensors
+from truestep.impl import tensors
+from truestep.impl.optim import checked_optimizer, options
 from truestep.impl.optim.backends import (
     differentiable,
     foreach,
@@ -17,7 +18,7 @@ from truestep.impl.optim.backends import (
     fused_triton,
     loop,
 )
-from truestep.impl.optim.step import scalar_state
+from truestep.impl.optim.step import batch, scalar_state
 from truestep.verify import runner
 from truestep.verify.core import hypothesis_runner
 from truestep.verify.optim.checks import checks_for
@@ -53,21 +54,21 @@ class Mistake:
 MISTAKES = [
     Mistake("half precision rounded at each operation", "AdamW (loop): oracle, bfloat16", loop.Loop._step,
             "tensor.to(dtype)", "tensor"),
-    Mistake("one step count for all", "Adam (loop): oracle, float32", scalar_state.HostLedger.prepare,
-            "(held != distinct).any()", "False", "but its count is"),
+    Mistake("one step count for all", "Adam (loop): oracle, float32", scalar_state.HostScalarState.read,
+            "(numbers != distinct).any()", "False", "but its count is"),
     Mistake("complex values squared whole", "Adagrad (loop): oracle, complex64", tensors.real,
             "torch.view_as_real(tensor) if tensor.is_complex() else tensor",
             "torch.view_as_real(tensor)[..., 0] if tensor.is_complex() else tensor"),
     Mistake("the last piece of a large tensor is lost", "SGD (loop): oracle, float32", tensors.pieces,
             "tensor.split(rows, dim)", "tensor.split(rows, dim)[:-1]"),
     Mistake("a count that does not advance", "Adadelta (loop): oracle, float32",
-            scalar_state.HostLedger.prepare, "self._values[:] = draft", "self._values[:] = 1",
+            scalar_state.HostScalarState.commit, "self._values[:] = self._draft", "self._values[:] = 1",
             "but its count is 1"),
     Mistake("a count on the device that does not advance", "Adam (fused-cpu): capturable",
-            scalar_state.TensorLedger.prepare, "torch._foreach_copy_(targets, sources)", "pass",
+            scalar_state.DeviceScalarState.commit, "torch._foreach_copy_(targets, sources)", "pass",
             "count is 1"),
     Mistake("scalars on the device through half precision", "NAdam (foreach): capturable",
-            scalar_state.TensorLedger.prepare, "rows.to(batch.dtype)", "rows.half().to(batch.dtype)"),
+            batch.Batch.scalars_on_device, "rows.to(self.dtype)", "rows.half().to(self.dtype)"),
     Mistake("the constructor drops an argument", "SGD (loop): oracle, float32",
             checked_optimizer.defaults_from,
             "name: value for", "name: value and name != 'maximize' and value for"),
@@ -82,7 +83,7 @@ MISTAKES = [
     Mistake("state not narrowed again", "Adam (foreach): oracle, float16", foreach.Foreach._run_widened,
             "in self.program.outputs", "in ['param']"),
     Mistake("a detached input", "SGD (differentiable): first derivatives",
-            differentiable.Differentiable.prepare, "real(tensor).to(",
+            differentiable.Differentiable.step, "real(tensor).to(",
             "real(tensor.detach() if name == 'momentum_buffer' else tensor).to(", "finite differences"),
     Mistake("a detached learning rate", "Adam (differentiable): first derivatives",
             options._number, "(value if learned else value.detach())", "value.detach()",
@@ -101,9 +102,9 @@ MISTAKES = [
             "first = tensors[0]", "first = tensors[0]; tensors = [first]"),
     Mistake("copies not written back", "Adam (fused-cpu): oracle, float32", fused.Fused._step_copies,
             "name in self.program.outputs", "name == 'param'"),
-    Mistake("no new version", "SGD (fused-cpu): oracle, float32", fused.Fused.prepare,
+    Mistake("no new version", "SGD (fused-cpu): oracle, float32", fused.Fused.step,
             'increment_version(lists["param"])', "increment_version([])", "_version"),
-    Mistake("scalars through float32", "Adam (fused-cpu): oracle, float64", fused.Fused.prepare,
+    Mistake("scalars through float32", "Adam (fused-cpu): oracle, float64", fused.Fused.step,
             "np.array(rows)", "np.array(rows, np.float32)"),
     Mistake("the scalar tail is lost", "SGD (fused-cpu): oracle, float32", C, "i < n;", "i < offset;"),
     Mistake("one element too many", "Adagrad (fused-cpu): oracle, float64", C,
@@ -111,9 +112,9 @@ MISTAKES = [
     Mistake("a claim overlaps the next", "SGD (fused-cpu): oracle, float32", C,
             "from + CLAIM * BLOCK", "from + CLAIM * BLOCK + 1"),
     Mistake("bfloat16 truncated", "AdamW (fused-cpu): oracle, bfloat16", C,
-            "bits + 0x7fffu + (bits >> 16 & 1)", "bits"),
-    Mistake("float16 subnormals flushed", "Adam (fused-cpu): oracle, float16", C, "? subnormal : normal <",
-            "? 0 : normal <"),
+            "(bits) + 0x7fffu + ((bits) >> 16 & 1)", "bits"),
+    Mistake("float16 subnormals flushed", "Adam (fused-cpu): oracle, float16", C, "narrow(vec x) {",
+            "narrow(vec x) { x = (vec)((words)x & ~(words)((x < 0x1p-14f) & (x > -0x1p-14f)));"),
     Mistake("a single-precision root", "Adadelta (fused-cpu): oracle, float64", C,
             "__builtin_sqrt(", "__builtin_sqrtf("),
     Mistake("a mask one too long", "SGD (fused-triton): oracle, float32", TRITON,

@@ -1,4 +1,4 @@
-"""What the back ends need to know about a tensor's dtype and memory."""
+"""What code generation and the back ends need to know about a tensor's dtype and memory."""
 
 from collections.abc import Iterator, Sequence
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from truestep.impl.optim.step import dlpack
-from truestep.impl.optim.tensors import has_memory
+from truestep.impl.runtime import dlpack
+from truestep.impl.tensors import has_memory
 
 
 class Fingerprint:
