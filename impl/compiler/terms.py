@@ -45,7 +45,7 @@ def evaluate(node: Node, options: Mapping[str, Any], known: dict[Node, Any]) -> 
 
 
 def formula(node: Node) -> str:
-    """A scalar node as Python would spell it. A long part that has a name goes by that."""
+    """A scalar node as a Python expression. A long part that has a name goes by that."""
     if node.op == "constant":
         return f"{node.constant:g}"
     if node.op == "option":

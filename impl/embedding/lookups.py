@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.impl.embedding.settings import Settings, whole
+from truestep.impl.embedding.settings import Settings, int64
 
 Integers: TypeAlias = NDArray[np.int64]
 
@@ -112,7 +112,7 @@ def _batch_sizes(settings: Settings, offsets: int, given: Sequence[Sequence[int]
     ranks = [len(row) if isinstance(row, Sized) else 0 for row in given] if isinstance(given, Sized) else []
     if len(ranks) != features or len(set(ranks)) != 1 or not ranks[0]:
         raise ValueError(f"{name} must hold {features} lists of one length, one for each feature.")
-    sizes = [[whole(f"{name}[{f}][{r}]", x, 0) for r, x in enumerate(row)] for f, row in enumerate(given)]
+    sizes = [[int64(f"{name}[{f}][{r}]", x, 0) for r, x in enumerate(row)] for f, row in enumerate(given)]
     if (bags := sum(map(sum, sizes))) + 1 != offsets:
         raise ValueError(
             f"{name} adds up to {bags} bags, so offsets needs {bags + 1} positions, not {offsets}."
@@ -156,7 +156,7 @@ def _check_sample_weights(
         at = min(len(weights), int(starts[-1]))
         raise ValueError(
             f"The length of per_sample_weights is {len(weights)}, and that of indices {starts[-1]}. "
-            f"They part at position {at}, in {_owner(settings, starts, at)}."
+            f"They differ from position {at}, in {_owner(settings, starts, at)}."
         )
 
 

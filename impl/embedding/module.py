@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from truestep.impl.arguments import one_of
 from truestep.impl.compiler import rounding
 from truestep.impl.embedding import checkpoint, fused_cpu, fused_triton, lookups, pages, reference
 from truestep.impl.embedding import settings as checked
@@ -60,7 +61,7 @@ class TableBatchedEmbedding(nn.Module):
         features = range(len(shapes)) if feature_table_map is None else feature_table_map
         self._settings = checked.Settings(
             shapes,
-            tuple(checked.whole(f"feature_table_map[{f}]", table, 0) for f, table in enumerate(features)),
+            tuple(checked.int64(f"feature_table_map[{f}]", table, 0) for f, table in enumerate(features)),
             optimizer,
             "none" if pooling is None else pooling,
             checked.amount("eps", eps),
@@ -71,11 +72,11 @@ class TableBatchedEmbedding(nn.Module):
             stochastic_rounding,
             bad_indices,
         )
-        checked.one_of("dtype", dtype, checked.DTYPES)
-        checked.one_of("output_dtype", output_dtype, (None, *checked.DTYPES))
-        checked.one_of("fused", fused, (True, False))
+        one_of("dtype", dtype, checked.DTYPES)
+        one_of("output_dtype", output_dtype, (None, *checked.DTYPES))
+        one_of("fused", fused, (True, False))
         self._output_dtype, self._fused = output_dtype, fused
-        self._progress = checkpoint.Progress(0.0, checked.whole("seed", seed, 0), 0)
+        self._progress = checkpoint.Progress(0.0, checked.int64("seed", seed, 0), 0)
         self.lr = lr
         self.skipped_indices = 0
         """How many bad indices have been skipped. It may be set back to 0."""
@@ -121,7 +122,7 @@ class TableBatchedEmbedding(nn.Module):
 
     @property
     def backend(self) -> str:
-        """ "reference", "fused-cpu" or "fused-triton"."""
+        """One of "reference", "fused-cpu" and "fused-triton"."""
         if not self._fused:
             return "reference"
         if self._interpret_triton:
@@ -156,7 +157,7 @@ class TableBatchedEmbedding(nn.Module):
     def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """The weights and state, as kernels assume them. A user may have swapped one, or its `.data`."""
         first: Any = self._buffers["weight_0"]
-        checked.one_of("The dtype of table 0", first.dtype, checked.DTYPES)
+        one_of("The dtype of table 0", first.dtype, checked.DTYPES)
         found: tuple[list[Tensor], list[Tensor]] = ([], [])
         for tensors, shapes, dtype in (
             (found[0], self._weight_shapes, first.dtype),
@@ -184,7 +185,7 @@ class TableBatchedEmbedding(nn.Module):
         """What `.to()` and `.half()` call. The state moves with the tables, and keeps its precision."""
         first = self.weights[0]
         like = fn(first.new_empty(0))
-        checked.one_of("The tables' dtype", like.dtype, checked.DTYPES)
+        one_of("The tables' dtype", like.dtype, checked.DTYPES)
         state, wide = {id(tensor) for tensor in self.state}, COMPUTE_DTYPE[like.dtype]
 
         def convert(tensor: Tensor) -> Tensor:

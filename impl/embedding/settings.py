@@ -2,13 +2,13 @@
 
 import functools
 import math
-import operator
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from truestep.impl.arguments import one_of, whole
 from truestep.impl.compiler import terms, tracing
 from truestep.impl.embedding.rules import RULES
 
@@ -63,21 +63,8 @@ class Settings:
         return [terms.evaluate(node, options, {}) for node in self.program.scalars]
 
 
-def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in tuple(choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def whole(name: str, value: Any, least: int, most: int = 2**63 - 1) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, not {value!r}.") from None
-    if not least <= number <= most:
-        raise ValueError(
-            f"{name} must be {least} or more{', and fit 63 bits' * (number > most)}, not {number}."
-        )
-    return number
+def int64(name: str, value: Any, least: int) -> int:
+    return whole(name, value, least, 2**63 - 1)
 
 
 def amount(name: str, value: Any, *, slack: float = 0.0) -> float:
@@ -103,7 +90,7 @@ def table_shapes(tables: Any) -> tuple[tuple[int, int], ...]:
             raise TypeError(f"Table {number} must be a pair (rows, dim), not {shape!r}.")
         rows, dim = shape
         shapes.append(
-            (whole(f"The rows of table {number}", rows, 1), whole(f"The dim of table {number}", dim, 1))
+            (int64(f"The rows of table {number}", rows, 1), int64(f"The dim of table {number}", dim, 1))
         )
     if not shapes:
         raise ValueError(f"tables must be a list of at least one (rows, dim), not {tables!r}.")

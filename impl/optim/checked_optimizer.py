@@ -1,4 +1,4 @@
-"""What all the optimizers share: checked options, steps that are whole or nothing, and checked loading."""
+"""What all the optimizers share: checked options, all-or-nothing steps, and checked loading."""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -103,7 +103,7 @@ class CheckedOptimizer(Optimizer, abc.ABC):
     def _adopt(self, groups: list[Group], states: dict[Tensor, dict[str, Any]]) -> None:
         """Check a checkpoint and fit it to this optimizer, which has not changed yet."""
         for index, (own, group) in enumerate(zip(self.param_groups, groups, strict=True)):
-            # A back end that was asked for outlasts a checkpoint made with another.
+            # A back end that was asked for overrides the checkpoint's.
             asked = flags(own) != options.BACKEND_FLAGS
             for name in self.defaults.keys() & own.keys():
                 if name == "capturable" or (name in options.BACKEND_FLAGS and asked):
@@ -114,9 +114,9 @@ class CheckedOptimizer(Optimizer, abc.ABC):
             for param in group["params"]:
                 layout, state = self._layout(group, param), states.get(param, {})
                 _fit(state, layout, param, param.device if group.get("capturable") else torch.device("cpu"))
-                held = {key: value for key, value in state.items() if value is not None}
+                present = {key: value for key, value in state.items() if value is not None}
                 if problem := operands.state_problem(
-                    param, held, layout.numbers, [*layout.shapes], layout.shapes
+                    param, present, layout.numbers, [*layout.shapes], layout.shapes
                 ):
                     raise ValueError(
                         f"The checkpoint does not fit {describe(index, group, param)}: {problem}."

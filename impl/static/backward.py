@@ -67,7 +67,7 @@ def append_backward(
         pairs = zip(parameters, _named(core, parameters, found), strict=True)
         result = [(_variable(core, node), grad) for node, grad in pairs if grad is not None]
         for node in [node for node in core.graph.nodes if last < node] if callbacks else ():
-            with capture.users_turn():
+            with capture.user_code():
                 for callback in callbacks:
                     callback(core.owner, node)
     return result
@@ -117,7 +117,7 @@ def _parameters(core: Core, values: Any) -> list[fx.Node]:
     nodes = list(dict.fromkeys(sources.get(x) or x for x in _sources(core, values, "parameter_list")))
     if wrong := [node for node in nodes if "tensor" not in node.meta]:
         raise ValueError(
-            f"parameter_list has {name_of(wrong[0])}, which is no parameter. Use gradients for it."
+            f"parameter_list has {name_of(wrong[0])}, which is not a parameter. Use gradients for it."
         )
     return nodes
 

@@ -26,13 +26,12 @@ from truestep.impl.static.variable import Variable, variable_of
 _NEED_NUMBERS = {"__bool__", "__int__", "__float__", "__index__", "__complex__", "__contains__", "__array__"}
 _NEED_NUMBERS |= {"item", "tolist", "numpy", "is_nonzero", "equal", "allclose", "data_ptr"}
 _NEED_AUTOGRAD = {"backward", "grad", "register_hook", "retain_grad", "__deepcopy__", "__reduce_ex__"}
-_ABOUT_FORM = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "stride", "layout"}
-_ABOUT_FORM |= {"requires_grad"}
-_ABOUT_FORM |= {"is_floating_point", "is_cuda", "is_nested", "grad_fn", "is_leaf", "_version", "__hash__"}
+_METADATA = {"shape", "size", "dim", "ndim", "dtype", "device", "numel", "stride", "layout", "requires_grad"}
+_METADATA |= {"is_floating_point", "is_cuda", "is_nested", "grad_fn", "is_leaf", "_version", "__hash__"}
 
 
 @dataclass(eq=False)
-class _Recipe:
+class _Call:
     func: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -42,7 +41,7 @@ class _Recipe:
 
 @dataclass(eq=False)
 class _Result:
-    recipe: _Recipe
+    call: _Call
     item: int
 
 
@@ -52,10 +51,10 @@ class Capture(TorchFunctionMode):
         leaves = pytree.arg_tree_leaves(*args, **kwargs)
         if any(isinstance(x, (Variable, *SYMBOLIC)) for x in leaves):
             return record(func, args, kwargs)
-        if name in _ABOUT_FORM:
+        if name in _METADATA:
             return func(*args, **kwargs)
         real = [x for x in leaves if isinstance(x, Tensor)]
-        varies = _is_random(name) or any(tensors.is_state(x) or tensors.facts(x).recipe for x in real)
+        varies = _is_random(name) or any(tensors.is_state(x) or tensors.facts(x).made_by for x in real)
         overwritten = any(_overwritten(core, x) and not tensors.is_state(x) for x in real)
         if overwritten or (varies and context.local.modules):
             return record(func, args, kwargs)
@@ -64,7 +63,7 @@ class Capture(TorchFunctionMode):
 
 def record(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     name = _name(func)
-    if name in _ABOUT_FORM and func.__name__ != "__set__":
+    if name in _METADATA and func.__name__ != "__set__":
         with torch._C.DisableTorchFunction():
             return func(*args, **kwargs)
     core = owner(pytree.arg_tree_leaves(*args, **kwargs))
@@ -102,8 +101,8 @@ def building(core: Core) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def users_turn() -> Iterator[None]:
-    """Inside `building`, for a callback, whose torch calls are seen as any others."""
+def user_code() -> Iterator[None]:
+    """Inside `building`, for a callback, whose torch calls are recorded like any others."""
     with torch._C._EnableTorchFunction():
         yield
 
@@ -127,38 +126,36 @@ def as_variable(core: Core, tensor: Tensor) -> Variable:
     if (
         id(tensor) not in core.lifted
         and not tensors.is_state(tensor)
-        and (made := tensors.facts(tensor).recipe)
+        and (made := tensors.facts(tensor).made_by)
     ):
-        core.put(core.lifted, id(tensor), (tensor, _cooked(core, made)))
+        core.put(core.lifted, id(tensor), (tensor, _record_calls(core, made)))
     return tensors.lift(core, tensor)
 
 
-def _cooked(core: Core, wanted: _Result) -> Variable:
+def _record_calls(core: Core, wanted: _Result) -> Variable:
     """Record the calls that made a real tensor, each once however often it is used."""
-    pending = [wanted.recipe]
+    pending = [wanted.call]
     while pending:
-        recipe = pending[-1]
-        earlier = (
-            x.recipe for x in pytree.tree_leaves((recipe.args, recipe.kwargs)) if isinstance(x, _Result)
-        )
-        if missing := [x for x in earlier if x not in core.cooked]:
+        call = pending[-1]
+        earlier = (x.call for x in pytree.tree_leaves((call.args, call.kwargs)) if isinstance(x, _Result))
+        if missing := [x for x in earlier if x not in core.recorded_calls]:
             pending += missing
-        elif pending.pop() not in core.cooked:
-            given = (recipe.args, recipe.kwargs)
-            args, kwargs = pytree.tree_map_only(_Result, lambda x: core.cooked[x.recipe][x.item], given)
-            if _writes(_name(recipe.func)):
+        elif pending.pop() not in core.recorded_calls:
+            given = (call.args, call.kwargs)
+            args, kwargs = pytree.tree_map_only(_Result, lambda x: core.recorded_calls[x.call][x.item], given)
+            if _writes(_name(call.func)):
                 args = (record(torch.clone, args[:1], {}), *args[1:])
-            with torch.set_grad_enabled(recipe.with_grad):
-                result = record(recipe.func, args, kwargs)
-            core.put(core.cooked, recipe, pytree.tree_leaves(args[0] if result is None else result))
-    return core.cooked[wanted.recipe][wanted.item]  # type: ignore[no-any-return]
+            with torch.set_grad_enabled(call.with_grad):
+                result = record(call.func, args, kwargs)
+            core.put(core.recorded_calls, call, pytree.tree_leaves(args[0] if result is None else result))
+    return core.recorded_calls[wanted.call][wanted.item]  # type: ignore[no-any-return]
 
 
 def _run_now(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str, varies: bool) -> Any:
     def kept(x: Tensor) -> Any:
         if not tensors.is_state(x):
-            return tensors.facts(x).recipe or (x.detach().clone() if x is target else x)
-        if _overwritten(core := context.main(), x):  # The recipe reads what the program has written so far.
+            return tensors.facts(x).made_by or (x.detach().clone() if x is target else x)
+        if _overwritten(core := context.main(), x):  # The call reads what the program has written so far.
             with building(core):
                 return variable_of(core, tensors.lift(core, x)._node)
         return x
@@ -168,13 +165,13 @@ def _run_now(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: st
         return func(*args, **kwargs)
     given = pytree.tree_map_only(Tensor, kept, (args, kwargs)) if varies else None
     result = func(*args, **kwargs)
-    recipe = given and _Recipe(func, given[0], given[1], torch.is_grad_enabled())
+    call = given and _Call(func, given[0], given[1], torch.is_grad_enabled())
     inputs = {id(x) for x in pytree.arg_tree_leaves(*args, **kwargs)}
     for item, x in enumerate(pytree.tree_leaves(result if target is None else target)):
         if isinstance(x, Tensor) and (x is target or id(x) not in inputs) and name != "grad":
             known = tensors.facts(x)
             known.temporary |= x is not target
-            known.recipe = recipe and _Result(recipe, item)
+            known.made_by = call and _Result(call, item)
     return result
 
 

@@ -41,7 +41,7 @@ class Core:
         """The loss of each, and its parameters with their gradients."""
         self.initializers: dict[int, tuple[str, Tensor, Callable[[Tensor], object]]] = {}
         """What this program sets up, if it is another's startup program."""
-        self.cooked: dict[Any, list[Any]] = {}
+        self.recorded_calls: dict[Any, list[Any]] = {}
         """The results of the calls on real tensors that have been recorded after all."""
         self.module_names: dict[Any, str] = {}
         self.module_counts: dict[str, int] = {}

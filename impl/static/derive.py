@@ -187,14 +187,14 @@ class _Recomputed:
         self._copies: dict[fx.Node, fx.Node] = {}
 
     def __call__(self, node: fx.Node) -> fx.Node:
-        for each in ancestors([node], lambda x: x.all_input_nodes if self._is_due(x) else ()):
-            if self._is_due(each):
+        for each in ancestors([node], lambda x: x.all_input_nodes if self._must_recompute(x) else ()):
+            if self._must_recompute(each):
                 args, kwargs = fx.map_arg((each.args, each.kwargs), lambda x: self._copies.get(x, x))
                 meta = {"val": each.meta["val"], "stopped": False, "origin": each}
                 self._copies[each] = self._core.add(each.op, each.target, args, kwargs, **meta)
         return self._copies.get(node, node)
 
-    def _is_due(self, node: fx.Node) -> bool:
+    def _must_recompute(self, node: fx.Node) -> bool:
         """What follows the last checkpoint is needed at once, and a random draw cannot be repeated."""
         maker: Any = node.args[0] if node.target is operator.getitem else node
         repeatable = (

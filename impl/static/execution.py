@@ -65,7 +65,9 @@ class Plan:
             )
         self._state = [node for node in self._nodes if node.op == "get_attr"]
         self._tensors = [node.meta["tensor"] for node in self._state]
-        self._forms = [(x.meta["val"].shape, x.meta["val"].dtype, x.meta["val"].device) for x in self._state]
+        self._recorded = [
+            (x.meta["val"].shape, x.meta["val"].dtype, x.meta["val"].device) for x in self._state
+        ]
         self._waiting = [node for node in self._state if node.meta["state"]]
         self._checked: set[tuple[torch.Size, ...]] = set()
         self._count = len(fetched)
@@ -119,11 +121,11 @@ class Plan:
             raise RuntimeError(
                 f"{name_of(self._waiting[0])} has not been initialised. Run the startup program first."
             )
-        for node, tensor, form in zip(self._state, self._tensors, self._forms, strict=True):
-            if (tensor.shape, tensor.dtype, tensor.device) != form:
+        for node, tensor, recorded in zip(self._state, self._tensors, self._recorded, strict=True):
+            if (tensor.shape, tensor.dtype, tensor.device) != recorded:
                 raise RuntimeError(
-                    f"{name_of(node)} was {describe(self._core, node.meta['val'])} on {form[2]} when it was "
-                    f"recorded, and is now {describe(self._core, tensor)} on {tensor.device}. "
+                    f"{name_of(node)} was {describe(self._core, node.meta['val'])} on {recorded[2]} when it "
+                    f"was recorded, and is now {describe(self._core, tensor)} on {tensor.device}. "
                     "Build the program again."
                 )
         if (shapes := tuple(x.shape for x in feeds)) not in self._checked:

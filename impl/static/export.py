@@ -44,7 +44,7 @@ def copied(
         elif node not in copies:
             like = sizes.get(node, node)
             args, kwargs = fx.map_arg((like.args, like.kwargs), copies.__getitem__)
-            # A real kernel may lay its result out otherwise than the fake one. Nothing is written in place.
+            # A real kernel may lay its result out differently from the fake one. Nothing is written in place.
             target = aten.reshape.default if like.target in VIEWS else like.target
             copies[node] = graph.create_node(like.op, target, args, kwargs, name=node.name)
 
@@ -74,16 +74,16 @@ def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModu
     for node in data:
         _add_check(core, node, copies[node], known)
     copied(nodes, sizes, graph, copies)
-    for node in filter(_may_depart, nodes):
+    for node in filter(_shape_may_differ, nodes):
         _add_check(core, node, copies[node], known)
     results = [copies[node] for node in fetched]
     if updates:  # A result may be a view of what is about to be written.
         results = [
-            graph.call_function(aten.clone.default, (x,)) if _shows(y, updates) else x
+            graph.call_function(aten.clone.default, (x,)) if _is_view_of(y, updates) else x
             for x, y in zip(results, fetched, strict=True)
         ]
     new = {
-        node: graph.call_function(aten.clone.default, (copies[x],)) if _shows(x, updates) else copies[x]
+        node: graph.call_function(aten.clone.default, (copies[x],)) if _is_view_of(x, updates) else copies[x]
         for node, x in updates.items()
     }
     for node, value in new.items():
@@ -100,11 +100,11 @@ def _add_check(core: Core, node: fx.Node, copy: fx.Node, sizes: Mapping[Any, fx.
         for x in recorded
     ]
     holds = graph.call_function(operator.eq, (graph.call_method("size", (copy,)), tuple(shape)))
-    message = f"{name_of(node)} must have the shape {core.sizes.spell_shape(recorded)}, as was recorded."
+    message = f"{name_of(node)} must have the shape {core.sizes.format_shape(recorded)}, as was recorded."
     graph.call_function(torch._assert, (holds, message))
 
 
-def _may_depart(node: fx.Node) -> bool:
+def _shape_may_differ(node: fx.Node) -> bool:
     maker = node.all_input_nodes[0] if node.target is operator.getitem else node
     if getattr(maker.target, "overloadpacket", None) not in _BY_SIZE or not isinstance(
         node.meta["val"], Tensor
@@ -126,5 +126,5 @@ def base_of(node: fx.Node) -> fx.Node:
     return node
 
 
-def _shows(node: fx.Node, written: Collection[fx.Node]) -> bool:
+def _is_view_of(node: fx.Node, written: Collection[fx.Node]) -> bool:
     return base_of(node) in written

@@ -1,4 +1,4 @@
-"""Holds what a run is fed against what the program declared."""
+"""Compares what a run is fed with what the program declared."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -28,7 +28,7 @@ def read(core: Core, given: Mapping[Any, Any]) -> dict[fx.Node, Tensor]:
         if (node := core.names.get(name)) is None or node.op != "placeholder":
             known = [name_of(x) for x in core.graph.find_nodes(op="placeholder")]
             raise ValueError(
-                f"The feed {name!r} is none of the program's data, {known}.{did_you_mean(str(name), known)}"
+                f"The feed {name!r} is not among the program's data, {known}.{did_you_mean(str(name), known)}"
             )
         found[node] = _as_declared(name, value, node.meta["val"])
     return found
@@ -61,22 +61,22 @@ def check_shapes(sizes: Sizes, fed: Mapping[fx.Node, Tensor], nodes: Sequence[fx
         ]
         if wanted != list(feed.shape) or len(declared) != feed.dim():
             tied = [
-                f", where {sizes.spell(x)} is {size}"
+                f", where {sizes.format_size(x)} is {size}"
                 for x, size, found in zip(declared, wanted, feed.shape, strict=False)
                 if isinstance(x, torch.SymInt) and size != found
             ]
             raise ValueError(
                 f"The feed {name_of(node)} has shape {list(feed.shape)}, but must have "
-                f"{sizes.spell_shape(declared)}{''.join(tied)}."
+                f"{sizes.format_shape(declared)}{''.join(tied)}."
             )
     if not sizes.assumptions_hold(given):
-        _rehearse(sizes, fed, nodes, given)
+        _check_on_fake_tensors(sizes, fed, nodes, given)
 
 
-def _rehearse(
+def _check_on_fake_tensors(
     sizes: Sizes, fed: Mapping[fx.Node, Tensor], nodes: Sequence[fx.Node], given: Mapping[Any, int]
 ) -> None:
-    """Most of what torch assumes only picks a kernel. The program holds if every shape is as recorded."""
+    """Most of what torch assumes only picks a kernel. The program is valid if every shape is as recorded."""
     about = " and ".join(f"{name_of(node)} of shape {list(x.shape)}" for node, x in fed.items())
     real = {**fed, **{node: node.meta["tensor"] for node in nodes if node.op == "get_attr"}}
     with FakeTensorMode():
@@ -106,5 +106,5 @@ def _rehearse(
             if shape != list(value.shape):
                 raise ValueError(
                     f"With {about}, {name_of(node)} would have shape {list(value.shape)}, but it was "
-                    f"recorded as {sizes.spell_shape(recorded.shape)}. Give `data` this fixed size."
+                    f"recorded as {sizes.format_shape(recorded.shape)}. Give `data` this fixed size."
                 )

@@ -79,4 +79,4 @@ def _name_tensors(root: nn.Module) -> None:
                 raise ValueError(f"{path}.{name} has no shape yet. Call the module once before the guard.")
             if isinstance(tensor, Tensor) and not isinstance(tensor, Variable) and tensor.grad_fn is None:
                 known = tensors.facts(tensor)
-                known.name, known.recipe = known.name or f"{path}.{name}", None
+                known.name, known.made_by = known.name or f"{path}.{name}", None

@@ -10,10 +10,10 @@ from truestep.impl.static.variable import describe
 
 
 def listing(core: Core) -> str:
-    def spell(x: Any) -> str:
+    def text_of(x: Any) -> str:
         if isinstance(x, fx.Node):
-            return name_of(x) if isinstance(x.meta["val"], Tensor) else core.sizes.spell(x.meta["val"])
-        return f"[{', '.join(map(spell, x))}]" if isinstance(x, list | tuple) else repr(x)
+            return name_of(x) if isinstance(x.meta["val"], Tensor) else core.sizes.format_size(x.meta["val"])
+        return f"[{', '.join(map(text_of, x))}]" if isinstance(x, list | tuple) else repr(x)
 
     def typed(node: fx.Node) -> str:
         return f"{name_of(node)}: {describe(core, node.meta['val'])}"
@@ -32,7 +32,7 @@ def listing(core: Core) -> str:
                 if isinstance(value, tuple | list)
                 else [node]
             )
-            arguments = [*map(spell, node.args), *(f"{key}={spell(x)}" for key, x in node.kwargs.items())]
+            arguments = [*map(text_of, node.args), *(f"{key}={text_of(x)}" for key, x in node.kwargs.items())]
             again = f"  # {name_of(node.meta['origin'])} again" if "origin" in node.meta else ""
             name = str(node.target).removeprefix("aten.").removesuffix(".default")
             lines.append(f"{', '.join(map(typed, items))} = {name}({', '.join(arguments)}){again}")

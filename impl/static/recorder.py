@@ -48,7 +48,7 @@ def _detached(core: Core, variable: Variable) -> Variable:
 def append(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`op`'s result, as Variables."""
     if op is aten.native_batch_norm.default and args[3] is not None and args[5]:
-        op = aten._native_batch_norm_legit.default  # Its schema owns up to writing the running statistics.
+        op = aten._native_batch_norm_legit.default  # Its schema says that it writes the running statistics.
     args, kwargs = pytree.tree_map_only(Tensor, lambda x: _variable(core, x), (args, kwargs))
     if not op._schema.is_mutable:
         return _pure(core, op, args, kwargs)
@@ -91,7 +91,7 @@ def size_node(core: Core, size: Any) -> Any:
     if not expression.free_symbols:
         return size.node.pytype(expression)
     if not expression.free_symbols <= core.size_nodes.keys() or size.node.shape_env is not core.sizes:
-        raise ValueError(f"The size {size.node.shape_env.spell(size)} belongs to another program.")
+        raise ValueError(f"The size {size.node.shape_env.format_size(size)} belongs to another program.")
     if expression not in core.size_nodes:
         node = computed(expression, core.size_nodes, core.add)
         node.meta.setdefault("val", size)
@@ -136,7 +136,7 @@ def _node(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         with core.fakes, core.sizes.inside_torch(), torch._C._DisableAutocast():
             value = op(*fake_args, **fake_kwargs)
     except (RuntimeError, ValueError) as error:
-        if op is aten.view.default:  # What was written in place may now lie otherwise in memory.
+        if op is aten.view.default:  # What was written in place may now have another layout in memory.
             return _node(core, aten.reshape.default, args, kwargs)
         if not isinstance(error, DataDependentOutputException | DynamicOutputShapeException):
             given = [

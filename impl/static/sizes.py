@@ -50,19 +50,19 @@ class Sizes(ShapeEnv):
             if known is not None and not (by_user and self.replace(orig_expr).xreplace(ones) != known):
                 return known
             raise TypeError(
-                f"`{self.spell(orig_expr)}` is needed as a Python value, but depends on a free size, which "
-                "is known only when the program runs. Compute with it, or give `data` a fixed size."
+                f"`{self.format_size(orig_expr)}` is needed as a Python value, but depends on a free size, "
+                "which is known only when the program runs. Compute with it, or give `data` a fixed size."
             )
         return super().evaluate_expr(orig_expr, *arguments, **options)
 
-    def spell(self, size: Any) -> str:
+    def format_size(self, size: Any) -> str:
         expression = size.node.expr if isinstance(size, SYMBOLIC) else size
         if not hasattr(expression, "xreplace"):
             return str(size)
         return str(expression.xreplace({x: type(x)(self.labels[x]) for x in expression.free_symbols}))
 
-    def spell_shape(self, shape: Sequence[Any]) -> str:
-        return f"[{', '.join(map(self.spell, shape))}]"
+    def format_shape(self, shape: Sequence[Any]) -> str:
+        return f"[{', '.join(map(self.format_size, shape))}]"
 
     def assumptions_hold(self, given: Mapping[Any, int]) -> bool:
         """Whether sizes are among those that the recording is known to stand for. torch assumes 2 or more."""

@@ -25,7 +25,7 @@ class Facts:
     """Set for what a module holds or `parameter` made."""
     temporary: bool = False
     """Whether it was computed inside a guard, so that writing into it ends with the run."""
-    recipe: Any = None
+    made_by: Any = None
     """How it was computed, if each run should do that again."""
     initializer: Callable[[Tensor], object] | None = None
     initialized: bool = False

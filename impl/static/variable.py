@@ -106,4 +106,4 @@ def variable_of(core: Core, node: fx.Node) -> Variable:
 
 
 def describe(core: Core, fake: Tensor) -> str:
-    return str(fake.dtype).removeprefix("torch.") + core.sizes.spell_shape(fake.shape)
+    return str(fake.dtype).removeprefix("torch.") + core.sizes.format_shape(fake.shape)

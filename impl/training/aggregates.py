@@ -27,7 +27,7 @@ class Aggregate:
             numerator, denominator = value.as_integer_ratio()
             self.total += numerator * weight << _SCALE + 1 - denominator.bit_length()
         else:
-            self._meet(value)
+            self._add_extreme(value)
 
     def value(self) -> float:
         if self.extreme is not None:
@@ -47,7 +47,7 @@ class Aggregate:
         reduction, total, weight, extreme = saved
         return cls(reduction, int(total, 16), int(weight), None if extreme is None else float(extreme))
 
-    def _meet(self, value: float) -> None:
+    def _add_extreme(self, value: float) -> None:
         if self.extreme is None or math.isnan(value):
             self.extreme = value
         elif self.reduction in ("mean", "sum"):
@@ -62,5 +62,5 @@ def merged(name: str, parts: list[Aggregate]) -> Aggregate:
     whole = Aggregate(parts[0].reduction, sum(x.total for x in parts), sum(x.weight for x in parts))
     for part in parts:
         if part.extreme is not None:
-            whole._meet(part.extreme)
+            whole._add_extreme(part.extreme)
     return whole

@@ -39,7 +39,7 @@ def load(loop: "Loop", path: Path) -> None:
     state, ranks = _read(path), loop.metrics._ranks
     before = copy.deepcopy((_shared(loop), _own(loop)))
     try:
-        validation.saved_by("checkpoint of a Loop", state, _KEYS, FORMAT)
+        validation.check_saved("checkpoint of a Loop", state, _KEYS, FORMAT)
         if len(state["ranks"]) != ranks.count:
             raise ValueError(
                 f"It was saved by {len(state['ranks'])} ranks, and there are {ranks.count}. {_HINT}"
@@ -56,7 +56,7 @@ def load_module(loop: "Loop", path: Path) -> None:
     """Whatever ranks, optimizers and callbacks saved it. Counters and rows stay as they are."""
     state, before = _read(path), copy.deepcopy(loop.module.state_dict())
     try:
-        validation.saved_by("checkpoint of a Loop", state, _KEYS, FORMAT)
+        validation.check_saved("checkpoint of a Loop", state, _KEYS, FORMAT)
         loop.module.load_state_dict(state["module"])
     except (RuntimeError, TypeError, ValueError) as error:
         loop.module.load_state_dict(before)
@@ -70,7 +70,7 @@ def _read(path: Path) -> Any:
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
         return torch.load(path, map_location="cpu", weights_only=True)
     except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError) as error:
-        raise ValueError(f"{path} is damaged, or is no checkpoint: {str(error).splitlines()[0]}") from None
+        raise ValueError(f"{path} is damaged, or is not a checkpoint: {str(error).splitlines()[0]}") from None
 
 
 def _shared(loop: "Loop") -> dict[str, Any]:

@@ -22,28 +22,28 @@ class Feed:
 
     def is_stale(self, entry_point: str) -> bool:
         """Whether an evaluation or a prediction that was cut short may have been of other batches."""
-        goes_on = entry_point == self._entry_point and (entry_point == "fit" or self._loaded is not None)
-        return self.mid_epoch and not goes_on
+        continues = entry_point == self._entry_point and (entry_point == "fit" or self._loaded is not None)
+        return self.mid_epoch and not continues
 
     def open(self, batches: Iterable[Any], entry_point: str, epoch: int) -> Iterator[Any]:
         """What is left of the epoch."""
-        is_ours, self._entry_point = self._entry_point == entry_point, entry_point
+        same_entry_point, self._entry_point = self._entry_point == entry_point, entry_point
         loaded, self._loaded, self._batches = self._loaded, None, batches
         for sampler in randomness.samplers(batches):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
-        finds_its_place = isinstance(batches, Iterator)
-        if loaded and (is_ours or entry_point in ("fit", "train")):
+        keeps_own_position = isinstance(batches, Iterator)
+        if loaded and (same_entry_point or entry_point in ("fit", "train")):
             randomness.restore_loader(loaded["generators"], batches)
             if loaded["loader"] is not None and _is_stateful(batches):
                 self._batches.load_state_dict(loaded["loader"])
-                finds_its_place = True
+                keeps_own_position = True
         if self._at_start is None:
             self._at_start, self.taken = randomness.capture(batches), 0
             return iter(batches)
         now = randomness.capture()
         try:
-            if finds_its_place:
+            if keeps_own_position:
                 return iter(batches)
             randomness.restore(self._at_start, batches)  # So that it shuffles as it did.
             iterator = iter(batches)

@@ -25,7 +25,7 @@ def collect(module: Any, callbacks: Sequence[Any], loop: Any) -> dict[str, list[
             if name not in found:
                 ours = name.replace("validation", "eval").replace("batch", "step")
                 hint = did_you_mean(ours, NAMES)
-                raise TypeError(f"{type(owner).__name__}.{name} is no hook of this loop.{hint}")
+                raise TypeError(f"{type(owner).__name__}.{name} is not a hook of this loop.{hint}")
             hook = getattr(owner, name)
             found[name].append(hook if owner is module else functools.partial(hook, loop))
     return found

@@ -41,7 +41,8 @@ class PhaseCallback(Callback):
         phase = self._enter("train")
         for optimizer in trainer.optimizers:
             phase.callback(self.tracker.watch(optimizer))
-        while self.tracker.epoch < trainer.current_epoch:  # Saved before its epoch's end, or without us.
+        # The checkpoint may have been saved before its epoch's end, or without this callback.
+        while self.tracker.epoch < trainer.current_epoch:
             self.tracker.end_epoch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

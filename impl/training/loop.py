@@ -101,7 +101,7 @@ class Loop:
     def evaluate(self, batches: Iterable[Any], *, max_steps_per_epoch: int | None = None) -> dict[str, float]:
         """One epoch. Returns what was logged for it."""
         with self._entered("evaluate", Limits(max_steps_per_epoch=max_steps_per_epoch), evaluate=batches):
-            return self._pass("evaluate")
+            return self._evaluate_or_predict("evaluate")
 
     def predict(self, batches: Iterable[Any], *, max_steps_per_epoch: int | None = None) -> list[Any]:
         """What the steps return, other than None. A loop predicts once, so that a resumed job does too."""
@@ -110,7 +110,7 @@ class Loop:
             if self.tracker["predict"].epochs:
                 warnings.warn("This loop has predicted already. Make a new one to do it again.", stacklevel=2)
             else:
-                self._pass("predict")
+                self._evaluate_or_predict("predict")
         self._predictions = []
         return outputs
 
@@ -145,7 +145,9 @@ class Loop:
     @contextlib.contextmanager
     def _entered(self, entry_point: str, limits: Limits, **batches: Any) -> Iterator[None]:
         if self._batches:
-            raise RuntimeError(f"The loop is in {self.tracker.entry_point}, so {entry_point} needs another.")
+            raise RuntimeError(
+                f"The loop is in {self.tracker.entry_point}, so {entry_point} needs another Loop."
+            )
         for phase, given in batches.items():
             if not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
                 raise TypeError(f"The batches to {phase} on must be iterable, and not {given!r:.60}.")
@@ -179,24 +181,23 @@ class Loop:
         mistakes.warn_if_half_done(self)
         with tracker.in_phase("train"), torch.enable_grad(), _in_mode(self.module, training=True):
             self._call("on_train_start")
-            self._catch_up()
+            self._finish_pending()
             while self._feeds["train"].mid_epoch or not (self._stopping or limits.out_of_training(tracker)):
                 before = tracker["train"]
                 self._epoch("train")
                 self._save_if_asked()
-                self._catch_up()
+                self._finish_pending()
                 mistakes.check_epoch(self, before)
             self._end("on_train_end")
 
-    def _catch_up(self) -> None:
+    def _finish_pending(self) -> None:
         if self.tracker.evaluation_pending and self.tracker.entry_point == "fit":
-            self._pass("evaluate")
+            self._evaluate_or_predict("evaluate")
         if self._owes_row:
             self._owes_row = False
             self.tracker._close_epoch("train")
 
-    def _pass(self, phase: str) -> dict[str, float]:
-        """An evaluation or a prediction."""
+    def _evaluate_or_predict(self, phase: str) -> dict[str, float]:
         if self._feeds[phase].is_stale(self.tracker.entry_point):
             self._feeds[phase].close()
             self.tracker._restart_epoch(phase)
@@ -234,7 +235,7 @@ class Loop:
             if self._saves:
                 self._save_if_asked()
             if training and tracker.evaluation_pending:
-                self._catch_up()
+                self._finish_pending()
         feed.close()
         tracker._count_epoch()
         if training:
@@ -284,15 +285,15 @@ class Loop:
 
 @contextlib.contextmanager
 def _in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
-    """A part that was put in eval mode, of a module that was not, stays so while training."""
-    before = [(part, part.training) for part in module.modules()]
+    """A submodule that was put in eval mode stays so while training, unless the whole module was."""
+    before = [(each, each.training) for each in module.modules()]
     if not (training and module.training):
         module.train(training)
     try:
         yield
     finally:
-        for part, was in before:
-            part.training = was
+        for each, was in before:
+            each.training = was
 
 
 def _length(batches: Any, cap: int | None) -> int | None:

@@ -40,7 +40,7 @@ class Metric:
         (alone := Aggregate(self.settings.reduce_fx)).add(self.last, 1)
         return alone
 
-    def check_beside(self, others: Iterable["Metric"]) -> None:
+    def check_compatible(self, others: Iterable["Metric"]) -> None:
         """Raise unless it can be logged with those."""
         name, settings = self.name, self.settings
         if not (settings.on_step or settings.on_epoch):

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from truestep.impl import arguments
 from truestep.impl.training import validation, values
 from truestep.impl.training.aggregates import Aggregate
 from truestep.impl.training.metric import Metric, Settings
@@ -35,7 +36,7 @@ class MetricLog:
         if not isinstance(tracker, PhaseTracker):
             raise TypeError(f"MetricLog follows a PhaseTracker, and not {tracker!r:.60}.")
         self._tracker, self._ranks = tracker, Ranks(group)
-        self._every = validation.whole("every_n_steps", every_n_steps, 1)
+        self._every = arguments.whole("every_n_steps", every_n_steps, 1)
         self._file = None if path is None else MetricsFile(Path(path))
         self._metrics: dict[tuple[str, bool, str], Metric] = {}
         self._latest: dict[str, float] = {}
@@ -80,7 +81,7 @@ class MetricLog:
             bool(sync_dist),
         )
         number = value if type(value) is float else values.scalar(name, value)
-        weight = 1 if batch_size is None else validation.whole("batch_size", batch_size)
+        weight = 1 if batch_size is None else arguments.whole("batch_size", batch_size)
         if given[2] != "mean":
             weight = 1
         elif batch_size is None and given[1] and step is not None:
@@ -88,19 +89,19 @@ class MetricLog:
         metric = self._metrics.get((phase, step is not None, name))
         if metric is None or metric.settings != given:
             metric = Metric(phase, step is not None, name, Settings(*given))
-            metric.check_beside(self._metrics.values())
+            metric.check_compatible(self._metrics.values())
             self._metrics[phase, step is not None, name] = metric
         self._on_device |= type(number) is not float
         if step is not None:
             self._staged.append((metric, number, weight, step.number))
         else:
             self._waiting.append((metric, number, weight, tracker.step))
-            self._settle()
+            self._read_waiting()
 
     @property
     def latest(self) -> dict[str, float]:
         """Lightning's `callback_metrics`: the last value of each training step's and each epoch's column."""
-        self._settle()
+        self._read_waiting()
         found = dict(self._latest)
         for metric, value, _, _ in self._staged:
             if metric.settings.on_step and metric.phase == "train":
@@ -115,12 +116,12 @@ class MetricLog:
     @property
     def not_finite(self) -> dict[str, str]:
         """Where each name first was NaN or infinite."""
-        self._settle()
+        self._read_waiting()
         return dict(self._not_finite)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, this rank's own. As with the tracker, a step in progress is not in it."""
-        self._settle()
+        self._read_waiting()
         return {
             "format": FORMAT,
             "metrics": [
@@ -137,7 +138,7 @@ class MetricLog:
         """The next row follows those that had been written when `state` was saved."""
         self._tracker._between_steps("Loading")
         keys = ("metrics", "latest", "shown", "not_finite", "file")
-        validation.saved_by("state of a MetricLog", state, keys, FORMAT)
+        validation.check_saved("state of a MetricLog", state, keys, FORMAT)
         try:
             metrics = [
                 Metric(phase, in_step, name, Settings(*settings), last, sums and Aggregate.loaded(sums))
@@ -152,10 +153,10 @@ class MetricLog:
         self._metrics = {(x.phase, x.in_step, x.name): x for x in metrics}
         self._latest, self._shown, self._not_finite, self._waiting = latest, shown, not_finite, []
 
-    def _settle(self) -> None:
-        """Take in what is waiting."""
+    def _read_waiting(self) -> None:
+        """Read the logged values, which waits for any that are on a device."""
         waiting, self._waiting, self._on_device = self._waiting, [], False
-        odd = []
+        newly_not_finite = []
         for metric, given, weight, step in waiting:
             value, settings = float(given), metric.settings
             if settings.on_step:
@@ -166,8 +167,8 @@ class MetricLog:
                 metric.aggregate.add(value, weight)
             if not math.isfinite(value) and metric.name not in self._not_finite:
                 self._not_finite[metric.name] = f"{value} at {metric.phase} step {step}"
-                odd.append(metric.name)
-        for name in odd:
+                newly_not_finite.append(metric.name)
+        for name in newly_not_finite:
             warnings.warn(f"The metric {name!r} is {self._not_finite[name]}.", RuntimeWarning, stacklevel=2)
 
     def _publish(self, metric: Metric, kind: str, value: float) -> None:
@@ -189,7 +190,7 @@ class MetricLog:
             place = {"step": steps - 1} | ({"epoch": epochs} if phase == "train" else {})
             self._write(self._summarise(phase, "step"), place)
         elif not self._on_device or len(self._waiting) >= _MOST_ON_DEVICE:
-            self._settle()
+            self._read_waiting()
         if phase == "train" and self._tracker.evaluation_pending:
             self._warn_of_open_evaluation()
 
@@ -210,14 +211,14 @@ class MetricLog:
         self._write(row, {"epoch": epochs, "step": steps})
 
     def _forget(self, phase: str) -> None:
-        self._settle()
+        self._read_waiting()
         for metric in self._metrics.values():
             if metric.phase == phase:
                 metric.last = metric.aggregate = None
 
     def _summarise(self, phase: str, kind: str) -> dict[str, float]:
         """The values of a step's row or an epoch's, which also become the latest."""
-        self._settle()
+        self._read_waiting()
         metrics = [x for x in self._metrics.values() if x.phase == phase]
         parts = {x.column(kind): part for x in metrics if (part := x.part(kind))}
         filled = {x.column(kind): x for x in metrics if x.part(kind)}

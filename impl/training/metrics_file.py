@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from truestep.impl import files
 from truestep.impl.spreadsheets import cell
 
+_REMEDY = "Put back the file that the run wrote, or move this one away to start a new one."
+
 
 class Mark(NamedTuple):
     """How far a run has written, and a checksum of those rows that later columns do not change."""
@@ -60,7 +62,7 @@ class MetricsFile:
             if found != wanted:
                 raise ValueError(
                     f"{self.path} does not begin with the {rows} rows that this run had written when it was "
-                    "saved. Put that file back, or move this one away to start a new one."
+                    f"saved. {_REMEDY}"
                 )
         self._mark, self._ends_at_mark = found, False
 
@@ -77,23 +79,42 @@ class MetricsFile:
             file.write(_text(columns, [{name: name for name in columns}]))
             for row in itertools.chain(itertools.islice(old, self._mark.rows), [new]):
                 file.write(_text(columns, [row]))
-            if self.path.exists() and (not self._mark.rows or next(old, None) is not None):
+            if self.path.exists() and (not self._mark.rows or _has_more(old)):
                 self._keep_a_copy()
 
     def _keep_a_copy(self) -> None:
         """Of rows that another run wrote, or this one after its checkpoint."""
         names = (self.path.with_name(f"{self.path.name}.old{n}") for n in itertools.count(1))
-        shutil.copyfile(self.path, next(name for name in names if not name.exists()))
+        with files.replacing(next(name for name in names if not name.exists())) as partial:
+            shutil.copyfile(self.path, partial)
 
     def _read(self) -> Iterator[dict[str, str]]:
-        with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-            lines = csv.reader(file)
+        """Lines are decoded one at a time, so that damage after the wanted rows does no harm."""
+        with self.path.open("rb") as file:
+            lines = csv.reader(line.decode("utf-8-sig") for line in file)
             try:
                 header = next(lines, [])
                 for line in lines:
                     yield {name: text for name, text in zip(header, line, strict=False) if text}
-            except csv.Error:  # What follows is no row of ours.
-                yield {}
+            except UnicodeDecodeError:
+                raise _Unreadable(
+                    f"Line {lines.line_num + 1} of {self.path} is not UTF-8. {_REMEDY}"
+                ) from None
+            except csv.Error as error:
+                raise _Unreadable(
+                    f"Line {lines.line_num} of {self.path} is not CSV: {error}. {_REMEDY}"
+                ) from None
+
+
+class _Unreadable(ValueError):
+    """A line that this run cannot have written."""
+
+
+def _has_more(rows: Iterator[Mapping[str, str]]) -> bool:
+    try:
+        return next(rows, None) is not None
+    except _Unreadable:
+        return True
 
 
 def _text(columns: tuple[str, ...], rows: Iterable[Mapping[str, str]]) -> bytes:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from truestep.impl.training import validation
+from truestep.impl import arguments
 
 if TYPE_CHECKING:
     from truestep.impl.training.loop import Loop
@@ -77,7 +77,7 @@ class Module(nn.Module):
         self, optimizer: Optimizer, gradient_clip_val: float, gradient_clip_algorithm: str = "norm"
     ) -> None:
         """Clip that optimizer's gradients, by their joint "norm" or each by "value"."""
-        validation.one_of("gradient_clip_algorithm", gradient_clip_algorithm, ("norm", "value"))
+        arguments.one_of("gradient_clip_algorithm", gradient_clip_algorithm, ("norm", "value"))
         if not gradient_clip_val > 0:
             raise ValueError(f"gradient_clip_val must be above 0, not {gradient_clip_val}.")
         clip = nn.utils.clip_grad_norm_ if gradient_clip_algorithm == "norm" else nn.utils.clip_grad_value_

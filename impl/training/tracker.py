@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch.optim import Optimizer
 
+from truestep.impl import arguments
 from truestep.impl.training import validation
 from truestep.impl.training.sections import OTHER, Sections, Timed
 from truestep.impl.training.stopwatch import stopwatch_for
@@ -50,7 +51,7 @@ class PhaseTracker:
         self.entry_point = entry_point
 
     def __getitem__(self, phase: str) -> Progress:
-        return self._progress[validation.one_of("The phase", phase, PHASES)]
+        return self._progress[arguments.one_of("The phase", phase, PHASES)]
 
     def __repr__(self) -> str:
         return (
@@ -65,7 +66,7 @@ class PhaseTracker:
     def entry_point(self, name: str) -> None:
         if self._phases:
             raise RuntimeError(f"The entry point cannot change while {self._phases[-1]} is active.")
-        self._entry_point = validation.one_of("The entry point", name, _ENTRY_POINTS)
+        self._entry_point = arguments.one_of("The entry point", name, _ENTRY_POINTS)
 
     @property
     def active_phase(self) -> str | None:
@@ -98,7 +99,7 @@ class PhaseTracker:
     @contextlib.contextmanager
     def in_phase(self, phase: str) -> Iterator[None]:
         """Under `fit`, an evaluation may lie inside training, between two steps."""
-        validation.one_of(f"A phase of {self._entry_point}", phase, _ENTRY_POINTS[self._entry_point])
+        arguments.one_of(f"A phase of {self._entry_point}", phase, _ENTRY_POINTS[self._entry_point])
         self._between_steps(f"Entering {phase}")
         if self._phases and [*self._phases, phase] != ["train", "evaluate"]:
             raise RuntimeError(f"{phase} cannot be entered while {self._phases[-1]} is active.")
@@ -173,15 +174,15 @@ class PhaseTracker:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._between_steps("Loading")
         keys = ("progress", "optimizer_steps", "evaluation_pending", "seconds")
-        validation.saved_by("state of a PhaseTracker", state, keys, FORMAT)
+        validation.check_saved("state of a PhaseTracker", state, keys, FORMAT)
         try:
             progress = {
                 phase: Progress._make(
-                    validation.whole(f"a count of {phase}", x) for x in state["progress"][phase]
+                    arguments.whole(f"a count of {phase}", x) for x in state["progress"][phase]
                 )
                 for phase in PHASES
             }
-            optimizer_steps = validation.whole("optimizer_steps", state["optimizer_steps"])
+            optimizer_steps = arguments.whole("optimizer_steps", state["optimizer_steps"])
             seconds = {
                 (phase, key): float(x) for phase, own in state["seconds"].items() for key, x in own.items()
             }

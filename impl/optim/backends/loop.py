@@ -1,4 +1,4 @@
-"""The reference back end: the rule as it is written, one tensor at a time."""
+"""The simplest back end: the rule as it is written, one tensor at a time."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -177,7 +177,7 @@ def flip_a_bit(path):
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-50]), "is damaged"),
         (flip_a_bit, "fails its checksum"),
-        (lambda path: torch.save({"weight": 1}, path), "no checkpoint of a Loop"),
+        (lambda path: torch.save({"weight": 1}, path), "not a checkpoint of a Loop"),
         (lambda path: torch.save(torch.load(path) | {"format": 2}, path), "Upgrade"),
         (lambda path: torch.save(torch.load(path) | {"optimizers": []}, path), "state of 0 optimizers"),
         (lambda path: torch.save(torch.load(path) | {"ranks": [{}, {}]}, path), "saved by 2 ranks"),

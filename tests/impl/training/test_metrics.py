@@ -166,14 +166,41 @@ def test_rows_that_a_resume_or_a_new_run_replaces_are_kept_aside(run):
     assert (run.path.parent / "metrics.csv.old1").read_text() == before
 
 
-@pytest.mark.parametrize("text", ["", "epoch,step,x\n", "epoch,step,x\n0,0,9.0\n", "\0\xff"])
-def test_another_runs_file_is_refused_and_left_alone(run, text):
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "does not begin with the 1 rows"),
+        ("epoch,step,x\n", "does not begin with the 1 rows"),
+        ("epoch,step,x\n0,0,9.0\n", "does not begin with the 1 rows"),
+        ("\0\xff", "Line 1 of .*metrics.csv is not UTF-8"),
+        ("epoch,step,x,caf\xe9\n0,0,1.0,\n", "Line 1 of .*metrics.csv is not UTF-8"),
+        ("epoch,step,x\n0,\r0,1.0\n", "Line 2 of .*metrics.csv is not CSV"),
+    ],
+)
+def test_another_runs_file_is_refused_and_left_alone(run, text, said):
     run.step({"x": 1})
     saved = run.saved()
     run.path.write_bytes(text.encode("latin-1"))
-    with pytest.raises(ValueError, match="does not begin with the 1 rows"):
+    with pytest.raises(ValueError, match=said):
         Run(run.path).load(saved)
     assert run.path.read_bytes() == text.encode("latin-1")
+
+
+def test_damage_after_the_saved_rows_is_kept_aside_and_stops_no_resume(run):
+    run.step({"x": 1})
+    saved = run.saved()
+    run.path.write_bytes(damaged := run.path.read_bytes() + b"0,1,\xff\xfe")
+    Run(run.path).load(saved).step({"x": 2})
+    assert run.lines() == ["epoch,step,x", "0,0,1.0", "0,1,2.0"]
+    assert run.path.with_suffix(".csv.old1").read_bytes() == damaged
+
+
+def test_a_row_that_is_damaged_during_the_run_is_not_copied(run):
+    run.step({"x": 1})
+    run.path.write_bytes(damaged := run.path.read_bytes().replace(b"1.0", b"1\xff0"))
+    with pytest.raises(ValueError, match=r"Line 2 .* is not UTF-8"):
+        run.step({"x": 2, "late": 1})
+    assert run.path.read_bytes() == damaged
 
 
 def test_memory_does_not_grow_with_the_steps(tmp_path, monkeypatch):

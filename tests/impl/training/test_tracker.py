@@ -140,7 +140,7 @@ def test_a_device_is_timed_by_events_and_waited_for_only_on_request(monkeypatch)
         (lambda t: t.in_phase("predict").__enter__(), "A phase of fit must be one of 'train', 'evaluate'"),
         (lambda t: t["eval"], "not 'eval'"),
         (lambda t: PhaseTracker("test"), "The entry point must be"),
-        (lambda t: t.load_state_dict({}), "no state of a PhaseTracker"),
+        (lambda t: t.load_state_dict({}), "not a state of a PhaseTracker"),
         (lambda t: t.load_state_dict(t.state_dict() | {"format": 2}), "Upgrade"),
         (lambda t: t.load_state_dict(t.state_dict() | {"optimizer_steps": -1}), "damaged: optimizer_steps"),
         (lambda t: t.load_state_dict(t.state_dict() | {"progress": {"train": [1, 1, 1]}}), "damaged"),

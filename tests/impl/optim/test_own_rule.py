@@ -11,7 +11,7 @@ import torch
 
 from truestep.impl import optim
 
-TUTORIAL = (Path(__file__).parents[1] / "docs/own-rule.md").read_text()
+TUTORIAL = (Path(__file__).parents[3] / "docs/own-rule.md").read_text()
 CODE, COMMANDS = (re.search(f"```{kind}\n(.*?)```", TUTORIAL, re.DOTALL)[1] for kind in ("python", "sh"))
 PATHS = ["foreach", "fused", "differentiable", "capturable", "triton"]
 

@@ -9,7 +9,7 @@ import torch
 
 from truestep.impl import optim
 
-STORED = sorted(Path(__file__).with_name("data").glob("checkpoints-*.pt"))
+STORED = sorted((Path(__file__).parents[1] / "data").glob("checkpoints-*.pt"))
 
 
 def stepped(optimizer, steps=2):

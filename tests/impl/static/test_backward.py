@@ -183,7 +183,7 @@ def fail(program, node):
         ),
         (lambda p, x, y: static.gradients(y, "xx"), ValueError, "'xx'.* Did you mean x[?]"),
         (lambda p, x, y: static.gradients(y, 3), TypeError, "inputs takes values"),
-        (lambda p, x, y: static.append_backward(y, [x]), ValueError, "x, which is no parameter"),
+        (lambda p, x, y: static.append_backward(y, [x]), ValueError, "x, which is not a parameter"),
         (lambda p, x, y: static.append_backward(y, checkpoints=["nowhere"]), ValueError, "'nowhere'"),
         (lambda p, x, y: static.append_backward(y, callbacks=[fail]), OSError, "from the callback"),
         (
@@ -204,7 +204,7 @@ def fail(program, node):
         (lambda p, x, y: static.data("x", [1]), ValueError, "already has a value named x"),
         (lambda p, x, y: static.data("z", [1], "float31"), TypeError, "dtype of z"),
         (lambda p, x, y: p.run({}, y), ValueError, "feed x, .* is missing"),
-        (lambda p, x, y: p.run({"X": [[1, 2]]}, y), ValueError, "'X' is none of the program's data"),
+        (lambda p, x, y: p.run({"X": [[1, 2]]}, y), ValueError, "'X' is not among the program's data"),
         (lambda p, x, y: p.run({"x": torch.ones(2)}, y), ValueError, r"feed x has shape \[2\]"),
         (lambda p, x, y: p.run({"x": torch.ones(2, 3)}, y), ValueError, r"feed x has shape \[2, 3\]"),
         (lambda p, x, y: p.run({"x": torch.ones(2, 2).double()}, y), TypeError, "feed x is torch.float64"),
