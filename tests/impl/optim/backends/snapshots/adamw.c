@@ -3,7 +3,22 @@
 
 typedef float stored;
 typedef float real;
-typedef uint32_t word;
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE real load(stored x) { return x; }
+INLINE stored store(real x) { return x; }
+
+/* By masks, since compilers turn several `?:` into branches that they then cannot vectorise. */
+INLINE real choose(int condition, real a, real b) {
+    typedef uint32_t word;
+    union { real f; word u; } x = {.f = a}, y = {.f = b};
+    const word mask = -(word)condition;
+    x.u = (x.u & mask) | (y.u & ~mask);
+    return x.f;
+}
+INLINE real maximum(real a, real b) { return choose((a > b) | (a != a), a, b); }
+INLINE real minimum(real a, real b) { return choose((a < b) | (a != a), a, b); }
+INLINE real sign(real x) { return choose(x > 0, 1, choose(x < 0, -1, 0)); }
 
 enum { BLOCK = 64, CLAIM = 65536 / BLOCK, LINE = 64 / sizeof(stored) };
 
@@ -24,20 +39,6 @@ typedef struct {
     const Row *rows;
     int64_t row_count, block_count, next_block;
 } Job;
-
-static inline real load(stored x) { return x; }
-static inline stored store(real x) { return x; }
-
-/* By masks, since compilers turn several `?:` into branches that they then cannot vectorise. */
-static inline real choose(int condition, real a, real b) {
-    union { real f; word u; } x = {.f = a}, y = {.f = b};
-    const word mask = -(word)condition;
-    x.u = (x.u & mask) | (y.u & ~mask);
-    return x.f;
-}
-static inline real maximum(real a, real b) { return choose((a > b) | (a != a), a, b); }
-static inline real minimum(real a, real b) { return choose((a < b) | (a != a), a, b); }
-static inline real sign(real x) { return choose(x > 0, 1, choose(x < 0, -1, 0)); }
 
 static void step_span(
     stored *restrict param_ptr,
