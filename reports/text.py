@@ -1,5 +1,6 @@
 """Figures in words, and users' text made safe for where it goes."""
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -51,6 +52,7 @@ def markdown_table(columns: Sequence[str], rows: Iterable[Iterable[str]]) -> lis
     return [f"| {' | '.join(row)} |" for row in cells]
 
 
+@functools.cache
 def template(name: str) -> jinja2.Template:
     """One of this package's HTML templates, which escape all that they are given."""
     environment = jinja2.Environment(

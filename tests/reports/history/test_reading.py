@@ -63,7 +63,8 @@ def test_version_1_with_bare_numbers_and_with_objects(history):
 
 def test_what_pytest_benchmark_writes(python, tmp_path):
     (tmp_path / "test_it.py").write_text("def test_sum(benchmark): benchmark.pedantic(sum, [[1]], rounds=9)")
-    assert python("-m", "pytest", "test_it.py", "--benchmark-json=b.json").returncode == 0
+    arguments = ("-m", "pytest", "-p", "pytest_benchmark.plugin", "test_it.py", "--benchmark-json=b.json")
+    assert python(*arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").returncode == 0
     stats = json.loads((tmp_path / "b.json").read_text())["benchmarks"][0]["stats"]
     assert rows(tmp_path / "b.json", "benchmark", "value", "low", "high") == [
         ("test_it.py::test_sum", stats["median"], stats["q1"], stats["q3"])
@@ -76,6 +77,26 @@ def test_truesteps_own_results(results, history):
     table = truestep.read_results(history.folder)
     assert sorted(table["value"].dropna()) == sorted(x["seconds"] for x in found["timings"] if x["seconds"])
     assert table["benchmark"].str.startswith("verify ").sum() == len(found["subjects"]) > 0
+
+
+def test_results_that_the_first_release_wrote_still_open(history, capsys):
+    """run-1.json is cut down to SGD's entries and the components'."""
+    history.folder = Path(__file__).parents[1] / "data"
+    summary = history.report()
+    assert capsys.readouterr().err == ""
+    assert "| verify lion.py:Lion | fault: Maximizing with negated gradients does not mirror" in summary
+    table = truestep.read_results(history.folder)
+    for name, count, benchmark in [
+        ("run", 17, "FBGEMM embedding(adagrad, dim 64, uniform, threads=2)"),
+        ("verify", 1, "verify lion.py:Lion"),
+        ("bench", 6, "torch SGD fused(many-small, float32, threads=1)"),
+        ("converge", 1, "converge torch.optim:SGD"),
+    ]:
+        path = history.folder / f"{name}-1.json"
+        stored, own = json.loads(path.read_text()), table[table["file"] == str(path)]
+        times = [row["seconds"] for key in ("timings", "part_timings") for row in stored.get(key, [])]
+        assert (len(own), sorted(own["value"].dropna())) == (count, sorted(times))
+        assert benchmark in set(own["benchmark"])
 
 
 def test_a_gate_file_of_format_1_still_opens():

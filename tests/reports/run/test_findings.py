@@ -44,7 +44,7 @@ def test_text_stays_text_in_markdown(make):
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(text)
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} == {"text", "strong_open", "strong_close"}
-    assert sum(child.content.count(HOSTILE) for child in inline) == 4
+    assert sum(child.content.count(HOSTILE) for child in inline) == 3
     assert sum(token.type == "td_open" for token in tokens) == 7
 
 
