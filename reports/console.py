@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from rich import box
@@ -10,8 +11,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from truestep.verify.core.progress import Progress, silent
+from truestep.verify.core.progress import Progress
 
+LOG_INTERVAL_SECONDS = 10.0
 COLOURS = {"pass": "green", "fault": "red", "untested": "yellow"}
 _CELL_COLOURS = {
     **COLOURS,
@@ -41,9 +43,9 @@ def print_table(
 
 @contextlib.contextmanager
 def progress(stage: str) -> Iterator[Progress]:
-    """A bar on standard error if that is a terminal, and otherwise silence."""
+    """A bar on standard error if that is a terminal, and otherwise a line now and then, as for a CI log."""
     if not sys.stderr.isatty():
-        yield silent
+        yield _log_lines(stage)
         return
     what = bars.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
     columns = (
@@ -60,3 +62,15 @@ def progress(stage: str) -> Iterator[Progress]:
         yield lambda what, done, total: bar.update(
             task, description=what, completed=done, total=total, refresh=True
         )
+
+
+def _log_lines(stage: str) -> Progress:
+    started = shown = time.monotonic()
+
+    def show(what: str, done: int, total: int) -> None:
+        nonlocal shown
+        if (now := time.monotonic()) - shown >= LOG_INTERVAL_SECONDS:
+            shown = now
+            print(f"{stage}: {done}/{total} after {now - started:.0f} s  {what}", file=sys.stderr, flush=True)
+
+    return show

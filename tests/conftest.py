@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from truestep.impl.runtime import kernel_cache
+from truestep.reports import console
 from truestep.verify.core.results import PROPERTIES, Result, Tally
 from truestep.verify.optim.registry import ENTRIES
 from truestep.verify.optim.subject import FLAGS, Subject
@@ -26,6 +27,12 @@ def _own_caches(pytestconfig):
 def _children_hear_ctrl_c():
     """A shell starts a background job with SIGINT ignored, which its children would inherit."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_progress_lines():
+    """They come with the clock, and no test may depend on that."""
+    console.LOG_INTERVAL_SECONDS = float("inf")
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +97,30 @@ def subject():
         return Result(target, findings=list(findings), **fields)
 
     return make
+
+
+@pytest.fixture
+def last_told():
+    """Runs a task's call in this process, and gives its result."""
+
+    def run(call):
+        told = []
+        call(told.append, lambda attempt: None)
+        return told[-1]
+
+    return run
+
+
+@pytest.fixture
+def exit_status():
+    """Of a reproducer's text, run in this process."""
+
+    def run(script):
+        with pytest.raises(SystemExit) as ended:
+            exec(script, {"__name__": "__main__"})
+        return ended.value.code
+
+    return run
 
 
 @pytest.fixture

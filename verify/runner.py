@@ -1,52 +1,128 @@
-"""Runs a check under Hypothesis, and turns what happened into a verdict."""
+"""Runs the checks of a built-in optimizer against its references.
+
+Reproducers that users have stored import `reproduce` from here.
+"""
 
 import dataclasses
 import functools
 import importlib.util
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from truestep.verify import report
 from truestep.verify.core.devices import NO_TRITON
+from truestep.verify.core.errors import Violation
 from truestep.verify.core.evidence import Evidence
-from truestep.verify.core.hypothesis_runner import Search
-from truestep.verify.optim import registry
-from truestep.verify.optim.checks import PROPERTIES, Check
-from truestep.verify.optim.results import Outcome
+from truestep.verify.core.hypothesis_runner import Failure, Search
+from truestep.verify.core.request import Request
+from truestep.verify.core.results import Finding, Result
+from truestep.verify.core.tasks import OWN_PATIENCE, Task
+from truestep.verify.core.worker import Limits
+from truestep.verify.optim import outcomes, registry
+from truestep.verify.optim.checks import JUDGES, PROPERTIES, Check, Claim, checks_for
+from truestep.verify.optim.outcomes import Outcome
+from truestep.verify.optim.properties import Recording
+from truestep.verify.optim.registry import Entry
 from truestep.verify.optim.subject import Subject
 from truestep.verify.scenario import Scenario
 
 
+def task(entry: Entry, request: Request) -> Task:
+    checks = checks_for(entry, request.device, request.depth)
+    names = tuple(dict.fromkeys(check.claim.property for check in checks))
+    empty = Result(
+        entry.target, "its oracle and torch.optim" if entry.peer else "its oracle", properties=names
+    )
+    return Task(empty, functools.partial(_examine, empty, request), _death, OWN_PATIENCE)
+
+
+def _examine(
+    result: Result, request: Request, tell: Callable[[Result], None], announce: Callable[[Any], None]
+) -> None:
+    checks = list(checks_for(registry.find(result.target), request.device, request.depth))
+    for _, group in itertools.groupby(run_all(checks, request.seed, announce), lambda x: x.claim.property):
+        outcomes.add(result, list(group))
+        result.finished = len(result.tallies) == len(result.properties)
+        tell(result)
+
+
+def _death(what: str, attempt: tuple[Claim, Scenario] | None, limits: Limits) -> Finding:
+    if attempt is None:
+        return Finding("fault", "oracle", f"It {what}", ("fatal",))
+    claim, scenario = attempt
+    violation = Violation(f"it {what}", "the step returns", f"it {what}")
+    return outcomes.fault(claim, Failure(scenario, violation), "fatal", claim.subject.backend)
+
+
+def run_all(
+    checks: Sequence[Check], seed: int = 0, announce: Callable[[Any], None] = lambda attempt: None
+) -> Iterator[Outcome]:
+    """Each check tries its fixed scenarios and then the drawn ones. The same seed draws the same.
+
+    A scenario that several checks have is recorded once.
+    """
+    uses = Counter(
+        _key(check.claim, dataclasses.replace(scenario, seed=seed))
+        for check in checks
+        for scenario in check.fixed
+        if check.claim.property in JUDGES
+    )
+    shared: dict[str, Recording | None] = {key: None for key, count in uses.items() if count > 1}
+
+    def test(claim: Claim, scenario: Scenario, evidence: Evidence) -> None:
+        announce((claim, scenario))
+        _test(claim, scenario, evidence, shared)
+
+    for check in checks:
+        claim = check.claim
+        if claim.subject.backend == "fused-triton" and importlib.util.find_spec("triton") is None:
+            yield Outcome(claim, Evidence(), unavailable=NO_TRITON)
+            continue
+        search: Search[Scenario] = Search(functools.partial(test, claim))
+        for scenario in check.fixed:
+            if search.fails(seeded := dataclasses.replace(scenario, seed=seed)):
+                _reduce(search, seeded)
+                break
+        if check.drawn is not None:
+            search.draw(check.drawn, check.examples, f"{seed} {claim}")
+        yield Outcome(claim, search.evidence, search.failure)
+
+
 def run(check: Check, seed: int = 0) -> Outcome:
-    """Try the fixed scenarios and then the drawn ones. The same seed draws the same."""
-    claim = check.claim
-    if claim.subject.backend == "fused-triton" and importlib.util.find_spec("triton") is None:
-        return Outcome(claim, "untested", Evidence(), NO_TRITON)
-    search: Search[Scenario] = Search(functools.partial(PROPERTIES[claim.property], claim.subject))
-    for scenario in check.fixed:
-        if not search.failure:
-            _try_and_reduce(search, dataclasses.replace(scenario, seed=seed))
-    if check.drawn is not None:
-        search.draw(check.drawn, check.examples, f"{seed} {claim}")
-    if search.failure:
-        scenario, reason = search.failure
-        return Outcome(claim, "fault", search.evidence, reason, scenario)
-    gap = search.evidence.gap()
-    return Outcome(claim, "untested" if gap else "pass", search.evidence, gap)
+    return next(run_all([check], seed))
 
 
 def reproduce(target: str, backend: str, device: str, name: str, scenario: Scenario) -> int:
     """Check one property on one scenario. Returns an exit status."""
-    (entry,) = registry.select([target])
-    return report.reproduce(PROPERTIES[name], Subject(entry, backend, device), scenario)
+    claim = Claim(Subject(registry.find(target), backend, device), name)
+    return report.reproduce(functools.partial(_test, shared={}), claim, scenario)
 
 
-def _try_and_reduce(search: Search[Scenario], scenario: Scenario) -> None:
-    """Try a fixed scenario. Hypothesis cannot shrink those, so drop what tensors and steps can go."""
-    if not search.fails(scenario):
-        return
+def _key(claim: Claim, scenario: Scenario) -> str:
+    return f"{claim.subject} {scenario}"
+
+
+def _test(claim: Claim, scenario: Scenario, evidence: Evidence, shared: dict[str, Recording | None]) -> None:
+    if claim.property in PROPERTIES:
+        PROPERTIES[claim.property](claim.subject, scenario, evidence)
+    elif (key := _key(claim, scenario)) in shared:
+        recording = shared[key] = shared[key] or Recording(claim.subject, scenario)
+        JUDGES[claim.property](recording, evidence)
+    else:
+        recording = Recording(claim.subject, scenario, checkpoints=claim.property != "oracle")
+        JUDGES[claim.property](recording, evidence)
+
+
+def _reduce(search: Search[Scenario], scenario: Scenario) -> None:
+    """Hypothesis cannot shrink a fixed scenario that failed, so drop what tensors and steps can go."""
     width = len(scenario.params)
     while width := width // 2:
         for start in reversed(range(0, len(scenario.params), width)):
             kept = scenario.params[:start] + scenario.params[start + width :]
             if kept and search.fails(smaller := dataclasses.replace(scenario, params=kept)):
                 scenario = smaller
-    any(search.fails(dataclasses.replace(scenario, steps=steps)) for steps in range(1, scenario.steps))
+    for steps in range(1, scenario.steps):
+        if search.fails(dataclasses.replace(scenario, steps=steps)):
+            break

@@ -1,4 +1,7 @@
-"""A test case as plain data, whose repr rebuilds it, and the tensors that it stands for."""
+"""A test case as plain data, whose repr rebuilds it, and the tensors that it stands for.
+
+Reproducers that users have stored import `Param` and `Scenario` from here.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from truestep.verify.core.literals import keywords
 
 DTYPES = ("float32", "float64", "float16", "bfloat16", "complex64", "complex128")
 LAYOUTS = ("contiguous", "offset", "transposed", "channels_last", "strided")
@@ -54,6 +59,22 @@ class Scenario:
     seed: int = 0
     capability: int | None = None
     """The one GPU architecture to compile for, if not all."""
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Scenario":
+        return cls(**{**fields, "params": tuple(Param(**param) for param in fields["params"])})
+
+    def describe(self) -> str:
+        """What a reader needs first. The reproducer has all of it."""
+        used = sorted({param.group for param in self.params})
+        options = " and ".join(keywords(self.groups[group]) or "default options" for group in used)
+        tensors = [
+            f"{x.dtype or self.dtype} {list(x.shape)}"
+            + ("" if x.layout == "contiguous" else f" ({x.layout})")
+            for x in self.params[:4]
+        ]
+        more = f" and {len(self.params) - 4} more" if len(self.params) > 4 else ""
+        return f"{options}; {', '.join(tensors)}{more}; {self.steps} step{'' if self.steps == 1 else 's'}"
 
 
 def draw(kind: str, shape: tuple[int, ...], dtype: torch.dtype, rng: np.random.Generator) -> Tensor:

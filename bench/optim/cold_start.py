@@ -39,5 +39,7 @@ def _first_step(entry: registry.Entry, device: str) -> float:
 
 if __name__ == "__main__":
     print(
-        json.dumps({entry.name: _first_step(entry, sys.argv[1]) for entry in registry.select(sys.argv[2:])})
+        json.dumps(
+            {entry.name: _first_step(entry, sys.argv[1]) for entry in map(registry.find, sys.argv[2:])}
+        )
     )

@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 
 from truestep.verify import bounds, oracle
 from truestep.verify.bounds import Array, Precision
-from truestep.verify.core.errors import Violation
+from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence, flat, real_name
-from truestep.verify.optim.step_recorder import blaming
 from truestep.verify.optim.subject import Subject
 
 Taken = TypeVar("Taken")
@@ -57,7 +56,7 @@ class SpotCheck:
         grad = self._sample(param.grad for param in self._params)
         state = self._values(optimizer)
         param = state.pop("param")
-        with blaming(subject, "step()"):
+        with blaming(f"step() of {subject}"):
             taken = take()
         seen = self._values(optimizer)
         precision = Precision(real_name(self._params[0].dtype), subject.rounding)

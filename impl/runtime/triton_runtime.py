@@ -49,8 +49,14 @@ def load(source: str, interpreted: bool) -> Any:
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # For inspect.
     namespace: dict[str, Any] = {"__name__": "truestep_kernel"}
     exec(compile(source, name, "exec"), namespace)
-    wrap = triton.runtime.interpreter.InterpretedFunction if interpreted else triton.JITFunction
-    return wrap(namespace[KERNEL])
+    for_interpreter = triton.runtime.interpreter.InterpretedFunction
+    if interpreted:
+        return for_interpreter(namespace[KERNEL])
+    # Under TRITON_INTERPRET, the functions that the source imports from Triton's library cannot be compiled.
+    namespace |= {
+        key: triton.JITFunction(x.fn) for key, x in namespace.items() if isinstance(x, for_interpreter)
+    }
+    return triton.JITFunction(namespace[KERNEL])
 
 
 def _triton() -> Any:

@@ -3,8 +3,8 @@
 Importing this package must stay free of torch, so that tools can load it at no cost.
 """
 
-from truestep.api import check, read_results
+from truestep.api import check, read_results, reproduce
 from truestep.verify.core.errors import CannotRun
 
-__all__ = ["CannotRun", "check", "read_results"]
+__all__ = ["CannotRun", "check", "read_results", "reproduce"]
 __version__ = "0.1.0"

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import sysconfig
 import warnings
 from collections.abc import Callable, Mapping
@@ -34,19 +35,39 @@ def check(
 
     This runs the target's code, in worker processes. Raises CannotRun if the request is at fault.
     """
-    from truestep.verify.blackbox import sweep
+    from truestep.verify import verification
     from truestep.verify.core import request
     from truestep.verify.core.baseline import Baseline
-    from truestep.verify.core.pool import Pool
-    from truestep.verify.core.targets import Target
-    from truestep.verify.core.worker import Limits
 
-    asked = request.make(fixed or {}, _text(factory), _text(against), spec, seed, thorough, device)
-    accepted = Baseline.read(Path(baseline)) if baseline else None
-    with Pool(jobs, Limits(), asked.device) as pool:
-        targets = sweep.resolve(pool, [Target.parse(str(_text(target)))], asked)
-        subjects = sweep.Sweep(pool, [(each, asked) for each in targets]).run()
-    return list(map(accepted.applied_to, subjects)) if accepted else subjects
+    results = verification.verify(
+        request.make(
+            [_text(target)],
+            fixed=fixed,
+            factory=_text(factory) if factory else None,
+            against=_text(against) if against else None,
+            spec=spec,
+            baseline=Baseline.read(Path(baseline)) if baseline else None,
+            seed=seed,
+            thorough=thorough,
+            device=device,
+            jobs=jobs,
+        )
+    )
+    if results.interrupted:
+        raise KeyboardInterrupt
+    return results.subjects
+
+
+def reproduce(
+    target: TargetLike, property: str, example: Any, *, backend: str | None = None, device: str = "cpu"
+) -> int:
+    """Check one property on one example in this process. Returns 1 if it fails, and otherwise 0.
+
+    Reproducers call this. `target` names something built in, or is "fbgemm" or a class of embeddings.
+    """
+    from truestep.verify import verification
+
+    return verification.reproduce(target, property, example, backend, device)
 
 
 def read_results(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
@@ -62,11 +83,14 @@ def read_results(*paths: str | os.PathLike[str]) -> "pd.DataFrame":
     return reading.table
 
 
-def _text(target: TargetLike | None) -> str | None:
+def _text(target: TargetLike) -> str:
     """A class or function as a TARGET, by which another process can import it."""
-    if target is None or isinstance(target, str):
+    if isinstance(target, str):
         return target
     name = getattr(target, "__qualname__", "")
+    for package in ("optim", "embedding", "static", "training"):
+        if getattr(sys.modules.get(f"truestep.impl.{package}"), name, None) is target:
+            return f"truestep.impl.{package}:{name}"  # The name under which it has further checks.
     try:
         file = Path(inspect.getfile(target))
     except (TypeError, OSError):

@@ -69,6 +69,11 @@ def _parser() -> argparse.ArgumentParser:
     selftest = command("selftest", "Run the verifier on optimizers with planted faults, and on sound ones.")
     replay = command("replay", "Replay results that were recorded from other projects against the built-ins.")
     replay.add_argument("files", nargs="+", type=Path, metavar="FILE", help="a recordings file")
+    run.add_argument(
+        "--all-torch",
+        action="store_true",
+        help="verify all of torch.optim's counterparts in full (default: AdamW and SGD, one case in five)",
+    )
     run.set_defaults(embedding=[])
     run.set_defaults(targets=[], thorough=False, shard=(1, 1), set=[], factory=None, against=None, spec=None)
     run.set_defaults(quick=True, baseline=None, accept=None, junit=None, markdown=None, compile=False)

@@ -7,6 +7,7 @@
 The marker takes the arguments of `truestep.check`.
 """
 
+import contextlib
 import hashlib
 import os
 import pickle
@@ -16,8 +17,10 @@ from pathlib import Path
 import pytest
 
 from truestep.api import check
+from truestep.impl import files
+from truestep.verify.core import outputs
 from truestep.verify.core.errors import CannotRun
-from truestep.verify.core.reproducers import write_reproducer
+from truestep.verify.core.result_file import reproducer_path
 from truestep.verify.core.results import PROPERTIES, Result
 
 
@@ -49,9 +52,9 @@ def check_property(
             line for subject in subjects for line in _problems(subject, truestep_property, folder)
         ]:
             pytest.fail("\n".join(problems), pytrace=False)
-        verdicts = [subject.verdict_on(truestep_property) for subject in subjects]
+        verdicts = [x.verdict_on(name) for x in subjects for name in _covered(x, truestep_property)]
         if all(verdict == "untested" for verdict, _ in verdicts):
-            pytest.skip(str(verdicts[0][1]))
+            pytest.skip(str(verdicts[0][1]) if verdicts else "it does not apply")
 
     return run
 
@@ -63,27 +66,37 @@ def _verified_once(marker: pytest.Mark, folder: Path) -> list[Result] | CannotRu
     folder.mkdir(exist_ok=True)
     path = folder / hashlib.sha256(repr((marker.args, marker.kwargs)).encode()).hexdigest()[:16]
     with filelock.FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            try:
-                path.write_bytes(pickle.dumps(check(*marker.args, **marker.kwargs)))
-            except CannotRun as error:
-                path.write_bytes(pickle.dumps(error))
-        found: list[Result] | CannotRun = pickle.loads(path.read_bytes())
+        found: list[Result] | CannotRun
+        if path.exists():
+            found = pickle.loads(path.read_bytes())
+            return found
+        try:
+            found = check(*marker.args, **marker.kwargs)
+        except CannotRun as error:
+            found = error
+        # On a full disk the next test verifies again, and this one still shows its findings.
+        with contextlib.suppress(OSError), files.replacing(path) as partial:
+            partial.write_bytes(pickle.dumps(found))
     return found
+
+
+def _covered(subject: Result, name: str) -> list[str]:
+    """The subject's properties that a test stands for. `reference` has those of built-in subjects alone."""
+    return [x for x in subject.properties if x == name or (name == "reference" and x not in PROPERTIES)]
 
 
 def _problems(subject: Result, name: str, folder: Path) -> list[str]:
     lines = []
     for finding in subject.findings:
-        if finding.counts and finding.property == name:
+        if finding.counts and finding.property in _covered(subject, name):
             lines.append(f"{subject.target} {finding.id}: {finding.summary}")
-            script = write_reproducer(subject.target, finding, folder)
-            details = {
-                "input": finding.input,
-                "seen": finding.seen,
-                "right": finding.right,
-                "reproducer": script,
-            }
+            details = {"input": finding.input, "expected": finding.right, "actual": finding.seen}
+            if path := reproducer_path(subject.target, finding, folder):
+                try:
+                    outputs.write(path, str(finding.script))
+                    details["reproducer"] = str(path)
+                except CannotRun as error:
+                    details["reproducer"] = str(error)
             lines += [f"  {key}: {value}" for key, value in details.items() if value]
     if name == "runs" and subject.verdict == "untested":  # Skips alone would show as green.
         lines.append(f"{subject.target} could not be verified.")

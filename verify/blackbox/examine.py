@@ -72,7 +72,7 @@ RELATIONS: tuple[type[Relation], ...] = (
 def examine(target: Target, request: Request, tell: Callable[[Result], None], announce: Announce) -> None:
     """`tell` gets the result so far after every property, since the process may not live to the next."""
     warnings.simplefilter("ignore")
-    subject = Result(str(target), wants_reference=bool(request.spec or request.against))
+    subject = Result(str(target))
     try:
         runner, base = open_runner(target, request, announce)
     except Untestable as reason:
@@ -83,7 +83,7 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
     subject.paths = list(map(runner.backend_name, cases.backends))
     finder = FaultFinder(cases, subject.add)
     for name in PROPERTIES:
-        tally, reasons = Tally(), []
+        tally, reasons = Tally(required=name == "reference" and bool(request.spec or request.against)), []
         for relation in (kind(cases, request) for kind in RELATIONS if kind.name == name):
             reasons.append(_inapplicable(relation))
             if reasons[-1] is None:

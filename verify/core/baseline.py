@@ -10,7 +10,7 @@ from pathlib import Path
 
 from truestep.impl.spelling import did_you_mean
 from truestep.verify.core.errors import CannotRun
-from truestep.verify.core.results import PART_PROPERTIES, PROPERTIES, Result
+from truestep.verify.core.results import FURTHER_PROPERTIES, PROPERTIES, Result
 
 HEADER = "format 1"
 
@@ -40,6 +40,10 @@ class Baseline:
         except UnicodeDecodeError as error:
             number = error.object[: error.start].count(b"\n") + 1
             raise CannotRun(f"{path}, line {number}: this is not UTF-8. Save the file as UTF-8.") from None
+        return cls.parse(path, text)
+
+    @classmethod
+    def parse(cls, path: Path, text: str) -> "Baseline":
         entries = []
         for number, line in enumerate(text.split("\n"), 1):
             try:
@@ -73,13 +77,13 @@ class Baseline:
                 )
         return notes
 
-    def accepting(self, subjects: Sequence[Result], reason: str) -> str:
-        """The file's text with a line for each fault that it does not accept yet."""
+    def accepting(self, subjects: Sequence[Result], reason: str) -> "Baseline":
+        """This baseline with a line for each fault that it does not accept yet."""
         lines = [self.text.rstrip("\n") or HEADER]
         for subject in map(self.applied_to, subjects):
             for name in dict.fromkeys(finding.id for finding in subject.findings if finding.counts):
                 lines.append(f"{shlex.join([subject.target, name])}  # {' '.join(reason.split())}")
-        return "\n".join(lines) + "\n"
+        return self.parse(self.path, "\n".join(lines) + "\n")
 
 
 def _parse(number: int, line: str) -> list[Accepted]:
@@ -95,7 +99,7 @@ def _parse(number: int, line: str) -> list[Accepted]:
     if len(words) != 2 or ":" not in words[0] or extra.strip():
         raise ValueError(f"expected `module:Class ID  # reason`, but found {line!r}.")
     name, _, trigger = words[1].partition("/")
-    if name not in (known := [*PROPERTIES, *PART_PROPERTIES]):
+    if name not in (known := [*PROPERTIES, *FURTHER_PROPERTIES]):
         raise ValueError(f"there is no property {name!r}.{_hint(name, known)}")
     if not reason.strip():
         raise ValueError("an accepted fault needs a reason. Add `  # why` at the end.")

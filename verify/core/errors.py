@@ -13,19 +13,25 @@ class CannotRun(Exception):
 class Violation(AssertionError):
     """The subject has been shown to be wrong."""
 
+    def __init__(self, message: str, expected: str | None = None, actual: str | None = None) -> None:
+        super().__init__(message)
+        self.expected, self.actual = expected, actual
+
 
 @contextlib.contextmanager
 def blaming(what: str, *, may_decline: bool = False) -> Iterator[None]:
-    """An error on valid input is a fault. Only NotImplementedError says that the case does not apply."""
+    """An error on valid input is a fault, unless the machine lacks a compiler or memory.
+
+    With `may_decline`, NotImplementedError says that the case does not apply.
+    """
     try:
         yield
-    except KernelUnavailable:
+    except (KernelUnavailable, MemoryError, Violation):
         raise
     except Exception as error:
         if may_decline and isinstance(error, NotImplementedError):
             from hypothesis.errors import UnsatisfiedAssumption  # Not in every pytest run of every user.
 
             raise UnsatisfiedAssumption(str(error)) from None
-        raise Violation(
-            f"{what} raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        ) from None
+        actual = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        raise Violation(f"{what} raised {actual}", "no error", actual) from error

@@ -1,4 +1,4 @@
-"""Holds values against their bounds, and counts how much a check has really tested."""
+"""Compares values with their bounds, and counts how much a check has really tested."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Evidence:
     moved: int = 0
     """Examples in which a parameter changed."""
     judged: int = 0
-    """Values that were held against a finite bound."""
+    """Values that were compared with a finite bound."""
     unjudged: int = 0
     """Values of which the oracle can say nothing, such as those that overflow."""
     worst_share: float | None = None
@@ -35,41 +35,57 @@ class Evidence:
             return f"only {self.judged} of {self.judged + self.unjudged} values could be judged"
         return None
 
+    def tally(self, *, found_fault: bool = False) -> Tally:
+        """A check stops at its first fault, and has then tested enough."""
+        if found_fault:
+            return Tally(self.examples, self.discarded, self.moved + 1, required=True)
+        return Tally(self.examples, self.discarded, self.moved, shortfall=self.gap(), required=True)
+
     def judge(
         self,
-        seen: Mapping[str, Array],
+        actual: Mapping[str, Array],
         expected: Mapping[str, Bounded],
         locate: Callable[[int], str],
-        witness: str,
+        reference: str,
         *,
         record: bool = True,
     ) -> None:
-        """Raise a Violation unless `seen` has the expected keys, each within the limit."""
-        if seen.keys() != expected.keys():
-            raise Violation(f"the step left {sorted(seen)}, where {witness} has {sorted(expected)}")
-        for key, right in expected.items():
-            self.hold(
-                seen[key], right, lambda at, key=key: f"{key!r} of {locate(at)}", witness, record=record
+        """Raise a Violation unless `actual` has the expected keys, each within the limit."""
+        if actual.keys() != expected.keys():
+            wanted, found = str(sorted(expected)), str(sorted(actual))
+            raise Violation(f"the step left {found}, where {reference} has {wanted}", wanted, found)
+        for key, values in expected.items():
+            self.compare(
+                actual[key], values, lambda at, key=key: f"{key!r} of {locate(at)}", reference, record=record
             )
 
-    def hold(
-        self, seen: Array, right: Bounded, locate: Callable[..., str], witness: str, *, record: bool = True
+    def compare(
+        self,
+        actual: Array,
+        expected: Bounded,
+        locate: Callable[..., str],
+        reference: str,
+        *,
+        record: bool = True,
     ) -> None:
         """Raise a Violation unless each of a vector's values is within the limit."""
-        shares = bounds.share(seen, right)
+        shares = bounds.share(actual, expected)
         judged = int(np.count_nonzero(~np.isnan(shares)))
         self.judged += judged
         self.unjudged += shares.size - judged
         if not judged:
             return
-        at = int(np.nanargmax(shares))
-        if record or shares[at] > bounds.LIMIT:
-            self.worst_share = max(self.worst_share or 0.0, float(shares[at]))
-        if shares[at] > bounds.LIMIT:
-            got, want = float(seen[at]), float(right.value[at])
+        worst = float(np.fmax.reduce(shares))
+        if record or worst > bounds.LIMIT:
+            self.worst_share = max(self.worst_share or 0.0, worst)
+        if worst > bounds.LIMIT:
+            at = int(np.nanargmax(shares))
+            found, wanted, bound = float(actual[at]), float(expected.value[at]), expected.error[at]
             raise Violation(
-                f"{locate(at)} is {got!r}, where {witness} has {want!r}: "
-                f"the error is {abs(got - want):.3g} and its bound {right.error[at]:.3g}"
+                f"{locate(at)} is {found!r}, where {reference} has {wanted!r}: "
+                f"the error is {abs(found - wanted):.3g} and its bound {bound:.3g}",
+                f"{wanted!r}, give or take {bound:.3g} of rounding",
+                f"{locate(at)} is {found!r}",
             )
 
 

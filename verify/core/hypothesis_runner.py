@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import hypothesis
 from hypothesis import strategies as st
 from hypothesis.errors import Flaky, Unsatisfiable, UnsatisfiedAssumption
 
+from truestep.verify.core import worker
 from truestep.verify.core.errors import Violation
 from truestep.verify.core.evidence import Evidence
 
@@ -15,6 +17,14 @@ Example = TypeVar("Example")
 
 SHRINK_ATTEMPTS = 60
 """One wrong rule fails dozens of checks, so each gets a bounded search for a smaller example."""
+DEPTHS = {"quick": 0.4, "usual": 1, "thorough": 20}
+"""How many examples are drawn, as a multiple of the usual number."""
+
+
+@dataclass(frozen=True)
+class Failure(Generic[Example]):
+    example: Example
+    violation: Violation
 
 
 class Search(Generic[Example]):
@@ -22,9 +32,9 @@ class Search(Generic[Example]):
 
     def __init__(self, test: Callable[[Example, Evidence], None], evidence: Evidence | None = None) -> None:
         self.evidence = evidence or Evidence()
-        self.failure: tuple[Example, str] | None = None
+        self.failure: Failure[Example] | None = None
         self._test = test
-        self._reasons: dict[str, str] = {}
+        self._violations: dict[str, Violation] = {}
         self._attempts_left = SHRINK_ATTEMPTS
 
     def draw(self, strategy: st.SearchStrategy[Example], examples: int, seed: str) -> None:
@@ -51,19 +61,20 @@ class Search(Generic[Example]):
     def _attempt(self, example: Example) -> None:
         """Raise a Violation if the example fails. Out of attempts, a new one passes untried."""
         key = repr(example)
-        if key not in self._reasons and self._attempts_left:
-            self._attempts_left -= bool(self._reasons)
+        if key not in self._violations and self._attempts_left:
+            self._attempts_left -= bool(self._violations)
             self.evidence.examples += 1
+            worker.still_alive()
             try:
                 self._test(example, self.evidence)
             except Violation as violation:
-                self._reasons[key] = str(violation)
+                self._violations[key] = violation
             except UnsatisfiedAssumption:
                 self.evidence.discarded += 1
                 raise
-        if key in self._reasons:
-            self.failure = example, self._reasons[key]
-            raise Violation(self._reasons[key])
+        if key in self._violations:
+            self.failure = Failure(example, self._violations[key])
+            raise Violation(str(self._violations[key]))
 
 
 def quiet_settings() -> hypothesis.settings:

@@ -1,6 +1,7 @@
 """Writes output files whole or not at all."""
 
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from truestep.impl import files
@@ -32,6 +33,20 @@ def write(path: Path, text: str) -> None:
             partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise _refusal(path, error) from None
+
+
+def write_all(renderers: Mapping[Path, Callable[[], str]]) -> None:
+    """Write every file that can be written, and then refuse for the first that could not."""
+    refusals = []
+    for path, render in renderers.items():
+        try:
+            write(path, render())
+        except CannotRun as refusal:
+            refusals.append(refusal)
+    if len(refusals) > 1:
+        raise CannotRun(f"{refusals[0]} In all, {len(refusals)} of {len(renderers)} files were not written.")
+    if refusals:
+        raise refusals[0]
 
 
 def _is_stream(path: Path) -> bool:

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +12,7 @@ from typing import Any, Self
 import truestep
 from truestep.impl.runtime import kernel_cache
 from truestep.verify.core.errors import CannotRun
-from truestep.verify.core.worker import Ended, Limits, Task
+from truestep.verify.core.worker import Call, Ended, Limits
 
 _INSIDE = "TRUESTEP_WORKER"
 _START = "import sys; sys.path.append({!r}); from truestep.verify.core.worker import main; main({})"
@@ -20,7 +20,9 @@ _START = "import sys; sys.path.append({!r}); from truestep.verify.core.worker im
 
 @dataclass
 class Job:
-    task: Task
+    call: Call
+    patience: float = 1
+    """It may take this many times the pool's time limit."""
     told: Any = None
     """The last thing that the task told."""
     ended: Ended | None = None
@@ -29,12 +31,12 @@ class Job:
 class Pool:
     """Workers start when they are first needed, and none outlives the `with` block or this process."""
 
-    def __init__(self, jobs: int, limits: Limits, device: str = "cpu") -> None:
+    def __init__(self, jobs: int | None, limits: Limits, device: str = "cpu") -> None:
         if _INSIDE in os.environ:
             raise CannotRun(
                 'The target calls truestep as it is imported. Put that under `if __name__ == "__main__":`.'
             )
-        self.jobs, self.limits, self._device = jobs, limits, device
+        self.jobs, self.limits, self._device = jobs or _default_jobs(), limits, device
         self._workers: dict[Connection, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
@@ -69,7 +71,7 @@ class Pool:
                 start_new_session=True,  # Ctrl-C is for this process to handle.
             )
             theirs.close()
-            ours.send((sys.path, self.limits))
+            ours.send(sys.path)
 
     def run(self, jobs: Sequence[Job], heard: Callable[[Job], None] = lambda job: None) -> None:
         """Fill in the jobs. `heard` is called whenever one has told something or ended."""
@@ -80,7 +82,8 @@ class Pool:
             try:
                 while waiting and idle:
                     busy[idle[-1]] = job = waiting.pop()
-                    idle.pop().send(job.task)
+                    limits = replace(self.limits, seconds=self.limits.seconds * job.patience)
+                    idle.pop().send((job.call, limits))
                 ready: Any = wait(busy)[0]
                 message = ready.recv()
             except (EOFError, OSError):
@@ -93,3 +96,9 @@ class Pool:
             else:
                 job.told = message
             heard(job)
+
+
+def _default_jobs() -> int:
+    """One worker a core, up to four: each holds its own copy of torch."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, 4)

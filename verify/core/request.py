@@ -1,4 +1,4 @@
-"""What the user asked for, apart from the targets."""
+"""What the user asked to have verified."""
 
 import ast
 from collections.abc import Iterable, Mapping
@@ -9,14 +9,24 @@ import torch
 
 from truestep.impl.spelling import did_you_mean
 from truestep.verify import oracle
+from truestep.verify.core.baseline import Baseline
 from truestep.verify.core.devices import usable_device
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.literals import Code, literal
 from truestep.verify.core.targets import Target
+from truestep.verify.core.worker import Limits
 
 
 @dataclass(frozen=True)
 class Request:
+    targets: tuple[Target, ...] = ()
+    """With none, and no embeddings, everything that is built in."""
+    embeddings: tuple[str, ...] = ()
+    """Classes to check as table-batched embeddings, or "fbgemm"."""
+    peers: tuple[Target, ...] = ()
+    """Classes to show beside the subjects. Their faults do not count."""
+    peers_in_full: bool = False
+    """Whether the peers get every case, even in a quick run."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     factory: Target | None = None
     against: Target | None = None
@@ -24,22 +34,37 @@ class Request:
     seed: int = 0
     thorough: bool = False
     device: str = "cpu"
-    sample: int = 1
-    """One case in this many is tried."""
+    quick: bool = False
     first_fault: bool = False
     """Whether to stop after the first property that shows a fault."""
+    baseline: Baseline | None = None
+    accept: str | None = None
+    """The reason with which the baseline is to accept the faults that are found."""
+    shard: tuple[int, int] = (1, 1)
+    jobs: int | None = None
+    limits: Limits = field(default_factory=Limits)
+
+    @property
+    def depth(self) -> str:
+        return "thorough" if self.thorough else "quick" if self.quick else "usual"
+
+    @property
+    def sample(self) -> int:
+        """One black-box case in this many is tried."""
+        return 5 if self.quick else 1
 
 
 def make(
-    fixed: Mapping[str, Any],
-    factory: str | None,
-    against: str | None,
-    spec: str | None,
-    seed: int,
-    thorough: bool,
-    device: str,
+    targets: Iterable[str] = (),
+    *,
+    fixed: Mapping[str, Any] | None = None,
+    factory: str | None = None,
+    against: str | None = None,
+    spec: str | None = None,
+    device: str = "cpu",
+    **others: Any,
 ) -> Request:
-    """A request that has been checked."""
+    """A request from what the user typed, which is checked here. `others` are further fields of Request."""
     if spec is not None and (spec := spec.lower()) not in oracle.NAMES:
         hint = did_you_mean(spec, oracle.NAMES)
         raise CannotRun(
@@ -47,8 +72,15 @@ def make(
         )
     if spec and against:
         raise CannotRun("Give one reference: --spec or --against.")
-    values = {name: _writable(name, value) for name, value in fixed.items()}
-    return Request(values, _single(factory), _single(against), spec, seed, thorough, usable_device(device))
+    return Request(
+        tuple(map(Target.parse, targets)),
+        fixed={name: _writable(name, value) for name, value in (fixed or {}).items()},
+        factory=_single(factory),
+        against=_single(against),
+        spec=spec,
+        device=usable_device(device),
+        **others,
+    )
 
 
 def assignments(texts: Iterable[str]) -> dict[str, Any]:

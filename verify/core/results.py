@@ -1,9 +1,9 @@
-"""What was found about a subject. This imports no torch, so that the pytest plugin can."""
+"""What was found about a subject, and the rule for a pass. The pytest plugin loads this, so no torch."""
 
 import builtins
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 Kind: TypeAlias = Literal["fault", "trait", "untested"]
 Verdict: TypeAlias = Literal["pass", "fault", "untested"]
@@ -28,23 +28,16 @@ PROPERTIES = (
     "half",
     "long-run",
 )
-"""In the order in which they are checked. A cause is reported under the first that shows it."""
+"""Those of any optimizer, in the order of checking. A cause is reported under the first that shows it."""
 
-PART_PROPERTIES = (
-    "oracle",
-    "torch",
-    "rounding",
-    "bad-input",
-    "machine-code",
-    "autograd",
-    "differences",
-    "training",
-    "counters",
-    "aggregates",
-    "plain-loop",
-    "resume",
+FURTHER_PROPERTIES = (
+    *("oracle", "loop", "torch.optim", "first derivatives", "second derivatives"),
+    *("capturable", "large tensor", "machine code"),
+    *("torch", "rounding", "bad-input", "machine-code"),
+    *("autograd", "differences", "training"),
+    *("counters", "aggregates", "plain-loop", "resume"),
 )
-"""Those that only the parts other than dense optimizers have."""
+"""Those of the built-in optimizers, of embeddings, of programs and of the training tools."""
 
 
 def overall(verdicts: Iterable[str]) -> Verdict:
@@ -59,12 +52,15 @@ class Finding:
     property: str
     summary: str
     trigger: tuple[str, ...] = ()
-    """The path, options and features of the input without which it does not show."""
+    """The back end, options and features of the input without which it does not show."""
     input: str | None = None
     """The smallest one that was found."""
     right: str | None = None
+    """What was expected."""
     seen: str | None = None
+    """What came out."""
     script: str | None = None
+    """The text of its reproducer."""
     cause: str = ""
     """The same for findings of several subjects that share one."""
     accepted: str | None = None
@@ -91,27 +87,49 @@ class Tally:
     moved: int = 0
     inapplicable: str | None = None
     """Why there was nothing to test, as for `maximize` in a class without that option."""
+    shortfall: str | None = None
+    """Why it is too little for a pass, where these counts do not show that."""
+    required: bool = False
+    """Whether the subject cannot pass without it."""
 
     def gap(self) -> str | None:
         """Why this is too little for a pass, if it is."""
-        if self.inapplicable or not self.examples:
-            return self.inapplicable or "no example applies"
+        if reason := self.inapplicable or self.shortfall:
+            return reason
+        if not self.examples:
+            return "no example applies"
         if self.discarded >= 0.9 * self.examples:
             return f"{self.discarded} of {self.examples} examples were refused or discarded"
         return None if self.moved else "no parameter moved"
 
+    def __add__(self, other: "Tally") -> "Tally":
+        """One that is required and falls short is not made up for by the other."""
+        return Tally(
+            self.examples + other.examples,
+            self.discarded + other.discarded,
+            self.moved + other.moved,
+            self.inapplicable and other.inapplicable,
+            next(filter(None, (x.gap() for x in (self, other) if x.required)), None),
+            self.required or other.required,
+        )
+
 
 @dataclass
 class Result:
+    """What was found about one subject."""
+
     target: str
     evidence: str = "self-consistency"
+    """What it was compared with."""
     paths: list[str] = field(default_factory=list)
+    """Its back ends."""
     tallies: dict[str, Tally] = field(default_factory=dict)
     """For the properties that were reached."""
     findings: list[Finding] = field(default_factory=list)
     finished: bool = False
-    wants_reference: bool = False
     properties: tuple[str, ...] = PROPERTIES
+    checks: list[dict[str, Any]] = field(default_factory=list)
+    """A built-in optimizer's rows for the "checks" of a result file."""
 
     def add(self, new: Finding) -> None:
         """A fault replaces those of its property that were a special case of it."""
@@ -125,16 +143,13 @@ class Result:
 
     @property
     def verdict(self) -> Verdict:
-        """A pass needs every property to have been reached, and most that apply to have been tested."""
+        """For a pass, every required property was tested, and so were most of the others that apply."""
         if any(finding.counts for finding in self.findings):
             return "fault"
-        gaps = [tally.gap() for tally in self.tallies.values() if not tally.inapplicable]
-        enough = self.finished and 2 * gaps.count(None) > len(gaps)
-        return (
-            "pass"
-            if enough and not (self.wants_reference and self.tallies["reference"].gap())
-            else "untested"
-        )
+        required = [tally.gap() for tally in self.tallies.values() if tally.required]
+        others = [x.gap() for x in self.tallies.values() if not (x.required or x.inapplicable)]
+        most = 2 * others.count(None) > len(others) if others else bool(required)
+        return "pass" if self.finished and most and not any(required) else "untested"
 
     def verdict_on(self, name: str) -> tuple[Verdict, str | None]:
         """One property's verdict, and the reason if it is untested."""
@@ -142,3 +157,30 @@ class Result:
             return "fault", None
         gap = self.tallies[name].gap() if name in self.tallies else "it was not reached"
         return "untested" if gap else "pass", gap
+
+    @property
+    def examples(self) -> int:
+        return sum(tally.examples for tally in self.tallies.values())
+
+    @property
+    def discarded(self) -> int:
+        """How many of the examples did not apply."""
+        return sum(tally.discarded for tally in self.tallies.values())
+
+    def __str__(self) -> str:
+        lines = [f"{self.target}: {self.verdict}; {self.examples} examples, {self.discarded} discarded"]
+        return "\n".join([*lines, *(f"{x.kind} {x.id}: {x.summary}" for x in self.findings)])
+
+
+def merged(results: Sequence[Result]) -> Result:
+    """One result from those of several tasks on one subject. The first names the evidence."""
+    whole = Result(results[0].target, results[0].evidence, properties=())
+    whole.finished = all(result.finished for result in results)
+    for result in results:
+        whole.paths += [path for path in result.paths if path not in whole.paths]
+        whole.properties = tuple(dict.fromkeys(whole.properties + result.properties))
+        whole.findings += [finding for finding in result.findings if finding not in whole.findings]
+        whole.checks += result.checks
+        for name, tally in result.tallies.items():
+            whole.tallies[name] = whole.tallies[name] + tally if name in whole.tallies else tally
+    return whole

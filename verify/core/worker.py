@@ -18,12 +18,15 @@ from typing import Any, TypeAlias
 
 import psutil
 
+from truestep.impl.errors import KernelUnavailable
 from truestep.verify.core.errors import CannotRun
 
-Task: TypeAlias = Callable[[Callable[[Any], None], Callable[[Any], None]], None]
+Call: TypeAlias = Callable[[Callable[[Any], None], Callable[[Any], None]], None]
 """Called with `tell`, whose last value is its result, and `announce`, which names what it is about to try."""
 
 _NOTE_BYTES = 1 << 20
+_note: mmap.mmap | None = None
+"""In a child, memory that its supervisor reads: the time of its last sign of life, and its announcement."""
 
 
 @dataclass(frozen=True)
@@ -50,35 +53,49 @@ class Ended:
 def main(descriptor: int) -> None:
     parent = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):
-        sys.path[:], limits = parent.recv()
+        sys.path[:] = parent.recv()
         _warm_up()
         while True:
-            parent.send(_supervise(parent.recv(), parent, limits))
+            call, limits = parent.recv()  # This imports the task's modules, once for all later children.
+            parent.send(supervise(call, limits, parent.send, parent))
+
+
+def still_alive() -> None:
+    """Restarts the clock of whoever watches this process for a hang."""
+    if _note is not None:
+        _note[:8] = time.monotonic_ns().to_bytes(8)
 
 
 def _warm_up() -> None:
     """What every child would otherwise import for itself. No threaded operation may run before a fork."""
     import torch._dynamo
 
-    import truestep.verify.blackbox.examine  # noqa: F401
-
     torch.set_num_threads(1)
     torch.compiler.set_stance("force_eager")  # A compiled step would compile again for every case.
     torch.use_deterministic_algorithms(True, warn_only=True)
 
 
-def _supervise(task: Task, parent: Connection, limits: Limits) -> Ended:
+def supervise(
+    call: Call, limits: Limits, heard: Callable[[Any], None], parent: Connection | None = None
+) -> Ended:
+    """Runs `call` in a forked child. This process must never have used CUDA or several of torch's threads.
+
+    A task may call this too, with no `parent`. That child is in the task's process group, and ends with it.
+    """
     note = mmap.mmap(-1, _NOTE_BYTES)
     reader, writer = Pipe(duplex=False)
     if not (pid := os.fork()):
-        parent.close()
-        _child(task, writer, note)
+        if parent:
+            parent.close()
+            os.setsid()
+        _child(call, writer, note)
     writer.close()
     child = psutil.Process(pid)
     stamp, since = note[:8], time.monotonic()
     try:
         while True:
-            ready = wait([reader, parent], 0.05)
+            still_alive()
+            ready = wait([reader, parent] if parent else [reader], 0.05)
             if parent in ready:  # It sends nothing during a task, so it has gone.
                 raise EOFError
             if reader in ready:
@@ -89,12 +106,12 @@ def _supervise(task: Task, parent: Connection, limits: Limits) -> Ended:
                 else:
                     if isinstance(message, Ended):
                         return message
-                    parent.send(message)
+                    heard(message)
                     continue
             if note[:8] != stamp:
                 stamp, since = note[:8], time.monotonic()
             if death := _death(child, time.monotonic() - since, limits):
-                return Ended(death=death, attempt=pickle.loads(note[8:]) if any(stamp) else None)
+                return Ended(death=death, attempt=pickle.loads(note[8:]) if note[8] else None)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)  # With whatever it has started.
@@ -113,20 +130,22 @@ def _death(child: psutil.Process, waited: float, limits: Limits) -> str | None:
     return f"hangs for more than {limits.seconds:g} s" if waited > limits.seconds else None
 
 
-def _child(task: Task, writer: Connection, note: mmap.mmap) -> None:
+def _child(call: Call, writer: Connection, note: mmap.mmap) -> None:
+    global _note
+    _note = note
+
     def announce(attempt: Any) -> None:
         if len(data := pickle.dumps(attempt)) + 8 <= _NOTE_BYTES:
             note[8 : 8 + len(data)] = data
-        note[:8] = time.monotonic_ns().to_bytes(8)
+        still_alive()
 
     status = 0
     try:
-        os.setsid()
         for descriptor in (1, 2):  # What a subject prints is no part of the report.
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        task(writer.send, announce)
+        call(writer.send, announce)
         writer.send(Ended())
-    except CannotRun as error:
+    except (CannotRun, KernelUnavailable) as error:
         writer.send(Ended(error=str(error)))
     except SystemExit as error:
         status = error.code if isinstance(error.code, int) else int(error.code is not None)

@@ -2,28 +2,32 @@
 
 import functools
 import importlib.util
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from truestep.impl.embedding import TableBatchedEmbedding
+from truestep.verify import components, report
 from truestep.verify.core import targets
 from truestep.verify.core.devices import NO_TRITON
 from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.evidence import Evidence
 from truestep.verify.core.hypothesis_runner import Search
-from truestep.verify.core.results import Finding
+from truestep.verify.core.request import Request
+from truestep.verify.core.results import Finding, Result
+from truestep.verify.core.tasks import OWN_PATIENCE, Task
 from truestep.verify.embedding import fbgemm, machine_code, options, strategies
 from truestep.verify.embedding.case import Case
-from truestep.verify.embedding.check import EmbeddingCheck
-from truestep.verify.optim.checks import DEPTHS
+from truestep.verify.embedding.check import EVIDENCE, PROPERTIES, EmbeddingCheck
+from truestep.verify.embedding.driver import Build
 from truestep.verify.optim.machine_code import CAPABILITIES
-from truestep.verify.report import Report
+from truestep.verify.oracle.embedding import Settings
 
 INTERPRETED = "fused-triton (interpreted)"
 
 
 def paths(device: str) -> list[str]:
-    """The slowest first."""
-    return [INTERPRETED, "fused-cpu", "reference"] if device == "cpu" else ["fused-triton", "reference"]
+    return ["reference", "fused-cpu", INTERPRETED] if device == "cpu" else ["reference", "fused-triton"]
 
 
 def build(path: str, *arguments: Any, **options: Any) -> TableBatchedEmbedding:
@@ -35,56 +39,93 @@ def build(path: str, *arguments: Any, **options: Any) -> TableBatchedEmbedding:
     return module
 
 
-def examine(path: str, device: str, seed: int, depth: str) -> Report:
+def tasks(request: Request) -> list[Task]:
+    return [
+        Task(_empty(path), functools.partial(examine, path, request), patience=OWN_PATIENCE)
+        for path in paths(request.device)
+    ]
+
+
+def task_for(text: str, request: Request) -> Task:
+    """The task for what `--embedding` names."""
+    target = f"{fbgemm.__name__}:Fbgemm" if text == "fbgemm" else text
+    empty = Result(target, EVIDENCE, [request.device], properties=tuple(PROPERTIES))
+    return Task(empty, functools.partial(_examine_target, empty, request))
+
+
+def _empty(path: str) -> Result:
+    names = (*PROPERTIES, "machine-code") if "triton" in path else tuple(PROPERTIES)
+    return Result(components.TARGETS["embedding"], EVIDENCE, [path], properties=names)
+
+
+def examine(path: str, request: Request, tell: Callable[[Result], None], announce: object = None) -> None:
+    result, backend, device = _empty(path), path.split()[0], request.device
+
+    def tell_with_backend(result: Result) -> None:
+        findings = [
+            replace(x, summary=f"{backend}: {x.summary}", trigger=tuple(sorted([*x.trigger, backend])))
+            for x in result.findings
+        ]
+        tell(replace(result, findings=findings))
+
     if "triton" in path and importlib.util.find_spec("triton") is None:
-        return Report("", paths=[path], findings=[Finding("untested", "oracle", NO_TRITON)], properties=())
-    # On a GPU nearly every case compiles a kernel, which takes as long as interpreting it.
-    check = EmbeddingCheck(functools.partial(build, path), device=device, seed=seed, depth=depth)
-    check._small = "triton" in path
-    check._imports = (
-        f"import functools\nfrom {__name__} import build\n\nbuild = functools.partial(build, {path!r})"
+        tell_with_backend(replace(result, findings=[Finding("untested", "oracle", NO_TRITON)]))
+        return
+    check = EmbeddingCheck(
+        functools.partial(build, path), device=device, seed=request.seed, depth=request.depth
     )
-    report = replace(check.run(), paths=[path])
+    # On a GPU nearly every case compiles a kernel, which takes as long as interpreting it.
+    check._small, check._draws = "triton" in path, not request.quick
+    check._script = functools.partial(report.script, repr(result.target), backend=path, device=device)
+    check._fill(result, tell_with_backend)
     if "triton" in path:
-        _inspect(report, path, device, seed, depth)
-    return report
+        search = _inspect(path, request)
+        report.conclude(result, "machine-code", search.evidence, search.failure, backend=path, device=device)
+        tell_with_backend(replace(result, finished=True))
 
 
-def examine_target(text: str, timeout: float, device: str, seed: int, depth: str) -> Report:
-    """Anyone's implementation. This runs its code, and is meant for a worker process."""
-    named = targets.Target.parse(text)
-    if named.source == fbgemm.__name__:
-        fbgemm.load()
+def _examine_target(
+    result: Result, request: Request, tell: Callable[[Result], None], announce: object
+) -> None:
+    """Anyone's implementation. This runs its code."""
+    named = targets.Target.parse(text := result.target)
     if not named.name:
         raise CannotRun(f"--embedding {text} is a module. Name the class, as {text}:Class, or write fbgemm.")
+    subject, imports = "build", f"import importlib.util\nimport sys\n\n{named.import_code('build')}"
+    if named.source == fbgemm.__name__:
+        fbgemm.load()
+        subject, imports = repr("fbgemm"), ""
     (named,) = targets.expand(named)
-    check = EmbeddingCheck(getattr(targets.load(named), named.name), device=device, seed=seed, depth=depth)
-    check._imports = f"import importlib.util\nimport sys\n\n{named.import_code('build')}"
-    if device == "cpu":
-        importlib.import_module("torch._dynamo")  # torch.optim would, in every child.
-        check._timeout = timeout
-    return replace(check.run(), target=text)
+    cls = getattr(targets.load(named), named.name)
+    check = EmbeddingCheck(cls, device=request.device, seed=request.seed, depth=request.depth)
+    check._script = functools.partial(report.script, subject, imports=imports, device=request.device)
+    if request.device == "cpu":
+        check._limits = request.limits
+    check._fill(result, tell)
 
 
-def _inspect(report: Report, path: str, device: str, seed: int, depth: str) -> None:
-    search: Search[tuple[Case, int]] = Search(
-        lambda given, evidence: machine_code.compiles_well(
-            functools.partial(build, path), device, *given, evidence
-        )
-    )
+def _inspect(path: str, request: Request) -> Search[tuple[Case, int]]:
+    def test(example: tuple[Case, int], evidence: Evidence) -> None:
+        machine_code.compiles_well(functools.partial(build, path), request.device, *example, evidence)
+
+    search, seed = Search(test), request.seed
     everything = ("duplicates", "mean", "weighted", "decoupled", "max_norm", "max_gradient", "stochastic")
     for turn, optimizer in enumerate(options.OPTIMIZERS, seed):
         case = options.configured(strategies.plainest(optimizer, seed), tables=((60, 64), (50, 64)))
         if optimizer == "rowwise_adagrad":
-            case = functools.reduce(
-                lambda x, name: options.OPTIONS[name].add(x), everything, replace(case, batch=8)
-            )
-        for capability in CAPABILITIES if DEPTHS[depth] >= 1 else [CAPABILITIES[turn % len(CAPABILITIES)]]:
-            if not search.failure:
-                search.fails((case, capability))
-    report.properties += ("machine-code",)
-    report.count("machine-code", search.evidence)
-    if search.failure:
-        report.findings.append(
-            Finding("fault", "machine-code", search.failure[1], input=repr(search.failure[0]))
-        )
+            case = replace(case, batch=8)
+            for name in everything:
+                case = options.OPTIONS[name].add(case)
+        for capability in [CAPABILITIES[turn % len(CAPABILITIES)]] if request.quick else CAPABILITIES:
+            if search.fails((case, capability)):
+                return search
+    return search
+
+
+def reproduce(name: str, example: Any, backend: str | None, device: str, other: Build | None = None) -> int:
+    """On a built-in back end, or on the `other` implementation."""
+    subject = other or functools.partial(build, str(backend))
+    fields, *capability = example if name == "machine-code" else (example,)
+    case = Case(**{**fields, "settings": Settings(**fields["settings"])})
+    test = machine_code.compiles_well if capability else PROPERTIES[name]
+    return report.reproduce(test, subject, device, case, *capability)

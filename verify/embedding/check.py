@@ -3,21 +3,22 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from truestep.impl.spelling import did_you_mean
+from truestep.verify import report
+from truestep.verify.core import worker
 from truestep.verify.core.devices import usable_device
-from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.errors import CannotRun, Violation
 from truestep.verify.core.evidence import Evidence
-from truestep.verify.core.hypothesis_runner import Search
-from truestep.verify.core.results import Finding
+from truestep.verify.core.hypothesis_runner import DEPTHS, Failure, Search
+from truestep.verify.core.results import Finding, Result, Tally
 from truestep.verify.embedding import options, properties, rounding, strategies
 from truestep.verify.embedding.case import Case
-from truestep.verify.embedding.trial import Build
-from truestep.verify.forked import forked
-from truestep.verify.optim.checks import DEPTHS
-from truestep.verify.report import Report, reproducer
+from truestep.verify.embedding.driver import Build
 
 PROPERTIES: Mapping[str, Callable[[Build, str, Case, Evidence], None]] = {
     "oracle": properties.matches_oracle,
@@ -27,6 +28,7 @@ PROPERTIES: Mapping[str, Callable[[Build, str, Case, Evidence], None]] = {
     "checkpoint": properties.resumes,
     "bad-input": properties.refuses_bad_input,
 }
+EVIDENCE = "a float64 oracle and stock PyTorch"
 _EXAMPLES = {"oracle": 60, "torch": 10, "repeatable": 5, "checkpoint": 5}
 _TORCH_LACKS = ["rowwise_adagrad", "l2", "decoupled", "max_norm", "variable-batch", "feature_requires_grad"]
 _TORCH_LACKS += ["mean+weighted", "empty-batch"]
@@ -58,33 +60,37 @@ class EmbeddingCheck:
         self._lacks = _combinations(lacks) | _combinations(getattr(build, "lacks", ()))
         if not self._optimizers(self._lacks):
             raise CannotRun("It lacks every optimizer, so there is nothing to check.")
-        self._imports: str | None = None
-        """Code that binds `build` to that name, if reproducers are wanted."""
+        self._script: Callable[[str, Case], str] | None = None
+        """Writes the reproducer for a property and a case, if reproducers are wanted."""
         self._small = False
         """Whether to keep to few and small cases, for a subject that is slow on each."""
-        self._timeout: float | None = None
-        """If set, each example has that many seconds, in a process of its own."""
+        self._draws = True
+        """Whether Hypothesis adds cases to the fixed ones."""
+        self._limits: worker.Limits | None = None
+        """If set, each example runs within these, in a process of its own."""
 
-    def run(self) -> Report:
+    def run(self) -> Result:
         name = getattr(self._build, "__qualname__", type(self._build).__name__)
-        report = Report(
-            name, "a float64 oracle and stock PyTorch", [self._device], properties=tuple(PROPERTIES)
-        )
+        result = Result(name, EVIDENCE, [self._device], properties=tuple(PROPERTIES))
+        self._fill(result, lambda result: None)
+        return result
+
+    def _fill(self, result: Result, tell: Callable[[Result], None]) -> None:
         avoided = set(self._lacks)
         with torch.random.fork_rng(devices=[]):
             for name in PROPERTIES:
-                self._examine(name, report, avoided)
-        report.finished = True
-        return report
+                self._examine(name, result, avoided)
+                result.finished = len(result.tallies) == len(result.properties)
+                tell(result)
 
     def _test(self, name: str, case: Case, evidence: Evidence) -> None:
         test = functools.partial(PROPERTIES[name], self._build, self._device, case)
-        if self._timeout is None:
+        if self._limits is None:
             test(evidence)
         else:
-            forked(test, evidence, self._timeout)
+            _isolated(test, evidence, self._limits)
 
-    def _examine(self, name: str, report: Report, faulty: set[frozenset[str]]) -> None:
+    def _examine(self, name: str, result: Result, faulty: set[frozenset[str]]) -> None:
         """Each fault's trigger joins `faulty`, so that the search goes on past it and finds it only once."""
         evidence, tested = Evidence(), set[str]()
         extra = _combinations(_TORCH_LACKS if name == "torch" else ())
@@ -95,8 +101,8 @@ class EmbeddingCheck:
 
         def record(search: Search[Case]) -> bool:
             if search.failure:
-                trigger, finding = self._explain(name, *search.failure)
-                report.findings.append(finding)
+                trigger, finding = self._explain(name, search.failure)
+                result.findings.append(finding)
                 faulty.add(trigger | {name} if name not in ("oracle", "torch") else trigger)
             return bool(search.failure)
 
@@ -115,23 +121,30 @@ class EmbeddingCheck:
             if optimizers := self._optimizers(avoided()):
                 search = Search(test, evidence)
                 cases = strategies.cases(optimizers, avoided(), small=self._small)
-                search.draw(cases, examples, f"{self._seed} {name} {attempt}")
+                search.draw(cases, examples if self._draws else 0, f"{self._seed} {name} {attempt}")
             if not (optimizers and record(search)):
                 break
-        report.count(name, evidence, None if applies else "it is not offered")
-        if name == "oracle" and not report.findings:
-            offered = {
-                x for case in self._fixed(name) for x in options.of(options.avoiding(case, self._lacks))
-            }
-            if missed := sorted(x for x in offered - tested if frozenset([x]) not in self._lacks):
-                summary = (
-                    f"Every case with {', '.join(missed)} raised NotImplementedError. Name them in `lacks`"
-                )
-                report.findings.append(Finding("untested", name, summary))
+        faults = {finding.property for finding in result.findings if finding.kind == "fault"}
+        tally = evidence.tally(found_fault=name in faults)
+        if not applies:
+            tally = Tally(inapplicable="it is not offered")
+        elif faults:  # The cases that avoid those faults may be few.
+            tally = replace(tally, required=name in faults)
+        elif name == "oracle" and (missed := self._never_tested(tested)):
+            tally.shortfall = f"every case with {missed} raised NotImplementedError. Name them in `lacks`"
+        if tally.required and (gap := tally.gap()):
+            result.findings.append(Finding("untested", name, gap[0].upper() + gap[1:]))
+        result.tallies[name] = tally
+
+    def _never_tested(self, tested: set[str]) -> str:
+        """The options that the subject claims to offer, and that no example has had."""
+        cases = (options.avoiding(case, self._lacks) for case in self._fixed("oracle"))
+        offered = {name for case in cases for name in options.of(case)}
+        return ", ".join(sorted(x for x in offered - tested if frozenset([x]) not in self._lacks))
 
     def _fixed(self, name: str) -> Iterator[Case]:
         """Cases that no seed can miss."""
-        optimizers, seed, quick = self._optimizers(self._lacks), self._seed, DEPTHS[self._depth] < 1
+        optimizers, seed, quick = self._optimizers(self._lacks), self._seed, self._depth == "quick"
         if name == "oracle":
             yield from strategies.each_option(optimizers, self._lacks, seed, rotate=quick or self._small)
         for number, optimizer in enumerate(optimizers):
@@ -149,10 +162,10 @@ class EmbeddingCheck:
                 if name != "torch":
                     yield options.OPTIONS["stochastic"].add(plain)
 
-    def _explain(self, name: str, case: Case, reason: str) -> tuple[frozenset[str], Finding]:
+    def _explain(self, name: str, failure: Failure[Case]) -> tuple[frozenset[str], Finding]:
         """Drop every option that the failure does not need. The rest is its trigger."""
 
-        def failure(tried: Case) -> tuple[Case, str] | None:
+        def attempt(tried: Case) -> Failure[Case] | None:
             search: Search[Case] = Search(functools.partial(self._test, name))
             search.fails(tried)
             return search.failure
@@ -161,28 +174,47 @@ class EmbeddingCheck:
             lacks = self._lacks | _combinations(_TORCH_LACKS if name == "torch" else ())
             return not any(x <= options.of(tried) for x in lacks)
 
+        case = failure.example
         needed = ("stochastic", case.settings.dtype) if name == "rounding" else ()
         for option in list(options.OPTIONS)[::-1] * 2:
             if option in options.of(case) and option not in needed:
                 simpler = options.OPTIONS[option].drop(case)
-                case, reason = (allowed(simpler) and failure(simpler)) or (case, reason)
+                if allowed(simpler) and (smaller := attempt(simpler)):
+                    case, failure = simpler, smaller
         trigger = options.of(case) - ({"shared"} if "shared-apart" in options.of(case) else set())
         others = [options.configured(case, optimizer=x) for x in options.OPTIMIZERS if x not in trigger]
-        if all(failure(other) for other in others if allowed(other)):
+        if all(attempt(other) for other in others if allowed(other)):
             trigger -= {case.settings.optimizer}
-        script = self._imports and reproducer(
-            f"{self._imports}\nfrom truestep.verify.embedding.case import Case, Settings\n"
-            "from truestep.verify.embedding.check import PROPERTIES",
-            f"PROPERTIES[{name!r}], build, {self._device!r}, {case!r}",
-        )
-        summary = (
-            f"With {' and '.join(sorted(trigger))}, {reason}" if trigger else reason[0].upper() + reason[1:]
-        )
-        return trigger, Finding("fault", name, summary, tuple(sorted(trigger)), repr(case), script=script)
+        opening = f"With {' and '.join(sorted(trigger))}, " if trigger else ""
+        script = self._script(name, case) if self._script else None
+        return trigger, report.fault(name, failure, opening, trigger=tuple(sorted(trigger)), script=script)
 
     @staticmethod
     def _optimizers(avoided: set[frozenset[str]]) -> list[str]:
         return [name for name in options.OPTIMIZERS if not any(x <= {name} for x in avoided)]
+
+
+def _isolated(test: Callable[[Evidence], None], evidence: Evidence, limits: worker.Limits) -> None:
+    """`test(evidence)` in a child process, so that a crash, a hang or a spoilt heap is only a finding."""
+
+    def call(tell: Callable[[Any], None], announce: object) -> None:
+        try:
+            test(evidence)
+        except Exception as error:
+            tell((evidence, error))
+        else:
+            tell((evidence, None))
+
+    told: list[tuple[Evidence, Exception | None]] = []
+    ended = worker.supervise(call, limits, told.append)
+    if ended.death:
+        raise Violation(f"it {ended.death}", "the step returns", f"it {ended.death}")
+    if not told:
+        raise RuntimeError(ended.bug)
+    counted, error = told[0]
+    vars(evidence).update(vars(counted))
+    if error:
+        raise error
 
 
 def _combinations(names: Iterable[str]) -> set[frozenset[str]]:

@@ -9,7 +9,7 @@ from truestep.impl.runtime import triton_runtime
 from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.embedding.case import Case
-from truestep.verify.embedding.trial import Build, Trial
+from truestep.verify.embedding.driver import Build, EmbeddingDriver
 from truestep.verify.optim.machine_code import wide_accesses
 
 _POINTERS = {torch.int64: "*i64", torch.float32: "*fp32", torch.float64: "*fp64"}
@@ -17,9 +17,9 @@ _POINTERS = {torch.int64: "*i64", torch.float32: "*fp32", torch.float64: "*fp64"
 
 def compiles_well(build: Build, device: str, case: Case, capability: int, evidence: Evidence) -> None:
     """Each is exact, and moves rows 128 bits at a time where their dimensions allow it."""
-    trial = Trial(build, case, device)
+    driver = EmbeddingDriver(build, case, device)
     with mock.patch.object(triton_runtime, "launch", wraps=triton_runtime.launch) as launch:
-        evidence.moved += trial.step(0).moved
+        evidence.moved += driver.step(0).moved
     aligned = not any(dim % 8 for _, dim in case.settings.tables)
     for source, arguments in {call.args[0]: call.args[3:] for call in launch.call_args_list}.items():
         kinds = [_POINTERS[x.dtype] if isinstance(x, Tensor) else "i32" for x in arguments]

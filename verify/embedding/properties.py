@@ -15,8 +15,8 @@ from truestep.verify.core.devices import using_threads
 from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.embedding.case import Case
+from truestep.verify.embedding.driver import Build, EmbeddingDriver, Step, bits, same_bits
 from truestep.verify.embedding.stock import StockTorch
-from truestep.verify.embedding.trial import Build, Step, Trial, bits, same_bits
 from truestep.verify.oracle import embedding as oracle
 
 Rows: TypeAlias = NDArray[np.int64] | None
@@ -24,9 +24,9 @@ Rows: TypeAlias = NDArray[np.int64] | None
 
 def matches_oracle(build: Build, device: str, case: Case, evidence: Evidence) -> None:
     """Each step from the subject's own tables is within the bounds, and other rows keep every bit."""
-    trial, moved = Trial(build, case, device), False
+    driver, moved = EmbeddingDriver(build, case, device), False
     for number in range(case.steps):
-        step = trial.step(number)
+        step = driver.step(number)
         for what, rows, seen, right in compared(step):
             judge(evidence, f"in step {number + 1}, {what}", rows, seen, right, "the oracle")
         moved |= step.moved
@@ -35,9 +35,9 @@ def matches_oracle(build: Build, device: str, case: Case, evidence: Evidence) ->
 
 def matches_torch(build: Build, device: str, case: Case, evidence: Evidence) -> None:
     """The same, with the values of `nn.EmbeddingBag` and `torch.optim` in float64."""
-    trial, moved = Trial(build, case, device), False
+    driver, moved = EmbeddingDriver(build, case, device), False
     for number in range(case.steps):
-        step = trial.step(number)
+        step = driver.step(number)
         theirs = compared(_by_torch(step))
         for (what, rows, seen, right), (_, _, value, _) in zip(compared(step), theirs, strict=True):
             expected = Bounded(value, right.error)
@@ -52,8 +52,8 @@ def repeatable(build: Build, device: str, case: Case, evidence: Evidence) -> Non
     for threads in (1, 2, 5):
         with using_threads(threads):
             torch.manual_seed(0)
-            trial = Trial(build, case, device)
-            runs[threads] = [trial.step(number) for number in range(case.steps)]
+            driver = EmbeddingDriver(build, case, device)
+            runs[threads] = [driver.step(number) for number in range(case.steps)]
         for first, again in zip(runs[1], runs[threads], strict=True):
             _require_same(first, again, evidence, f"between runs on 1 and on {threads} threads")
     evidence.moved += runs[1][0].moved
@@ -61,7 +61,10 @@ def repeatable(build: Build, device: str, case: Case, evidence: Evidence) -> Non
 
 def resumes(build: Build, device: str, case: Case, evidence: Evidence) -> None:
     """A new module that has loaded a `state_dict` takes the step that the old one does."""
-    old, new = Trial(build, case, device), Trial(build, replace(case, seed=case.seed + 1), device)
+    old, new = (
+        EmbeddingDriver(build, case, device),
+        EmbeddingDriver(build, replace(case, seed=case.seed + 1), device),
+    )
     if not hasattr(old.module, "state_dict"):
         raise UnsatisfiedAssumption("it has no state_dict")
     old.step(0)
@@ -74,22 +77,22 @@ def resumes(build: Build, device: str, case: Case, evidence: Evidence) -> None:
 
 def refuses_bad_input(build: Build, device: str, case: Case, evidence: Evidence) -> None:
     """It raises, changes no row, leaves the caller's tensors as they are, and goes on working."""
-    trial = Trial(build, case, device)
-    before = trial.tables()
+    driver = EmbeddingDriver(build, case, device)
+    before = driver.tables()
     for what, batch in _spoilt(case).items():
-        given = trial.arguments(batch)
+        given = driver.arguments(batch)
         try:
-            output = trial.call(given)
+            output = driver.call(given)
             output.backward(torch.ones_like(output))
         except Exception:
             evidence.judged += 1
         else:
             raise Violation(f"it accepts {what}")
-        if not same_bits(before, trial.tables()):
+        if not same_bits(before, driver.tables()):
             raise Violation(f"it refuses {what}, but only after a row has changed")
         if any(given[name].tolist() != getattr(batch, name).tolist() for name in ("indices", "offsets")):
             raise Violation(f"given {what}, it rewrites the caller's tensors")
-    evidence.moved += trial.step(0).moved
+    evidence.moved += driver.step(0).moved
 
 
 def compared(step: Step) -> Iterator[tuple[str, Rows, Array, Bounded]]:
@@ -114,15 +117,15 @@ def compared(step: Step) -> Iterator[tuple[str, Rows, Array, Bounded]]:
                 yield f"table {table}'s {name}", update.rows, new[update.rows], right
 
 
-def judge(evidence: Evidence, what: str, rows: Rows, seen: Array, right: Bounded, witness: str) -> None:
+def judge(evidence: Evidence, what: str, rows: Rows, seen: Array, right: Bounded, reference: str) -> None:
     if seen.shape != right.value.shape:
-        raise Violation(f"{what} has shape {seen.shape}, where {witness} has {right.value.shape}")
+        raise Violation(f"{what} has shape {seen.shape}, where {reference} has {right.value.shape}")
 
     def locate(at: int) -> str:
         first, *rest = map(int, np.unravel_index(at, seen.shape))
         return f"{what} at {[first if rows is None else int(rows[first]), *rest]}"
 
-    evidence.hold(seen.ravel(), Bounded(right.value.ravel(), right.error.ravel()), locate, witness)
+    evidence.compare(seen.ravel(), Bounded(right.value.ravel(), right.error.ravel()), locate, reference)
 
 
 def _by_torch(step: Step) -> Step:
@@ -136,11 +139,13 @@ def _by_torch(step: Step) -> Step:
         found.max_gradient,
     )
     wide = Case(replace(found, dtype="float64", output_dtype="float64"))
-    trial = Trial(lambda tables, **_: StockTorch(tables, *options, dtype=torch.float64), wide, "cpu")
-    trial.fill(step.before.weights)
-    for tensor, values in zip(trial.module.state, step.before.state, strict=True):
+    driver = EmbeddingDriver(
+        lambda tables, **_: StockTorch(tables, *options, dtype=torch.float64), wide, "cpu"
+    )
+    driver.fill(step.before.weights)
+    for tensor, values in zip(driver.module.state, step.before.state, strict=True):
         tensor.copy_(torch.from_numpy(values))
-    return trial.step(0, batch, step.gradient)
+    return driver.step(0, batch, step.gradient)
 
 
 def _require_same(a: Step, b: Step, evidence: Evidence, when: str) -> None:

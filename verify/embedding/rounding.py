@@ -17,7 +17,7 @@ from truestep.verify.bounds import Array
 from truestep.verify.core.errors import Violation
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.embedding.case import Case
-from truestep.verify.embedding.trial import Build, Trial
+from truestep.verify.embedding.driver import Build, EmbeddingDriver
 from truestep.verify.oracle import embedding as oracle
 
 _SURPRISE = math.log(2 / 1e-10)
@@ -36,7 +36,7 @@ def case_for(optimizer: str, dtype: str, seed: int) -> Case:
 
 def unbiased(build: Build, device: str, case: Case, evidence: Evidence) -> None:
     """Results fall on the two neighbours only, without bias, and independently of each other."""
-    values, shares, doubts, ups = _observed(Trial(build, case, device))
+    values, shares, doubts, ups = _observed(EmbeddingDriver(build, case, device))
     known = doubts < _KNOWN_TO
     if stray := np.count_nonzero(
         known & ((ups < -1 * (shares <= doubts)) | (ups > 1 + (1 - shares <= doubts)))
@@ -64,18 +64,18 @@ def unbiased(build: Build, device: str, case: Case, evidence: Evidence) -> None:
     evidence.moved += bool(ups[known].any())
 
 
-def _observed(trial: Trial) -> tuple[Array, Array, Array, Array]:
+def _observed(driver: EmbeddingDriver) -> tuple[Array, Array, Array, Array]:
     """By step, table, row and column: the exact results, their p and its error, and the steps up taken."""
-    case, found = trial.case, []
+    case, found = driver.case, []
     (rows, dim), tables = case.settings.tables[0], len(case.settings.tables)
     random, dtype = np.random.default_rng(case.seed), case.settings.dtype
     # One row in four is among float16's subnormal numbers.
     sizes = np.where(np.arange(rows) % 4, 2.0 ** random.integers(-8, 3, rows), 2.0**-17)[:, None]
-    trial.fill([sizes * random.uniform(1, 2, (rows, dim)) * random.choice([-1, 1], (rows, dim))] * tables)
+    driver.fill([sizes * random.uniform(1, 2, (rows, dim)) * random.choice([-1, 1], (rows, dim))] * tables)
     batch = oracle.Batch(np.tile(np.arange(rows), tables), np.arange(rows * tables + 1))
     for number in range(case.steps):
         gradient = bounds.spacing(sizes, dtype) * random.uniform(-1.5, 1.5, (rows, tables * dim))
-        step = trial.step(number, batch, gradient)
+        step = driver.step(number, batch, gradient)
         updates, _ = oracle.backward(
             step.settings, step.before.weights, step.before.state or None, batch, step.gradient
         )

@@ -1,4 +1,4 @@
-"""The same operator from stock PyTorch: a witness for the check, and a baseline for the benchmarks."""
+"""The same operator from stock PyTorch: a reference for the check, and a baseline for the benchmarks."""
 
 import functools
 from collections.abc import Sequence

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import torch
 
+from truestep.verify.core.errors import blaming
 from truestep.verify.core.evidence import Evidence
-from truestep.verify.optim.step_recorder import Trial, blaming
+from truestep.verify.optim.step_recorder import StepRecorder
 from truestep.verify.optim.subject import Subject
 from truestep.verify.scenario import Scenario
 
@@ -14,29 +15,29 @@ _WARM_UP = 2
 
 def replays(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
     """Each step is the oracle's, while the count, the learning rate and the gradients change in place."""
-    trial = Trial(subject, scenario)
-    for group in trial.optimizer.param_groups:
+    recorder = StepRecorder(subject, scenario)
+    for group in recorder.optimizer.param_groups:
         group.update(capturable=True, lr=group["lr"].to(subject.device))
     take, moved = None, False
     for step in range(scenario.steps):
-        trial.set_up(step)
+        recorder.set_up(step)
         if step == _WARM_UP and subject.device != "cpu":
-            take = _captured(trial)
-        for change in trial.step(take):
+            take = _captured(recorder)
+        for change in recorder.step(take):
             evidence.judge(change.after, change.expected(subject), change.locate, "the oracle")
             moved |= change.moved
     evidence.moved += moved
 
 
-def _captured(trial: Trial) -> Callable[[], None]:
-    device = trial.subject.device
-    with blaming(trial.subject, "capturing a step"), torch.cuda.device(device):
+def _captured(recorder: StepRecorder) -> Callable[[], None]:
+    device = recorder.subject.device
+    with blaming(f"capturing a step of {recorder.subject}"), torch.cuda.device(device):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
-            trial.optimizer.step()
+            recorder.optimizer.step()
 
     def replay() -> None:
         graph.replay()
-        torch.autograd.graph.increment_version(trial.params)  # No graph does that.
+        torch.autograd.graph.increment_version(recorder.params)  # No graph does that.
 
     return replay

@@ -7,21 +7,26 @@ from dataclasses import dataclass
 from hypothesis import strategies as st
 
 from truestep.verify.core.evidence import Evidence
+from truestep.verify.core.hypothesis_runner import DEPTHS
 from truestep.verify.optim import capture, derivatives, large, machine_code, properties, strategies
 from truestep.verify.optim.registry import Entry
 from truestep.verify.optim.subject import Subject, backends_on
 from truestep.verify.scenario import DTYPES, Param, Scenario
 
-PROPERTIES: Mapping[str, Callable[[Subject, Scenario, Evidence], None]] = {
+JUDGES: Mapping[str, Callable[[properties.Recording, Evidence], None]] = {
     "oracle": properties.matches_oracle,
     "loop": properties.matches_loop,
     "torch.optim": properties.matches_torch,
+}
+"""The properties that judge a recording, which they can share."""
+PROPERTIES: Mapping[str, Callable[[Subject, Scenario, Evidence], None]] = {
     "first derivatives": derivatives.first_order,
     "second derivatives": derivatives.second_order,
     "capturable": capture.replays,
     "large tensor": large.steps_whole,
     "machine code": machine_code.compiles_well,
 }
+"""Those that step the subject in a way of their own."""
 
 
 @dataclass(frozen=True)
@@ -48,54 +53,52 @@ class Check:
     """How many scenarios to draw."""
 
 
-DEPTHS = {"fixed": 0, "quick": 0.4, "usual": 1, "thorough": 20}
-"""How many examples are drawn, as a multiple of the usual number."""
-
-
-def _at_scale(subject: Subject, depth: str) -> tuple[str, ...]:
-    """The dtypes of the large scenario. A differentiable step takes each tensor whole, whatever its size."""
-    if subject.interpreted or (depth, subject.backend) == ("fixed", "differentiable"):
-        return ()
-    return ("float32",) if (depth, subject.backend) == ("fixed", "loop") else ("float32", "bfloat16")
-
-
 def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Iterator[Check]:
-    """Everything that is checked of one optimizer."""
-    thorough = depth == "thorough"
-    for backend in backends_on(device):
-        subject = Subject(entry, backend, device)
-        # The interpreter takes milliseconds for every block.
-        examples = math.ceil(DEPTHS[depth] * (3 if subject.interpreted else 5))
-        for dtype in DTYPES:
-            fixed = [strategies.every_option(entry, dtype), strategies.awkward_tensors(entry, dtype)]
-            if dtype == "float32":
-                fixed.append(strategies.warming_up(entry))
-            if thorough or (dtype in _at_scale(subject, depth)):
-                fixed.append(strategies.at_scale(entry, dtype))
-            yield Check(
-                Claim(subject, "oracle", dtype), fixed, strategies.scenarios(entry, [dtype]), examples
-            )
+    """Everything that is checked of one optimizer, property by property. Quick checks draw no scenarios."""
+    subjects = [Subject(entry, backend, device) for backend in backends_on(device)]
+    on = {subject.backend: subject for subject in subjects}
 
-        fixed = [strategies.every_option(entry, "float32"), strategies.awkward_tensors(entry, "float64")]
-        fixed.append(strategies.warming_up(entry))
-        for witness in ("loop", "torch.optim"):
-            if witness != backend and (witness == "loop" or entry.peer):
-                yield Check(Claim(subject, witness), fixed, strategies.scenarios(entry, DTYPES), 2 * examples)
+    def examples(usual: int) -> int:
+        return 0 if depth == "quick" else math.ceil(usual * DEPTHS[depth])
 
-        if backend == "differentiable":
-            for order in ("first derivatives", "second derivatives"):
-                yield Check(
-                    Claim(subject, order),
-                    derivatives.fixed_scenarios(entry),
-                    derivatives.scenarios(entry),
-                    math.ceil(3 * DEPTHS[depth]),
-                )
-        else:
+    def share(subject: Subject) -> int:
+        return 3 if subject.interpreted else 5  # The interpreter takes milliseconds for every block.
+
+    for dtype in DTYPES:
+        fixed = [strategies.every_option(entry, dtype), strategies.awkward_tensors(entry, dtype)]
+        if dtype == "float32":
+            fixed.append(strategies.warming_up(entry))
+        drawn = strategies.scenarios(entry, [dtype])
+        for subject in subjects:
+            big = [strategies.at_scale(entry, dtype)] if dtype in _dtypes_at_scale(subject, depth) else []
+            yield Check(Claim(subject, "oracle", dtype), fixed + big, drawn, examples(share(subject)))
+
+    fixed = [strategies.every_option(entry, "float32"), strategies.awkward_tensors(entry, "float64")]
+    fixed.append(strategies.warming_up(entry))
+    drawn = strategies.scenarios(entry, DTYPES)
+    for reference in ("loop", "torch.optim") if entry.peer else ("loop",):
+        for subject in subjects:
+            if subject.backend != reference:
+                yield Check(Claim(subject, reference), fixed, drawn, examples(2 * share(subject)))
+
+    for order in ("first derivatives", "second derivatives"):
+        claim = Claim(on["differentiable"], order)
+        yield Check(claim, derivatives.fixed_scenarios(entry), derivatives.scenarios(entry), examples(3))
+    for subject in subjects:
+        if subject.backend != "differentiable":
             yield Check(Claim(subject, "capturable"), [strategies.replayed(entry)])
-        if backend == "fused-triton" and device != "cpu":
-            yield Check(Claim(subject, "large tensor"), [large.scenario(entry)])
-        if backend == "fused-triton":
-            dtypes = DTYPES[:4] if thorough else ["float32"]
-            one = 90 if depth == "fixed" else None
-            fixed = [Scenario(x, (Param((64,)),), (entry.variants[0],), 2, capability=one) for x in dtypes]
-            yield Check(Claim(subject, "machine code"), fixed)
+    if device != "cpu":
+        yield Check(Claim(on["fused-triton"], "large tensor"), [large.scenario(entry)])
+    dtypes = DTYPES[:4] if depth == "thorough" else ["float32"]
+    capability = 90 if depth == "quick" else None
+    fixed = [Scenario(x, (Param((64,)),), (entry.variants[0],), 2, capability=capability) for x in dtypes]
+    yield Check(Claim(on["fused-triton"], "machine code"), fixed)
+
+
+def _dtypes_at_scale(subject: Subject, depth: str) -> Sequence[str]:
+    """The dtypes of the large scenario. A differentiable step takes each tensor whole, whatever its size."""
+    if depth == "thorough":
+        return DTYPES
+    if subject.interpreted or (depth, subject.backend) == ("quick", "differentiable"):
+        return ()
+    return ("float32",) if (depth, subject.backend) == ("quick", "loop") else ("float32", "bfloat16")

@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
 
 from truestep.verify import bounds, oracle
-from truestep.verify.core.errors import Violation
+from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.optim import strategies
 from truestep.verify.optim.registry import Entry
-from truestep.verify.optim.step_recorder import blaming
 from truestep.verify.optim.subject import Subject
 from truestep.verify.scenario import Param, Scenario
 
@@ -79,7 +78,7 @@ def _check(order: int, subject: Subject, scenario: Scenario, evidence: Evidence)
         return torch.cat([(torch.view_as_real(x) if is_complex else x).reshape(-1) for x in ends])
 
     inputs = [x.requires_grad_() for x in (start, offsets, lr)]
-    with blaming(subject, "differentiating the steps"), torch.random.fork_rng(devices=[]):
+    with blaming(f"differentiating the steps of {subject}"), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(scenario.seed)
         result = train(*inputs)
         problem = _mismatch(order, train, inputs)

@@ -5,10 +5,9 @@ import torch
 from hypothesis.errors import UnsatisfiedAssumption
 
 from truestep.impl.runtime import kernel_cache
-from truestep.verify.core.errors import Violation
+from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.optim.registry import Entry
-from truestep.verify.optim.step_recorder import blaming
 from truestep.verify.optim.subject import Subject
 from truestep.verify.scenario import Param, Scenario
 
@@ -23,7 +22,7 @@ def scenario(entry: Entry, elements: int = 2**31 + 2**20) -> Scenario:
 
 
 def steps_whole(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
-    """A tensor of equal rows steps as one such row does, which the other checks hold against the oracle."""
+    """A tensor of equal rows steps as one such row does, which the other checks compare with the oracle."""
     with filelock.FileLock(kernel_cache.directory() / "large.lock"):  # Workers share the device's memory.
         try:
             _compare(subject, scenario, evidence)
@@ -40,7 +39,7 @@ def _compare(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
     start, grad = torch.randn(2, width, generator=generator).to(subject.device, dtype)
     small, large = start.clone(), start.repeat(rows, 1)
     small.grad, large.grad = grad, grad.repeat(rows, 1)
-    with blaming(subject, "step()"):
+    with blaming(f"step() of {subject}"):
         optimizer = subject.build([large, small], scenario.groups[0])
         for _ in range(scenario.steps):
             optimizer.step()

@@ -11,9 +11,9 @@ import torch
 from truestep.impl.optim.backends import fused_triton
 from truestep.impl.optim.base import RuleOptimizer
 from truestep.impl.runtime import triton_runtime
-from truestep.verify.core.errors import Violation
+from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence
-from truestep.verify.optim.step_recorder import Trial, blaming
+from truestep.verify.optim.step_recorder import StepRecorder
 from truestep.verify.optim.subject import Subject
 from truestep.verify.oracle import SCALAR_STATE
 from truestep.verify.scenario import Scenario
@@ -27,15 +27,15 @@ _WIDE_ACCESS = r"\b{}\.E(?:\.\w+)*\.128\b"
 
 def compiles_well(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
     """The kernel that steps the scenario is exact, and moves every tensor 128 bits at a time."""
-    trial = Trial(subject, scenario)
+    recorder = StepRecorder(subject, scenario)
     for step in range(scenario.steps):
-        trial.set_up(step)
-        changes = trial.step()
-    assert isinstance(trial.optimizer, RuleOptimizer)
+        recorder.set_up(step)
+        changes = recorder.step()
+    assert isinstance(recorder.optimizer, RuleOptimizer)
     written = len(changes[0].after.keys() - SCALAR_STATE)
     for capability in [scenario.capability] if scenario.capability else CAPABILITIES:
-        with blaming(subject, f"compiling for sm_{capability}"):
-            source = trial.optimizer.kernel_source()
+        with blaming(f"compiling {subject} for sm_{capability}"):
+            source = recorder.optimizer.kernel_source()
             code = triton_runtime.compile_for(source, fused_triton.SIGNATURE, capability).asm
         accesses = wide_accesses(code, capability)
         block_bytes = fused_triton.FusedTriton.block * getattr(torch, scenario.dtype).to_real().itemsize

@@ -1,67 +1,96 @@
-"""The properties of a step's values. Each raises a Violation, or adds to the evidence."""
+"""The properties of a step's values. A scenario is recorded once, and each of them judges the recording."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 
 from truestep.verify.bounds import Bounded
 from truestep.verify.core.errors import Violation
 from truestep.verify.core.evidence import Evidence, real_name
-from truestep.verify.optim.step_recorder import Trial
+from truestep.verify.optim.step_recorder import Checkpoint, StepRecorder, Transition
 from truestep.verify.optim.subject import Subject
 from truestep.verify.scenario import Scenario
 
 
-def matches_oracle(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
+class Recording:
+    """A subject's run through a scenario. With `checkpoints`, another optimizer can retake each step."""
+
+    def __init__(self, subject: Subject, scenario: Scenario, *, checkpoints: bool = True) -> None:
+        self.subject, self.scenario = subject, scenario
+        self.recorder = StepRecorder(subject, scenario)
+        self.before: list[Checkpoint] = []
+        self.steps: list[list[Transition]] = []
+        for step in range(scenario.steps):
+            self.recorder.set_up(step)
+            if checkpoints:
+                self.before.append(self.recorder.checkpoint())
+            self.steps.append(self.recorder.step())
+
+    @property
+    def moved(self) -> bool:
+        return any(change.moved for changes in self.steps for change in changes)
+
+
+def matches_oracle(recording: Recording, evidence: Evidence) -> None:
     """Every step, from the first, is within the oracle's bounds."""
-    trial = Trial(subject, scenario)
-    main_dtype = real_name(getattr(torch, scenario.dtype))
-    moved = False
-    for step in range(scenario.steps):
-        trial.set_up(step)
-        for change in trial.step():
-            expected = change.expected(subject)
+    main_dtype = real_name(getattr(torch, recording.scenario.dtype))
+    for changes in recording.steps:
+        for change in changes:
+            expected = change.expected(recording.subject)
             evidence.judge(
                 change.after, expected, change.locate, "the oracle", record=change.dtype == main_dtype
             )
-            moved |= change.moved
-    evidence.moved += moved
+    evidence.moved += recording.moved
 
 
-def matches_loop(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
+def matches_loop(recording: Recording, evidence: Evidence) -> None:
     """A back end takes the same step as the loop."""
-    _agree(subject, dataclasses.replace(subject, backend="loop"), scenario, evidence)
+    _retake(recording, dataclasses.replace(recording.subject, backend="loop"), evidence)
 
 
-def matches_torch(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
+def matches_torch(recording: Recording, evidence: Evidence) -> None:
     """A back end takes the same step as torch.optim's loop, and each resumes from the other's checkpoints."""
-    _agree(subject, dataclasses.replace(subject, backend="loop", peer=True), scenario, evidence)
+    _retake(recording, dataclasses.replace(recording.subject, backend="loop", peer=True), evidence)
 
 
-def _agree(subject: Subject, witness: Subject, scenario: Scenario, evidence: Evidence) -> None:
-    """Before each step one of the two, in turn, resumes from the other, so both start from equal state.
+def _retake(recording: Recording, reference: Subject, evidence: Evidence) -> None:
+    """The reference takes each step from the subject's state before it.
 
-    Only the oracle's bounds are used here, and not its values.
+    Then the subject goes back one step, by loading the reference's checkpoint, and takes that step again.
     """
-    ours, theirs = Trial(subject, scenario), Trial(witness, scenario)
-    moved = False
-    for step in range(scenario.steps):
-        ours.set_up(step)
+    subject, scenario = recording.subject, recording.scenario
+    ours, theirs = recording.recorder, StepRecorder(reference, scenario)
+    for step, changes in enumerate(recording.steps):
         theirs.set_up(step)
-        receiver, giver = (ours, theirs) if step % 2 else (theirs, ours)
         # A lone group starts on its own. Of several, torch's Adagrad ignores each one's initial value.
         if step or len(scenario.groups) > 1:
-            receiver.resume_from(giver)
-        changes, references = ours.step(), theirs.step()
-        if [list(x.members) for x in changes] != [list(x.members) for x in references]:
-            raise Violation(f"it does not keep the same state keys and step counts as {witness}")
-        for change, reference in zip(changes, references, strict=True):
-            own = change.expected(subject)
-            other = own if witness.rounding == subject.rounding else reference.expected(witness)
-            expected = {
-                key: Bounded(value, own[key].error + other[key].error if key in own else 0 * value)
-                for key, value in reference.after.items()
-            }
-            evidence.judge(change.after, expected, change.locate, str(witness))
-            moved |= change.moved
-    evidence.moved += moved
+            theirs.resume(recording.before[step])
+        if step == scenario.steps - 1:
+            before_last = theirs.checkpoint(through_file=reference.peer)
+        expected = theirs.step()
+        _compare(changes, expected, subject, reference, evidence)
+    ours.resume(before_last)
+    _compare(ours.step(), expected, subject, reference, evidence)
+    if reference.peer:
+        theirs.resume(ours.checkpoint(through_file=True))
+    evidence.moved += recording.moved
+
+
+def _compare(
+    changes: Sequence[Transition],
+    expected: Sequence[Transition],
+    subject: Subject,
+    reference: Subject,
+    evidence: Evidence,
+) -> None:
+    """Only the oracle's bounds are used here, and not its values."""
+    if [list(x.members) for x in changes] != [list(x.members) for x in expected]:
+        raise Violation(f"it does not keep the same state keys and step counts as {reference}")
+    for change, theirs in zip(changes, expected, strict=True):
+        own, other = change.expected(subject), theirs.expected(reference)
+        values = {
+            key: Bounded(value, own[key].error + other[key].error if key in own else 0 * value)
+            for key, value in theirs.after.items()
+        }
+        evidence.judge(change.after, values, change.locate, str(reference))

@@ -1,7 +1,7 @@
 """The built-in optimizers. This one table feeds the checks, the benchmarks and the reports."""
 
-import difflib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +9,13 @@ import torch
 from torch.optim import Optimizer
 
 from truestep.impl import optim
+from truestep.impl.spelling import did_you_mean
 from truestep.verify.core.errors import CannotRun
 
 
 @dataclass(frozen=True)
 class Entry:
-    """An optimizer with its two witnesses."""
+    """An optimizer with its two references: the oracle and torch.optim's class."""
 
     cls: Callable[..., Optimizer]
     peer: Callable[..., Optimizer] | None
@@ -27,7 +28,7 @@ class Entry:
     published: Mapping[str, Any] = field(default_factory=dict)
     """Without a peer, the defaults that its paper gives."""
 
-    @property
+    @functools.cached_property
     def defaults(self) -> Mapping[str, Any]:
         """What the defaults should be. They never come from the class under test."""
         return self.peer([torch.zeros(1)]).defaults if self.peer else self.published
@@ -119,19 +120,17 @@ ENTRIES = (
 )
 
 WITHOUT_ORACLE = tuple(f"{optim.__name__}:{name}" for name in ("Adafactor", "Muon", "SparseAdam"))
-"""The other built-in optimizers. Their one witness is the class of the same name in torch.optim."""
+"""The other built-in optimizers. Their one reference is the class of the same name in torch.optim."""
 
 
-def select(targets: Iterable[str]) -> list[Entry]:
-    """The entries that `targets` name: all of them for no target, or for the module alone."""
-    known = {entry.target: [entry] for entry in ENTRIES} | {optim.__name__: list(ENTRIES)}
-    chosen: dict[str, Entry] = {}
-    for target in targets:
-        if target not in known:
-            nearest = difflib.get_close_matches(f"{optim.__name__}:{target.rpartition(':')[2]}", known, 1)
-            raise CannotRun(
-                f"{target!r} is not a built-in optimizer with an oracle. "
-                f"Try {nearest[0] if nearest else optim.__name__}, or give no target."
-            )
-        chosen |= {entry.name: entry for entry in known[target]}
-    return list(chosen.values() or ENTRIES)
+def targets() -> list[str]:
+    """Every built-in optimizer."""
+    return [*(entry.target for entry in ENTRIES), *WITHOUT_ORACLE]
+
+
+def find(target: str) -> Entry:
+    known = {entry.target: entry for entry in ENTRIES}
+    if target not in known:
+        hint = did_you_mean(target, list(known))
+        raise CannotRun(f"{target!r} is not a built-in optimizer with an oracle.{hint}")
+    return known[target]

@@ -1,9 +1,10 @@
 """Plays a scenario on a subject one step at a time, and records what each step did."""
 
-import contextlib
+import copy
+import functools
 import io
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,26 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.impl.errors import KernelUnavailable
 from truestep.impl.optim.options import BACKEND_FLAGS
 from truestep.verify import oracle
 from truestep.verify.bounds import Array, Bounded, Precision
 from truestep.verify.core.devices import using_threads
-from truestep.verify.core.errors import Violation
+from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import flat, real_name
 from truestep.verify.optim.subject import Subject
 from truestep.verify.scenario import Guarded, Scenario, draw
-
-
-@contextlib.contextmanager
-def blaming(subject: Subject, action: str) -> Iterator[None]:
-    """An exception from the subject on valid input is a fault. A missing compiler is not."""
-    try:
-        yield
-    except (KernelUnavailable, MemoryError, Violation):
-        raise
-    except Exception as error:
-        raise Violation(f"{action} of {subject} raised {type(error).__name__}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -68,10 +57,14 @@ class Transition:
 
         The first step starts from no state, or a wrong initial value would be taken on trust.
         """
-        state = {key: array for key, array in self.before.items() if key != "param" and self.count > 1}
-        precision = Precision(self.dtype, subject.rounding)
-        name, param = subject.entry.oracle, self.before["param"]
-        return oracle.step(name, param, self.grad, state, self.options, self.count, precision)
+        arrays = {key: x for key, x in self.before.items() if key == "param" or self.count > 1}
+        return _oracle_step(
+            subject.entry.oracle,
+            tuple((key, array.tobytes()) for key, array in sorted({**arrays, "grad": self.grad}.items())),
+            tuple(sorted(self.options.items())),
+            self.count,
+            Precision(self.dtype, subject.rounding if self.dtype in ("float16", "bfloat16") else "once"),
+        )
 
     def locate(self, at: int) -> str:
         for index, param in self.members.items():
@@ -83,7 +76,32 @@ class Transition:
         raise IndexError(at)
 
 
-class Trial:
+@functools.lru_cache(maxsize=128)
+def _oracle_step(
+    name: str,
+    arrays: tuple[tuple[str, bytes], ...],
+    options: tuple[tuple[str, Any], ...],
+    count: int,
+    precision: Precision,
+) -> dict[str, Bounded]:
+    """Back ends that agree bit for bit ask the same question, which is answered once."""
+    state = {key: np.frombuffer(data) for key, data in arrays}
+    param, grad = state.pop("param"), state.pop("grad")
+    return oracle.step(name, param, grad, state, dict(options), count, precision)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All that another optimizer needs to go on from where this one was."""
+
+    subject: Subject
+    state_dict: Mapping[str, Any]
+    params: Sequence[Tensor]
+    snapshots: Sequence[Snapshot]
+    counts: Sequence[int]
+
+
+class StepRecorder:
     def __init__(self, subject: Subject, scenario: Scenario) -> None:
         self.subject, self.scenario = subject, scenario
         self._rng = np.random.default_rng(scenario.seed)
@@ -98,7 +116,7 @@ class Trial:
         groups = [{"params": [], **({} if lone else options)} for options in scenario.groups]
         for spec, param in zip(scenario.params, self.params, strict=True):
             groups[spec.group]["params"].append(param)
-        with blaming(subject, "the constructor"):
+        with blaming(f"the constructor of {subject}"):
             self.optimizer = subject.build(groups, scenario.groups[0] if lone else {})
         # What the oracle is told comes from the scenario and torch's defaults, never from the subject.
         defaults = subject.entry.defaults
@@ -124,27 +142,36 @@ class Trial:
                     f"the gradient of tensor {i}", values, spec.grad_layout or spec.layout
                 )
 
-    def resume_from(self, other: "Trial") -> None:
-        """Take over the parameters of `other`, and its state through a saved checkpoint."""
-        file = io.BytesIO()
-        with blaming(other.subject, "saving a checkpoint"):
-            torch.save(other.optimizer.state_dict(), file)
-            checkpoint = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    def checkpoint(self, *, through_file: bool = False) -> Checkpoint:
+        with blaming(f"saving a checkpoint of {self.subject}"):
+            state_dict = self.optimizer.state_dict()
+            if through_file:
+                torch.save(state_dict, file := io.BytesIO())
+                state_dict = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        params, snapshots = [x.clone() for x in self.params], list(map(self._snapshot, self.params))
+        return Checkpoint(self.subject, _copied(state_dict), params, snapshots, list(self._counts))
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Take over the parameters, and the state through `load_state_dict`."""
         flags = [{name: group.get(name) for name in BACKEND_FLAGS} for group in self.optimizer.param_groups]
-        with blaming(self.subject, "load_state_dict"):
-            self.optimizer.load_state_dict(checkpoint)
+        with blaming(f"load_state_dict of {self.subject}"):
+            self.optimizer.load_state_dict(loaded := _copied(checkpoint.state_dict))
         if self.subject.peer:  # torch would go on with the checkpoint's back end.
-            for group, own in zip(self.optimizer.param_groups, flags, strict=True):
+            for group, own, saved in zip(
+                self.optimizer.param_groups, flags, loaded["param_groups"], strict=True
+            ):
                 group.update(own)
-            # And it rounds these to the parameter's dtype, which is a known fault of its own.
-            for param, source in zip(self.params, other.params, strict=True):
-                for key in other.optimizer.state.get(source, {}).keys() & oracle.SCALAR_STATE:
-                    self.optimizer.state[param][key] = other.optimizer.state[source][key].clone()
-        for i, (param, source) in enumerate(zip(self.params, other.params, strict=True)):
-            param.copy_(source)
-            if not self._snapshot(param).equals(other._snapshot(source)):
+                # And it rounds these to the parameter's dtype, which is a known fault of its own.
+                for param, index in zip(group["params"], saved["params"], strict=True):
+                    state = checkpoint.state_dict["state"].get(index, {})
+                    for key in state.keys() & oracle.SCALAR_STATE:
+                        self.optimizer.state[param][key] = state[key].clone()
+        self._counts = list(checkpoint.counts)
+        for i, param in enumerate(self.params):
+            param.copy_(checkpoint.params[i])
+            if not self._snapshot(param).equals(checkpoint.snapshots[i]):
                 raise Violation(
-                    f"tensor {i}'s state changed in a checkpoint from {other.subject} to {self.subject}"
+                    f"tensor {i}'s state changed in a checkpoint from {checkpoint.subject} to {self.subject}"
                 )
 
     def step(self, take: Callable[[], object] | None = None) -> list[Transition]:
@@ -152,7 +179,7 @@ class Trial:
         before = [self._snapshot(param) for param in self.params]
         grads = [None if param.grad is None else flat(param.grad) for param in self.params]
         versions = [param._version for param in self.params]
-        with blaming(self.subject, "step()"), using_threads(self.scenario.threads):
+        with blaming(f"step() of {self.subject}"), using_threads(self.scenario.threads):
             (take or self.optimizer.step)()
         after = [self._snapshot(param) for param in self.params]
 
@@ -224,5 +251,11 @@ class Trial:
         )
 
 
-def _joined(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
+def _joined(values: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    return {key: np.concatenate([each[key] for each in values]) for key in values[0]}
+
+
+def _copied(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict shares its tensors with the optimizer that gave it, and with the one that loads it."""
+    state = {i: {key: x.clone() for key, x in own.items()} for i, own in state_dict["state"].items()}
+    return {"state": state, "param_groups": copy.deepcopy(state_dict["param_groups"])}

@@ -27,7 +27,7 @@ class Subject:
     """Whether this is torch.optim's class, and not truestep's."""
 
     def __str__(self) -> str:
-        return f"{'torch.optim.' * self.peer}{self.entry.name} ({self.backend})"
+        return f"{'torch.optim.' if self.peer else ''}{self.entry.name} ({self.backend})"
 
     @property
     def interpreted(self) -> bool:

@@ -1,43 +1,53 @@
 """The checks of the backward helpers, for `truestep verify`."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from truestep.verify import components, report
 from truestep.verify.core.evidence import Evidence
-from truestep.verify.core.hypothesis_runner import Search
-from truestep.verify.optim.checks import DEPTHS
-from truestep.verify.report import Report
+from truestep.verify.core.hypothesis_runner import DEPTHS, Search
+from truestep.verify.core.request import Request
+from truestep.verify.core.results import Result
+from truestep.verify.core.tasks import OWN_PATIENCE, Task
 from truestep.verify.static import properties, strategies
 
-_TESTS: dict[str, Callable[[Any, Evidence], None]] = {
+PROPERTIES: dict[str, Callable[[Any, Evidence], None]] = {
     "autograd": properties.matches_autograd,
     "differences": properties.matches_differences,
     "training": properties.trains_as_eagerly,
 }
 
 
-def paths(device: str) -> list[str]:
-    return ["fx"]
+def tasks(request: Request) -> list[Task]:
+    return [Task(_empty(), functools.partial(examine, request), patience=OWN_PATIENCE)]
 
 
-def examine(path: str, device: str, seed: int, depth: str) -> Report:
-    report = Report("", "eager autograd and finite differences", [path], properties=tuple(_TESTS))
-    effort = max(DEPTHS[depth], 0.2)
-    for name, test in _TESTS.items():
+def _empty() -> Result:
+    evidence = "eager autograd and finite differences"
+    return Result(components.TARGETS["static"], evidence, ["fx"], properties=tuple(PROPERTIES))
+
+
+def examine(request: Request, tell: Callable[[Result], None], announce: object = None) -> None:
+    result, seed = _empty(), request.seed
+    for name, test in PROPERTIES.items():
         search: Search[Any] = Search(test)
         if name == "training":
             with torch.random.fork_rng(devices=[]):
-                any(search.fails((*case, device, seed)) for case in (("SGD", False), ("AdamW", True)))
+                for optimizer, fused in (("SGD", False), ("AdamW", True)):
+                    if search.fails((optimizer, fused, request.device, seed)):
+                        break
         else:
             smooth = name == "differences"
-            search.draw(
-                strategies.scripts(smooth=smooth),
-                math.ceil((25 if smooth else 75) * effort),
-                f"{seed} {name}",
-            )
-        report.conclude(name, test, search.failure, search.evidence)
-    report.finished = True
-    return report
+            examples = math.ceil((25 if smooth else 75) * DEPTHS[request.depth])
+            search.draw(strategies.scripts(smooth=smooth), examples, f"{seed} {name}")
+        report.conclude(result, name, search.evidence, search.failure)
+        result.finished = len(result.tallies) == len(PROPERTIES)
+        tell(result)
+
+
+def reproduce(name: str, example: Any, backend: str | None, device: str) -> int:
+    return report.reproduce(PROPERTIES[name], example)

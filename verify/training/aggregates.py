@@ -1,4 +1,4 @@
-"""Holds `metrics.csv` against what pandas makes of the raw values."""
+"""Compares `metrics.csv` with what pandas makes of the raw values."""
 
 import tempfile
 from pathlib import Path
@@ -42,9 +42,9 @@ def matches_pandas(run: Run, evidence: Evidence) -> None:
         if name == "mean":
             right = by_epoch["weighted"].sum() / by_epoch["weight"].sum()
         slack = REORDERING_ERROR * calls["value"].abs().max() + np.finfo(float).tiny
-        _hold(evidence, table, f"{name}_epoch", "epoch", right, slack)
+        _compare(evidence, table, f"{name}_epoch", "epoch", right, slack)
         latest = steps["step"].map(calls.groupby("step")["value"].last()).groupby(steps["epoch"]).ffill()
-        _hold(
+        _compare(
             evidence,
             table,
             f"{name}_step",
@@ -81,7 +81,7 @@ def _logged(run: Run, path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     return pd.DataFrame(calls, columns=columns), pd.DataFrame(steps, columns=columns[:2])
 
 
-def _hold(evidence: Evidence, table: pd.DataFrame, column: str, by: str, right: Any, slack: float) -> None:
+def _compare(evidence: Evidence, table: pd.DataFrame, column: str, by: str, right: Any, slack: float) -> None:
     seen = table.reindex(columns=[by, column]).dropna().set_index(by)[column]
     if list(seen.index) != list(right.index):
         raise Violation(
@@ -90,4 +90,5 @@ def _hold(evidence: Evidence, table: pd.DataFrame, column: str, by: str, right: 
     evidence.judged += len(right)
     for at, ours, theirs in zip(right.index, seen, right, strict=True):
         if not abs(ours - theirs) <= slack:
-            raise Violation(f"{column} of {by} {at} is {ours!r}, where pandas has {theirs!r}")
+            actual = f"{column} of {by} {at} is {ours!r}"
+            raise Violation(f"{actual}, where pandas has {theirs!r}", repr(theirs), actual)

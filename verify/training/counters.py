@@ -11,9 +11,10 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from truestep.impl.training import PhaseTracker
+from truestep.verify.core import worker
 from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence
-from truestep.verify.core.hypothesis_runner import quiet_settings
+from truestep.verify.core.hypothesis_runner import Failure, quiet_settings
 
 Action = tuple[str, str]
 _PHASES = ("train", "evaluate", "predict")
@@ -91,7 +92,10 @@ class _Pair:
         for key, right in (self.model.view() | {x: self.model.counts(x) for x in _PHASES}).items():
             self._evidence.judged += 1
             if seen[key] != right:
-                raise Violation(f"after {verb} {noun}, {key} is {seen[key]}, where the model has {right}")
+                actual = f"{key} is {seen[key]}"
+                raise Violation(
+                    f"after {verb} {noun}, {actual}, where the model has {right}", str(right), actual
+                )
 
     def _start(self, tracker: PhaseTracker) -> None:
         self._tracker, self._optimizer = tracker, torch.optim.SGD([torch.zeros(1)])
@@ -121,9 +125,9 @@ def follows_the_model(actions: Sequence[Action], evidence: Evidence) -> None:
         pair.apply(*action)
 
 
-def search(evidence: Evidence, examples: int, seed: str) -> tuple[list[Action], str] | None:
-    """The fewest actions found that part the tracker from the model, and how."""
-    failures: list[tuple[list[Action], str]] = []
+def search(evidence: Evidence, examples: int, seed: str) -> Failure[list[Action]] | None:
+    """The fewest actions found after which the tracker differs from the model."""
+    failures: list[Failure[list[Action]]] = []
 
     class Machine(stateful.RuleBasedStateMachine):
         def __init__(self) -> None:
@@ -162,14 +166,15 @@ def search(evidence: Evidence, examples: int, seed: str) -> tuple[list[Action], 
             try:
                 self.pair.apply(verb, noun)
             except Violation as violation:
-                failures.append((self.actions, str(violation)))
+                failures.append(Failure(self.actions, violation))
                 raise
 
         def teardown(self) -> None:
+            worker.still_alive()
             evidence.examples += 1
             evidence.moved += any(self.pair.model.counts(phase)[1] for phase in _PHASES)
 
     settings = hypothesis.settings(quiet_settings(), max_examples=examples, stateful_step_count=40)
     with contextlib.suppress(Violation):
         stateful.run_state_machine_as_test(hypothesis.seed(seed)(Machine), settings=settings)
-    return min(failures, key=lambda failure: len(failure[0]), default=None)
+    return min(failures, key=lambda failure: len(failure.example), default=None)

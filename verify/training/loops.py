@@ -1,4 +1,4 @@
-"""Holds the loop against a plain PyTorch loop, and a resumed run against a whole one, bit for bit."""
+"""Compares the loop with a plain PyTorch loop, and a resumed run with a whole one, bit for bit."""
 
 import contextlib
 import tempfile
@@ -15,11 +15,11 @@ from truestep.impl.training import Loop, Module, hooks
 from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence
 
-Case = dict[str, Any]
+Setup = dict[str, Any]
 _EPOCHS = 3
 
 
-def cases(device: str) -> st.SearchStrategy[Case]:
+def cases(device: str) -> st.SearchStrategy[Setup]:
     return st.fixed_dictionaries(
         {
             "device": st.just(device),
@@ -39,7 +39,7 @@ def cases(device: str) -> st.SearchStrategy[Case]:
 class _Net(Module):
     """Two optimizers share one parameter, and a third parameter is nobody's."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Setup) -> None:
         super().__init__()
         torch.manual_seed(case["seed"])
         self.case, self.shared, self.nobodys = case, nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
@@ -77,13 +77,13 @@ class _Net(Module):
         self.log("val", self.loss(batch), on_step=True)
 
 
-def matches_a_plain_loop(case: Case, evidence: Evidence) -> None:
+def matches_a_plain_loop(case: Setup, evidence: Evidence) -> None:
     with blaming("the loop"):
         _fit(loop := Loop(_Net(case), progress_bar=False), case)
     _same(evidence, loop.module, _plainly(case), "a plain loop")
 
 
-def resumes_exactly(case: Case, evidence: Evidence) -> None:
+def resumes_exactly(case: Setup, evidence: Evidence) -> None:
     """A checkpoint is asked for in any hook, and the run is killed some hooks later."""
     with tempfile.TemporaryDirectory() as name, blaming("the loop"):
         whole, cut, saved = (Path(name, x) for x in ("whole.csv", "cut.csv", "last.pt"))
@@ -107,7 +107,8 @@ def resumes_exactly(case: Case, evidence: Evidence) -> None:
     ]
     for ours, theirs in [counts, *zip([*lines[0], "no row"], [*lines[1], "no row"], strict=False)]:
         if ours != theirs:
-            raise Violation(f"the resumed run has {ours}, where one that never stopped has {theirs}")
+            message = f"the resumed run has {ours}, where one that never stopped has {theirs}"
+            raise Violation(message, str(theirs), str(ours))
 
 
 class _Killed(BaseException):
@@ -115,7 +116,7 @@ class _Killed(BaseException):
 
 
 class _Killer:
-    def __init__(self, case: Case, path: Path) -> None:
+    def __init__(self, case: Setup, path: Path) -> None:
         self._case, self._path, self._calls = case, path, 0
         for name in hooks.NAMES:
             setattr(self, name, self._called)
@@ -128,7 +129,7 @@ class _Killer:
         self._calls += 1
 
 
-def _loaders(case: Case) -> Iterator[DataLoader[Any]]:
+def _loaders(case: Setup) -> Iterator[DataLoader[Any]]:
     generator = torch.Generator().manual_seed(case["seed"])
     for count in (case["samples"], 5):
         x, y = (torch.randn(count, 1, width, generator=generator) for width in (3, 1))
@@ -136,11 +137,11 @@ def _loaders(case: Case) -> Iterator[DataLoader[Any]]:
         yield DataLoader(TensorDataset(x, y), 3, shuffle=True, generator=own)
 
 
-def _fit(loop: Loop, case: Case) -> None:
+def _fit(loop: Loop, case: Setup) -> None:
     loop.fit(*_loaders(case), max_epochs=_EPOCHS, evaluate_every_n_steps=case["evaluate_every"])
 
 
-def _plainly(case: Case) -> nn.Module:
+def _plainly(case: Setup) -> nn.Module:
     net, (train, val), steps = _Net(case), _loaders(case), 0
     optimizers, (scheduler,) = net.configure_optimizers()
 
@@ -174,7 +175,7 @@ def _plainly(case: Case) -> nn.Module:
     return net
 
 
-def _same(evidence: Evidence, ours: nn.Module, theirs: nn.Module, witness: str) -> None:
+def _same(evidence: Evidence, ours: nn.Module, theirs: nn.Module, reference: str) -> None:
     def values(net: nn.Module) -> dict[str, Any]:
         grads = {f"{name}.grad": x.grad for name, x in net.named_parameters()}
         return {name: None if x is None else x.tolist() for name, x in (net.state_dict() | grads).items()}
@@ -184,4 +185,5 @@ def _same(evidence: Evidence, ours: nn.Module, theirs: nn.Module, witness: str) 
     for name, right in values(theirs).items():
         evidence.judged += 1
         if seen[name] != right:
-            raise Violation(f"{name} is {seen[name]!r:.100}, where {witness} has {right!r:.100}")
+            expected, actual = f"{right!r:.100}", f"{name} is {seen[name]!r:.100}"
+            raise Violation(f"{actual}, where {reference} has {expected}", expected, actual)

@@ -1,6 +1,8 @@
 """`run`, `verify`, `bench` and `converge`."""
 
+import functools
 import json
+import sys
 from argparse import Namespace
 from typing import Any
 
@@ -28,6 +30,7 @@ def execute(options: Namespace) -> Verdict:
         "format": FORMAT,
         "command": command,
         "environment": environment.describe(device, options.seed),
+        "interrupted": False,
     }
     page_path = options.out / ("index.html" if command == "run" else f"{command}.html")
     wanted = [(page_path, page.render), (options.json or options.out / f"{command}.json", _json)]
@@ -36,30 +39,32 @@ def execute(options: Namespace) -> Verdict:
         wanted.append((options.markdown or options.out / f"{command}.md", markdown.render))
     outputs.check_writable(*(path for path, _ in wanted))
 
-    interrupted = False
     if verification:
         found |= verification.run()
-        interrupted = verification.interrupted
     try:
-        if timing and not interrupted:
+        if timing and not found["interrupted"]:
             found |= timing.run()
-        if convergence and not interrupted:
+        if convergence and not found["interrupted"]:
             found["convergence"] = convergence.found
             convergence.run()
     except KeyboardInterrupt:
         if not (verification or found.get("convergence")):
             raise
-        interrupted = True
-    found["interrupted"] = interrupted
+        found["interrupted"] = True
     found["verdict"] = overall = verdict.of_results(found)
 
-    try:
-        for path, render in reversed(wanted):
-            outputs.write(path, render(found))
-    finally:  # A full disk does not lose minutes of results, and neither does a closed pipe.
+    files = (
+        {path: functools.partial(str, text) for path, text in verification.files.items()}
+        if verification
+        else {}
+    )
+    try:  # A full disk does not lose minutes of results, and neither does a closed pipe.
         terminal.show(found, brief=command == "run")
+        sys.stdout.flush()
+    finally:
+        outputs.write_all(files | {path: functools.partial(render, found) for path, render in wanted[::-1]})
     print(f"Report: {page_path}")
-    if interrupted:
+    if found["interrupted"]:
         raise KeyboardInterrupt
     return overall
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from truestep.commands import workers
 from truestep.reports import console
 from truestep.reports.run import terminal
-from truestep.verify.blackbox import record_file, recording, sweep
+from truestep.verify.blackbox import record_file, recording
 from truestep.verify.blackbox.record_file import NotRecorded, Recorded
-from truestep.verify.core import outputs, request
+from truestep.verify.core import discovery, outputs, request
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.pool import Job, Pool
 from truestep.verify.core.results import Verdict
@@ -25,7 +25,7 @@ def record(options: Namespace) -> Verdict:
     with workers.pool(options) as pool:
         jobs = {
             str(x): Job(functools.partial(recording.record, x, asked))
-            for x in sweep.resolve(pool, given, asked)
+            for x in discovery.resolve(pool, given, asked)
         }
         _run(pool, jobs, "record")
     subjects = {name: job.told or NotRecorded(_failure(job)) for name, job in jobs.items()}
@@ -45,7 +45,7 @@ def changes(options: Namespace) -> Verdict:
     if options.json and options.json.resolve() == options.file.resolve():
         raise CannotRun(f"--json would overwrite the record {options.file}. Choose another file.")
     with workers.pool(options) as pool:
-        now = {str(each): each for each in sweep.resolve(pool, given, asked)}
+        now = {str(each): each for each in discovery.resolve(pool, given, asked)}
         jobs = {
             name: Job(functools.partial(recording.compare, target, asked, old))
             for name, target in now.items()
@@ -72,7 +72,7 @@ def changes(options: Namespace) -> Verdict:
 
 
 def _request(assignments: list[str], factory: str | None) -> request.Request:
-    return request.make(request.assignments(assignments), factory, None, None, 0, False, "cpu")
+    return request.make(fixed=request.assignments(assignments), factory=factory)
 
 
 def _run(pool: Pool, jobs: Mapping[str, Job], stage: str) -> None:

@@ -1,131 +1,96 @@
-"""The verifying part of `run` and `verify`."""
+"""The verifying stage of `run` and `verify`: from arguments to a request, and from results to JSON."""
 
+import sys
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from truestep.commands import workers
 from truestep.reports import console
-from truestep.verify import components
-from truestep.verify.blackbox import sweep
-from truestep.verify.core import outputs, request
-from truestep.verify.core import reproducers as probe_results
+from truestep.verify import verification
+from truestep.verify.core import outputs, request, result_file
 from truestep.verify.core.baseline import Baseline
 from truestep.verify.core.errors import CannotRun
-from truestep.verify.core.results import Result, overall
+from truestep.verify.core.results import Result
 from truestep.verify.core.targets import Target
-from truestep.verify.optim import registry, results
-from truestep.verify.optim import sweep as built_in
+from truestep.verify.core.worker import Limits
+from truestep.verify.optim import registry
+
+_USUAL_PEERS = ("AdamW", "SGD")
+"""The classes of torch.optim that `run` verifies without --all-torch."""
 
 
 class Verification:
     """Made before the long work starts, to find what is wrong with the request."""
 
     def __init__(self, options: Namespace) -> None:
-        self._options = options
-        fixed = request.assignments(options.set)
+        self._reproducers = options.out / "reproducers"
         self._request = request.make(
-            fixed,
-            options.factory,
-            options.against,
-            options.spec,
-            options.seed,
-            options.thorough,
-            options.device,
+            options.targets,
+            embeddings=tuple(dict.fromkeys(options.embedding)),
+            peers=_peers(options),
+            peers_in_full=options.command == "run" and options.all_torch,
+            fixed=request.assignments(options.set),
+            factory=options.factory,
+            against=options.against,
+            spec=options.spec,
+            seed=options.seed,
+            thorough=options.thorough,
+            quick=options.quick,
+            device=options.device,
+            baseline=_baseline(options),
+            accept=options.accept,
+            shard=options.shard,
+            jobs=options.jobs,
+            limits=Limits(options.timeout, options.memory << 30),
         )
-        everything = [*(entry.target for entry in registry.ENTRIES), *registry.WITHOUT_ORACLE]
-        if not (fixed or options.factory or options.against or options.spec):
-            everything += components.TARGETS.values()
-        given = [Target.parse(text) for text in options.targets or ([] if options.embedding else everything)]
-        self._given = [target for target in given if not components.named_by(target)]
-        self._parts = list(dict.fromkeys(filter(None, map(components.named_by, given))))
-        if not self._given and (fixed or options.factory or options.against or options.spec):
-            raise CannotRun("--set, --factory, --against and --spec apply only to optimizers.")
-        self._baseline = None
-        if options.accept is not None and not (options.baseline and options.accept.strip()):
-            raise CannotRun("--accept needs a reason, and a --baseline file to write to.")
-        if path := options.baseline:
-            self._baseline = Baseline(path) if options.accept and not path.exists() else Baseline.read(path)
-            if options.accept:
-                outputs.check_writable(path)
-        self.interrupted = False
+        self.files: dict[Path, str] = {}
+        """The reproducers and the baseline, which are to be written once the findings have been shown."""
 
     def run(self) -> dict[str, Any]:
-        """The verifying part of a result file. After Ctrl-C it has what was found so far."""
-        options, asked = self._options, self._request
-        outcomes: list[results.Outcome] = []
-        with workers.pool(options) as pool:
-            everything = sweep.resolve(pool, self._given, asked) if self._given else []
-            targets = workers.shard(options, everything)
-            entries = [entry for entry in registry.ENTRIES if entry.target in map(str, targets)]
-            shown = targets if options.command == "run" else []
-            peers = [Target("torch.optim", x.name) for x in shown if hasattr(torch.optim, x.name)]
-            ours = replace(asked, sample=5) if options.quick else asked
-            probing = sweep.Sweep(
-                pool, [*((x, _witnessed(x, ours)) for x in targets), *((x, asked) for x in peers)]
-            )
-            depth = "thorough" if asked.thorough else "fixed" if options.quick else "usual"
-            names, embeddings = (workers.shard(options, x) for x in (self._parts, options.embedding))
-            others = components.Sweep(names, embeddings, options.timeout, asked.device, asked.seed, depth)
-            try:
-                with console.progress("parts") as progress:
-                    others.run(pool.jobs, progress)
-                if entries and not (asked.fixed or asked.factory):
-                    with console.progress("oracle") as progress:
-                        built_in.sweep(
-                            entries,
-                            outcomes,
-                            device=asked.device,
-                            seed=asked.seed,
-                            depth=depth,
-                            jobs=pool.jobs,
-                            progress=progress,
-                        )
-                if targets:
-                    with console.progress("verify") as progress:
-                        probing.run(progress)
-            except KeyboardInterrupt:
-                self.interrupted = True
-        subjects, theirs = probing.subjects[: len(targets)], probing.subjects[len(targets) :]
-        subjects = [*subjects, *others.subjects]
-
-        found: dict[str, Any] = {}
-        if baseline := self._baseline:
-            if options.accept and not self.interrupted:
-                outputs.write(baseline.path, baseline.accepting(subjects, options.accept))
-                baseline = Baseline.read(baseline.path)
-            subjects = list(map(baseline.applied_to, subjects))
-            found["stale"] = baseline.stale(subjects, [*map(str, everything), *self._other_targets()])
-        reproducers = options.out / "reproducers"
-        found["subjects"] = [_merged(subject, outcomes, reproducers) for subject in subjects]
-        if theirs:
-            found["peers"] = [probe_results.to_json(subject, reproducers) for subject in theirs]
-        if outcomes:
-            found["checks"] = list(map(results.row, outcomes))
+        """The verifier's keys of a result file. After Ctrl-C they have what was found so far."""
+        with console.progress("verify") as progress:
+            results = verification.verify(self._request, progress, self._show)
+        found: dict[str, Any] = {"interrupted": results.interrupted}
+        found["subjects"] = [self._entry(subject) for subject in results.subjects]
+        if results.peers:
+            found["peers"] = [self._entry(peer) for peer in results.peers]
+        if checks := [row for subject in results.subjects for row in subject.checks]:
+            found["checks"] = checks
+        if results.baseline:
+            found["stale"] = results.stale
+            if self._request.accept and not results.interrupted:
+                self.files[results.baseline.path] = results.baseline.text
         return found
 
-    def _other_targets(self) -> list[str]:
-        return [
-            *(components.TARGETS[name] for name in self._parts),
-            *map(components.embedding_target, self._options.embedding),
-        ]
+    def _entry(self, result: Result) -> dict[str, Any]:
+        entry = result_file.to_json(result, self._reproducers)
+        self.files |= {Path(x["reproducer"]): x["script"] for x in entry["findings"] if x["script"]}
+        return entry
+
+    def _show(self, result: Result) -> None:
+        """A line as each subject finishes, unless the one subject's findings are about to be printed."""
+        asked = self._request
+        if len(asked.targets) + len(asked.embeddings) != 1 or not all(x.name for x in asked.targets):
+            note = " (for comparison; it does not count)" if result.target in map(str, asked.peers) else ""
+            print(f"{result.verdict:<9}{result.target}{note}", file=sys.stderr, flush=True)
 
 
-def _witnessed(target: Target, asked: request.Request) -> request.Request:
-    """A built-in optimizer that has no oracle is held against torch's, unless the user names a reference."""
-    if str(target) in registry.WITHOUT_ORACLE and not (asked.spec or asked.against or asked.factory):
-        return replace(asked, against=Target("torch.optim", target.name))
-    return asked
+def _baseline(options: Namespace) -> Baseline | None:
+    path: Path | None = options.baseline
+    if options.accept is not None and not (path and options.accept.strip()):
+        raise CannotRun("--accept needs a reason, and a --baseline file to write to.")
+    if path and options.accept:
+        outputs.check_writable(path)
+        if not path.exists():
+            return Baseline(path)
+    return Baseline.read(path) if path else None
 
 
-def _merged(subject: Result, outcomes: list[results.Outcome], reproducers: Path) -> dict[str, Any]:
-    """A built-in optimizer has been checked from outside, like any other, and against its witnesses."""
-    found = probe_results.to_json(subject, reproducers)
-    if own := [outcome for outcome in outcomes if outcome.claim.subject.entry.target == subject.target]:
-        found["verdict"] = overall([subject.verdict, *(outcome.verdict for outcome in own)])
-        found["findings"] = results.findings(own, reproducers) + found["findings"]
-        found["evidence"] = "its oracle" + " and torch.optim" * bool(own[0].claim.subject.entry.peer)
-    return found
+def _peers(options: Namespace) -> tuple[Target, ...]:
+    if options.command != "run":
+        return ()
+    names = [target.rpartition(":")[2] for target in registry.targets()]
+    chosen = [x for x in names if hasattr(torch.optim, x) and (options.all_torch or x in _USUAL_PEERS)]
+    return tuple(Target("torch.optim", name) for name in chosen)

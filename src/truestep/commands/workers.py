@@ -6,14 +6,13 @@ from typing import TypeVar
 
 from truestep.verify.core.pool import Pool
 from truestep.verify.core.worker import Limits
-from truestep.verify.optim.sweep import default_jobs
 
 Item = TypeVar("Item")
 
 
 def pool(options: Namespace) -> Pool:
     limits = Limits(options.timeout, options.memory << 30)
-    return Pool(options.jobs or default_jobs(), limits, options.device)
+    return Pool(options.jobs, limits, options.device)
 
 
 def shard(options: Namespace, items: Sequence[Item]) -> Sequence[Item]:

@@ -14,7 +14,7 @@ from truestep.impl import optim
 from truestep.impl.optim.backends import fused_cpu, fused_triton
 from truestep.impl.runtime import native
 from truestep.verify.core.devices import using_threads
-from truestep.verify.optim.step_recorder import Trial
+from truestep.verify.optim.step_recorder import StepRecorder
 from truestep.verify.optim.strategies import every_option
 from truestep.verify.optim.subject import Subject
 from truestep.verify.scenario import DTYPES
@@ -30,7 +30,7 @@ def assert_same(seen, expected):
 @pytest.mark.parametrize("dtype", DTYPES[:4])
 def test_the_kernels_agree_bit_for_bit(entry, backend, dtype):
     def run(name):
-        trial = Trial(Subject(entry, name), every_option(entry, dtype))
+        trial = StepRecorder(Subject(entry, name), every_option(entry, dtype))
         for step in range(2):
             trial.set_up(step)
             trial.step()

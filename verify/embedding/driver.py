@@ -43,7 +43,7 @@ class Step:
         return not all(map(np.array_equal, self.before.weights, self.after.weights))
 
 
-class Trial:
+class EmbeddingDriver:
     def __init__(self, build: Build, case: Case, device: str) -> None:
         self.case, self.device, self._lr = case, device, case.settings.lr
         with blaming("the constructor", may_decline=True):

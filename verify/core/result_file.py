@@ -1,4 +1,4 @@
-"""A subject's findings in a result file, with their reproducers beside it."""
+"""A subject's entry in a result file, which names a file for each reproducer. Nothing is written here."""
 
 import dataclasses
 import hashlib
@@ -29,7 +29,7 @@ def to_json(subject: Result, reproducers: Path) -> dict[str, Any]:
 
 def _finding(target: str, finding: Finding, folder: Path) -> dict[str, Any]:
     fields = {key: value for key, value in dataclasses.asdict(finding).items() if key != "trigger"}
-    path = write_reproducer(target, finding, folder)
+    path = reproducer_path(target, finding, folder)
     return {
         **fields,
         "id": finding.id,
@@ -38,13 +38,10 @@ def _finding(target: str, finding: Finding, folder: Path) -> dict[str, Any]:
     }
 
 
-def write_reproducer(target: str, finding: Finding, folder: Path) -> Path | None:
+def reproducer_path(target: str, finding: Finding, folder: Path) -> Path | None:
     if finding.script is None:
         return None
     # The digest tells apart classes of one name, and faults of one trigger.
     digest = hashlib.sha256(f"{target} {finding.summary}".encode(errors="replace")).hexdigest()[:6]
     name = re.sub(r"\W+", "_", f"{target.rpartition(':')[2]} {finding.id}", flags=re.ASCII)[:100]
-    path = folder / f"{name}_{digest}.py"
-    folder.mkdir(parents=True, exist_ok=True)
-    path.write_text(finding.script, encoding="utf-8", errors="backslashreplace")
-    return path
+    return folder / f"{name}_{digest}.py"
