@@ -1,14 +1,19 @@
+import copy
 import os
 import signal
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 
 from truestep.impl.runtime import kernel_cache
 from truestep.reports import console
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.pool import Pool
 from truestep.verify.core.results import PROPERTIES, Result, Tally
+from truestep.verify.core.worker import Ended
 from truestep.verify.optim.registry import ENTRIES
 from truestep.verify.optim.subject import FLAGS, Subject
 
@@ -100,15 +105,23 @@ def subject():
 
 
 @pytest.fixture
-def last_told():
-    """Runs a task's call in this process, and gives its result."""
+def without_workers(monkeypatch):
+    """Runs the pool's jobs in this process, which is quicker and lets them see what a test has patched."""
 
-    def run(call):
-        told = []
-        call(told.append, lambda attempt: None)
-        return told[-1]
+    def run(pool, jobs, heard=lambda job: None):
+        for job in jobs:
+            try:
+                with warnings.catch_warnings():
+                    job.call(lambda told, job=job: setattr(job, "told", copy.deepcopy(told)), lambda _: None)
+                job.ended = Ended()
+            except CannotRun as error:
+                job.ended = Ended(error=str(error))
+            heard(job)
 
-    return run
+    monkeypatch.setattr(Pool, "start", lambda pool, count: None)
+    monkeypatch.setattr(Pool, "run", run)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
 
 
 @pytest.fixture

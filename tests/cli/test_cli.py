@@ -6,18 +6,18 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
 from truestep import cli, commands
-from truestep.impl import optim
+from truestep.commands import verifying
+from truestep.reports import console
 from truestep.verify import components, runner
-from truestep.verify.blackbox import sweep
+from truestep.verify.blackbox import task
 from truestep.verify.optim import registry
-from truestep.verify.optim import sweep as verify
-from truestep.verify.optim.checks import checks_for
 
 SGD = "truestep.impl.optim:SGD"
 
@@ -28,12 +28,15 @@ def _outside_the_checkout(tmp_path, monkeypatch):
 
 
 def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
-    monkeypatch.setattr(registry, "ENTRIES", [entries["Adagrad"]])
+    monkeypatch.setattr(registry, "ENTRIES", [entries["SGD"]])
     monkeypatch.setattr(registry, "WITHOUT_ORACLE", ())
     monkeypatch.setattr(components, "TARGETS", {})
     assert cli.main(["run", "--workload", "many-small", "--seed", "7", "--out", "new/folder"]) == 0
     shown = capfd.readouterr()
-    assert shown.err == ""
+    assert sorted(shown.err.splitlines()) == [
+        "fault    torch.optim:SGD (for comparison; it does not count)",
+        f"pass     {SGD}",
+    ]
     assert shown.out.splitlines()[-2:] == ["No fault was found in truestep.", "Report: new/folder/index.html"]
     assert "fused-triton (interpreted)" in shown.out
     written = sorted(path.name for path in Path("new/folder").iterdir())
@@ -42,37 +45,36 @@ def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
     found = json.loads(Path("new/folder/run.json").read_text())
     assert (found["format"], found["environment"]["seed"]) == (1, 7)
     ((ours,), (theirs,)) = found["subjects"], found["peers"]
-    assert (ours["target"], ours["verdict"]) == ("truestep.impl.optim:Adagrad", "pass")
-    assert (theirs["target"], theirs["verdict"]) == ("torch.optim:Adagrad", "fault")
+    assert (ours["target"], ours["verdict"]) == ("truestep.impl.optim:SGD", "pass")
+    assert (theirs["target"], theirs["verdict"]) == ("torch.optim:SGD", "fault")
     assert [row["backend"] for row in found["timings"] if row["seconds"]] == [
         *("loop", "foreach", "fused-cpu"),
         *("loop", "foreach", "fused"),
     ]
-    assert list(found["cold_start_seconds"]) == ["Adagrad"]
+    assert list(found["cold_start_seconds"]) == ["SGD"]
     assert [(x["verdict"], x["steps"]) for x in found["convergence"]] == [("pass", 40)]
     assert "Training loss" in Path("new/folder/index.html").read_text()
 
 
-@pytest.mark.parametrize(
-    ("rule", "status", "verdict"),
-    [
-        (optim.SGD._rule, 0, "pass"),
-        (lambda p, g, state, h: {"param": p - g}, 1, "fault"),
-        (None, 3, "untested"),
-    ],
-)
-def test_the_exit_status_is_the_verdict(rule, status, verdict, subject, monkeypatch):
-    def first_check_only(entries, outcomes, **_):
-        check = next(checks_for(entries[0]))
-        outcomes.append(runner.run(check if rule else type(check)(check.claim, [])))
+@pytest.mark.parametrize(("flags", "count", "sample"), [([], 2, 5), (["--all-torch"], 14, 1)])
+def test_torchs_full_sweep_is_behind_a_flag(flags, count, sample, without_workers, monkeypatch):
+    samples = {}
+    monkeypatch.setattr(task, "examine", lambda target, request, *_: samples.update({target: request.sample}))
+    monkeypatch.setattr(runner, "_examine", lambda *_: None)
+    monkeypatch.setattr(components, "TARGETS", {})
+    verifying.Verification(cli._parser().parse_args(["run", *flags])).run()
+    assert [x for target, x in samples.items() if target.source == "torch.optim"] == [sample] * count
+    assert [x for target, x in samples.items() if target.source != "torch.optim"] == [5] * 15
 
-    monkeypatch.setattr(optim.SGD, "_rule", rule)
-    monkeypatch.setattr(verify, "sweep", first_check_only)
-    monkeypatch.setattr(sweep, "resolve", lambda pool, given, request: given)
-    monkeypatch.setattr(sweep.Sweep, "run", lambda *_: None)
-    monkeypatch.setattr(sweep.Sweep, "subjects", [subject(target=SGD)])
-    assert cli.main(["verify", SGD, "--json", "found.json"]) == status
-    assert json.loads(Path("found.json").read_text())["subjects"][0]["verdict"] == verdict
+
+def test_progress_shows_in_a_log(monkeypatch, capsys):
+    clock = iter([0, 4, 11, 12, 22])
+    monkeypatch.setattr(console, "LOG_INTERVAL_SECONDS", 10)
+    monkeypatch.setattr(console, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    with console.progress("verify") as progress:
+        for done in range(4):
+            progress("AdamW", done, 4)
+    assert capsys.readouterr().err == "verify: 1/4 after 11 s  AdamW\nverify: 3/4 after 22 s  AdamW\n"
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,7 @@ def test_a_crash_of_our_own_is_no_verdict(monkeypatch, capsys):
 
 def _workers(process):
     children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    return [int(pid) for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    return [int(pid) for pid in children if b"core.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()]
 
 
 @pytest.mark.skipif(
@@ -167,6 +169,6 @@ def test_a_killed_worker_or_ctrl_c_is_no_verdict_and_leaves_no_process(victim):
             os.killpg(process.pid, signal.SIGINT)
         _, errors = process.communicate(timeout=300)
     assert process.returncode == 2
-    assert errors.count("\n") == 1, errors
-    assert ("worker process died" if victim == "worker" else "interrupted") in errors
+    assert "Traceback" not in errors
+    assert ("worker process died" if victim == "worker" else "interrupted") in errors.splitlines()[-1]
     assert not Path(f"/proc/{workers[0]}").exists()

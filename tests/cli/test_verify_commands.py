@@ -1,6 +1,7 @@
 """Someone else's optimizer, through the command line, the function and the pytest plugin."""
 
 import json
+import resource
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -37,8 +38,18 @@ def _with_my_file(tmp_path, monkeypatch):
     Path("mine.py").write_text(MINE)
 
 
-def test_a_fault_is_found_accepted_mended_and_then_stale(python, capsys):
-    command = ["verify", "mine.py", "--shard", "2/2", "--json", "found.json", "--baseline", "known.txt"]
+def test_a_fault_is_found_accepted_fixed_and_then_stale(without_workers, exit_status, capsys):
+    command = [
+        "verify",
+        "mine.py",
+        "--quick",
+        "--shard",
+        "2/2",
+        "--json",
+        "found.json",
+        "--baseline",
+        "known.txt",
+    ]
     Path("known.txt").write_text("# Ours.\n")
     assert cli.main(command) == 1
     (subject,) = json.loads(Path("found.json").read_text())["subjects"]
@@ -50,22 +61,40 @@ def test_a_fault_is_found_accepted_mended_and_then_stale(python, capsys):
     )
     assert fault["reproducer"] in capsys.readouterr().out
     assert len(ElementTree.parse("truestep-out/verify.xml").findall(".//failure")) == 1
-    assert python(fault["reproducer"]).returncode == 1
+    assert exit_status(Path(fault["reproducer"]).read_text()) == 1
 
-    assert cli.main([*command, "--accept", "to be mended"]) == 0
-    assert (
-        Path("known.txt").read_text() == "# Ours.\nmine.py:Forgetful options/weight_decay  # to be mended\n"
-    )
+    assert cli.main([*command, "--accept", "to be fixed"]) == 0
+    assert Path("known.txt").read_text() == "# Ours.\nmine.py:Forgetful options/weight_decay  # to be fixed\n"
 
     Path("mine.py").write_text(MINE.replace("return 0", 'return group["weight_decay"]'))
-    assert python(fault["reproducer"]).returncode == 0
+    assert exit_status(Path(fault["reproducer"]).read_text()) == 0
     capsys.readouterr()
     assert cli.main(command) == 0
     assert "line 2: mine.py:Forgetful no longer has options/weight_decay" in capsys.readouterr().out
     assert not Path("__pycache__").exists()
 
 
-def test_a_misspelt_argument_is_refused(capsys):
+def test_a_full_disk_loses_no_finding_and_no_earlier_file(without_workers, capsys):
+    command = ["verify", "mine.py:Forgetful", "--quick", "--baseline", "known.txt"]
+    Path("known.txt").write_text("# " + "A long comment. " * 100)
+    assert cli.main(command) == 1
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    assert any(path.parent.name == "reproducers" for path in before)
+    capsys.readouterr()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
+    try:
+        status = cli.main([*command, "--accept", "known"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    shown = capsys.readouterr()
+    assert (status, shown.err.count("\n")) == (2, 1)
+    assert "Cannot write" in shown.err
+    assert "options/weight_decay" in shown.out
+    assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
+
+
+def test_a_misspelt_argument_is_refused(without_workers, capsys):
     assert cli.main(["verify", "mine.py:Descent", "--set", "weight_deacy=0.1"]) == 2
     assert "Did you mean weight_decay?" in capsys.readouterr().err
 

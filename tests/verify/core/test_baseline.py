@@ -55,7 +55,7 @@ def test_stale_entries_are_named(read, subject):
 
 def test_accepting_keeps_what_is_there_and_reads_back(read, subject):
     subjects = [subject(STRIDES, EMPTY), subject(EMPTY, target="my dir #1/it's.py:Two")]
-    text = read(FORMAT_1).accepting(subjects, "two\nlines")
+    text = read(FORMAT_1).accepting(subjects, "two\nlines").text
     assert text.startswith(FORMAT_1)
     assert [(x.target, x.id, x.reason) for x in read(text).entries[1:]] == [
         ("pkg.a:One", "runs/empty", "two lines"),

@@ -20,6 +20,13 @@ def test_a_full_disk_leaves_the_earlier_file(tmp_path, monkeypatch):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("run.json", "earlier")]
 
 
+def test_one_file_that_cannot_be_written_does_not_lose_the_others(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(CannotRun, match="in the way"):
+        outputs.write_all({tmp_path / "file" / "first": lambda: "1", tmp_path / "second": lambda: "2"})
+    assert (tmp_path / "second").read_text() == "2"
+
+
 def test_a_link_is_written_through(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "target")
     outputs.write(tmp_path / "link", "text")

@@ -11,25 +11,40 @@ from planted_embedding import Plain, planted
 from truestep import CannotRun, cli
 from truestep.impl.embedding import TableBatchedEmbedding
 from truestep.impl.runtime import triton_runtime
+from truestep.verify import components, report
 from truestep.verify.core.errors import Violation
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.core.hypothesis_runner import quiet_settings
-from truestep.verify.embedding import EmbeddingCheck, built_in, fbgemm, options, strategies
+from truestep.verify.core.request import Request
+from truestep.verify.core.worker import Limits
+from truestep.verify.embedding import EmbeddingCheck, built_in, check, fbgemm, options, strategies
 from truestep.verify.embedding.machine_code import compiles_well
-from truestep.verify.forked import forked
 
 
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.deep)])
 @pytest.mark.parametrize("path", built_in.paths("cpu"))
-def test_each_back_end_passes_and_nothing_is_discarded(path):
-    report = built_in.examine(path, "cpu", 1, "fixed" if "triton" in path else "quick")
-    assert (report.verdict, report.discarded) == ("pass", 0), report
-    assert not [name for name, tally in report.tallies.items() if tally.gap()]
+def test_each_back_end_passes_and_nothing_is_discarded(path, quick):
+    built_in.examine(path, Request(seed=1, quick=quick), (told := []).append)
+    result = told[-1]
+    assert (result.verdict, result.discarded) == ("pass", 0), result
+    assert not [name for name, tally in result.tallies.items() if tally.gap()]
+
+
+@pytest.mark.parametrize("name", ["oracle", "machine-code"])
+def test_a_built_in_back_ends_reproducer_runs(name, monkeypatch, exit_status):
+    pytest.importorskip("triton")
+    case = strategies.plainest("adagrad")
+    example = case if name == "oracle" else (case, 90)
+    script = report.script(repr(components.TARGETS["embedding"]), name, example, backend=built_in.INTERPRETED)
+    assert exit_status(script) == 0
+    monkeypatch.setattr(TableBatchedEmbedding, "forward", lambda *_, **__: 1 / 0)
+    assert exit_status(script) == 1
 
 
 def test_an_independent_implementation_passes():
-    report = EmbeddingCheck(Plain).run()
-    assert report.verdict == "pass", report
-    assert report.tallies["rounding"].moved == 4
+    result = EmbeddingCheck(Plain).run()
+    assert result.verdict == "pass", result
+    assert result.tallies["rounding"].moved == 4
 
 
 @pytest.mark.parametrize(
@@ -48,11 +63,15 @@ def test_an_independent_implementation_passes():
         ("nearest for tiny values", "rounding/float16+stochastic"),
     ],
 )
-def test_a_planted_fault_is_caught_and_named(fault, found):
-    report = EmbeddingCheck(planted(fault), depth="quick").run()
-    assert report.verdict == "fault"
-    names = [x.id.replace("adagrad+", "").replace("+sgd", "") for x in report.findings]
-    assert any(found in name for name in names), report
+def test_a_planted_fault_is_caught_and_named(fault, found, monkeypatch):
+    name = "rounding" if found.startswith("rounding") else "oracle"
+    monkeypatch.setattr(check, "_EXAMPLES", {})
+    monkeypatch.setattr(check, "PROPERTIES", {name: check.PROPERTIES[name]})
+    monkeypatch.setattr(Plain, "lacks", [x for x in Plain.lacks if x not in ("bad-input", "checkpoint")])
+    result = EmbeddingCheck(planted(fault), depth="quick").run()
+    assert result.verdict == "fault"
+    names = [x.id.replace("adagrad+", "").replace("+sgd", "") for x in result.findings]
+    assert any(found in name for name in names), result
 
 
 def test_forgetting_the_state_and_accepting_bad_input_are_caught():
@@ -63,8 +82,8 @@ def test_forgetting_the_state_and_accepting_bad_input_are_caught():
         def state_dict(self):
             return {key: x * ("sum" not in key) for key, x in super().state_dict().items()}
 
-    report = EmbeddingCheck(Careless, lacks=["rounding", "rowwise_adagrad"], depth="fixed").run()
-    assert [x.id for x in report.findings] == ["checkpoint/adagrad", "bad-input"]
+    result = EmbeddingCheck(Careless, lacks=["rounding", "rowwise_adagrad"], depth="quick").run()
+    assert [x.id for x in result.findings] == ["checkpoint/adagrad", "bad-input"]
 
 
 def test_declining_is_counted_and_is_no_pass():
@@ -73,11 +92,11 @@ def test_declining_is_counted_and_is_no_pass():
             raise NotImplementedError
         return Plain(tables, **options)
 
-    report = EmbeddingCheck(picky, lacks=Plain.lacks, depth="fixed").run()
-    assert (report.verdict, report.discarded > 0) == ("untested", True)
-    assert "Every case with mean raised" in str(report)
-    report = EmbeddingCheck(picky, lacks=[*Plain.lacks, "mean"], depth="quick").run()
-    assert (report.verdict, report.discarded) == ("pass", 0)
+    result = EmbeddingCheck(picky, lacks=Plain.lacks, depth="quick").run()
+    assert (result.verdict, result.discarded > 0) == ("untested", True)
+    assert "Every case with mean raised" in str(result)
+    result = EmbeddingCheck(picky, lacks=[*Plain.lacks, "mean"], depth="quick").run()
+    assert (result.verdict, result.discarded) == ("pass", 0)
     with pytest.raises(CannotRun, match="Did you mean max_norm"):
         EmbeddingCheck(Plain, lacks=["maxnorm"])
 
@@ -106,23 +125,26 @@ def test_inexact_machine_code_is_caught(monkeypatch):
 
 @pytest.mark.parametrize(
     ("end", "message"),
-    [(lambda: os.kill(os.getpid(), 9), "died of SIGKILL"), (lambda: os.read(os.pipe()[0], 1), "within 1 s")],
+    [
+        (lambda: os.kill(os.getpid(), 9), "crashes the process: Killed"),
+        (lambda: os.read(os.pipe()[0], 1), "hangs for more than 1 s"),
+    ],
 )
 def test_a_crash_or_a_hang_is_a_finding(end, message):
     with pytest.raises(Violation, match=message):
-        forked(lambda evidence: end(), Evidence(), 1 if "within" in message else 60)
+        check._isolated(lambda evidence: end(), Evidence(), Limits(1 if "hangs" in message else 60, 1 << 40))
 
 
-def test_the_command_checks_a_users_class_and_its_reproducer_follows_the_fix(python, tmp_path):
+def test_the_command_checks_a_users_class_and_its_reproducer_follows_the_fix(exit_status, tmp_path):
     source = Path(shutil.copy(planted_embedding.__file__, tmp_path / "mine.py"))
     sound = source.read_text()
     source.write_text(sound.replace("fault = None", "fault = 'mean unscaled'"))
     assert cli.main(["verify", "--embedding", f"{source}:Plain", "--quick", "--out", str(tmp_path)]) == 1
     (subject,) = json.loads((tmp_path / "verify.json").read_text())["subjects"]
     (finding,) = subject["findings"]
-    assert (finding["id"], python(finding["reproducer"]).returncode) == ("oracle/mean", 1)
+    assert (finding["id"], exit_status(finding["script"])) == ("oracle/mean", 1)
     source.write_text(sound)
-    assert python(finding["reproducer"]).returncode == 0
+    assert exit_status(finding["script"]) == 0
 
 
 @pytest.mark.skipif(not fbgemm.installed(), reason="FBGEMM is not installed")

@@ -1,32 +1,54 @@
 """Every check of `truestep verify` passes, on a seed other than the command's default."""
 
+import dataclasses
+
 import pytest
 
 from truestep.impl.optim.backends.fused import Fused
 from truestep.verify import runner
 from truestep.verify.core.errors import Violation
 from truestep.verify.core.evidence import Evidence
+from truestep.verify.core.results import FURTHER_PROPERTIES
 from truestep.verify.optim import large, machine_code
-from truestep.verify.optim.checks import PROPERTIES, checks_for
+from truestep.verify.optim.checks import JUDGES, PROPERTIES, checks_for
 from truestep.verify.optim.subject import FLAGS, Subject
 from truestep.verify.scenario import DTYPES, Param, Scenario
 
 
-def test_every_check_passes(entry, backend):
-    outcomes = [
-        runner.run(x, seed=1) for x in checks_for(entry, depth="quick") if x.claim.subject.backend == backend
+def failures(checks):
+    return [f"{x.claim}: {x.reason}\n{x.failure}" for x in runner.run_all(checks, 1) if x.verdict != "pass"]
+
+
+def test_every_check_passes_on_its_fixed_scenarios(entry):
+    checks = list(checks_for(entry, depth="quick"))
+    assert failures(checks) == []
+    for backend in FLAGS:
+        own = [x.claim for x in checks if x.claim.subject.backend == backend]
+        assert [claim.dtype for claim in own if claim.property == "oracle"] == list(DTYPES)
+
+
+def test_drawn_scenarios_pass(entries):
+    checks = [
+        x for x in checks_for(entries["Adam"]) if x.drawn is not None and x.claim.dtype in (None, "float32")
     ]
-    assert [f"{x.claim}: {x.reason}\n{x.scenario}" for x in outcomes if x.verdict != "pass"] == []
-    assert [x.claim.dtype for x in outcomes if x.claim.property == "oracle"] == list(DTYPES)
+    assert failures([dataclasses.replace(check, fixed=[], examples=4) for check in checks]) == []
+
+
+@pytest.mark.deep
+def test_every_check_passes(entry):
+    assert failures(list(checks_for(entry))) == []
 
 
 def test_every_property_and_back_end_is_checked(entry):
     claims = [check.claim for check in checks_for(entry)]
-    wanted = set(PROPERTIES) - (set() if entry.peer else {"torch.optim"})
+    assert [check.claim for check in checks_for(entry, depth="quick")] == claims
+    assert len(claims) == (46 if entry.peer else 41)
+    wanted = {*JUDGES, *PROPERTIES} - (set() if entry.peer else {"torch.optim"})
+    assert wanted <= set(FURTHER_PROPERTIES)
     assert {check.claim.property for check in checks_for(entry, "cuda")} == wanted
     assert {claim.property for claim in claims} == wanted - {"large tensor"}
-    for witness in wanted & {"oracle", "torch.optim"}:
-        assert {claim.subject.backend for claim in claims if claim.property == witness} == set(FLAGS)
+    for reference in wanted & {"oracle", "torch.optim"}:
+        assert {claim.subject.backend for claim in claims if claim.property == reference} == set(FLAGS)
     assert {claim.subject.backend for claim in claims if claim.subject.interpreted} == {"fused-triton"}
     assert not any(check.claim.subject.interpreted for check in checks_for(entry, "cuda"))
 

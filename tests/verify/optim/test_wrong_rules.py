@@ -105,7 +105,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize(("name", "mistake"), [(name, x) for name in MISTAKES for x in MISTAKES[name]])
-def test_a_wrong_rule_is_caught_by_both_witnesses(name, mistake, entries, monkeypatch):
+def test_a_wrong_rule_is_caught_by_both_references(name, mistake, entries, monkeypatch):
     entry, source, (right, wrong) = entries[name], inspect.getsource(rules), MISTAKES[name][mistake]
     own = inspect.getsource(entry.cls._rule)
     place = own if right in own else source  # Otherwise it is in a helper.
@@ -115,6 +115,6 @@ def test_a_wrong_rule_is_caught_by_both_witnesses(name, mistake, entries, monkey
     monkeypatch.setattr(entry.cls, "_rule", planted[entry.cls._rule.__name__])
     monkeypatch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
     claims = [f"{name} (loop): oracle, float32", f"{name} (loop): torch.optim"]
-    outcomes = [runner.run(check) for check in checks_for(entry) if str(check.claim) in claims]
+    outcomes = list(runner.run_all([check for check in checks_for(entry) if str(check.claim) in claims]))
     assert [outcome.verdict for outcome in outcomes] == ["fault"] * (2 if entry.peer else 1)
     assert not any(" raised " in outcome.reason for outcome in outcomes), "the mistake is a mere crash"

@@ -6,11 +6,12 @@ import torch
 from truestep import cli
 from truestep.impl.static import backward, derive, recorder
 from truestep.verify.core import hypothesis_runner
+from truestep.verify.core.request import Request
 from truestep.verify.static import built_in
 
 
-def test_the_helpers_pass(tmp_path):
-    assert cli.main(["verify", "truestep.impl.static", "--seed", "3", "--out", str(tmp_path)]) == 0
+def test_the_helpers_pass(without_workers, tmp_path):
+    assert cli.main(["verify", "truestep.impl.static", "--seed", "3", "--quick", "--out", str(tmp_path)]) == 0
     (subject,) = json.loads((tmp_path / "verify.json").read_text())["subjects"]
     assert [(x["verdict"], x["discarded"]) for x in subject["properties"]] == [("pass", 0)] * 3
 
@@ -50,13 +51,13 @@ def masks_drawn_again(patch):
         (masks_drawn_again, {"training"}),
     ],
 )
-def test_a_planted_fault_is_caught(plant, found, monkeypatch):
-    monkeypatch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
-    plant(monkeypatch)
-    report = built_in.examine("fx", "cpu", 0, "quick")
-    assert {finding.property for finding in report.findings} == found, report
-    with pytest.raises(SystemExit, match="1"):
-        exec(report.findings[0].script, {})
-    monkeypatch.undo()
-    with pytest.raises(SystemExit, match="0"):
-        exec(report.findings[0].script, {})
+def test_a_planted_fault_is_caught(plant, found, monkeypatch, exit_status):
+    with monkeypatch.context() as patch:
+        patch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
+        patch.setattr(built_in, "PROPERTIES", {name: built_in.PROPERTIES[name] for name in sorted(found)})
+        plant(patch)
+        built_in.examine(Request(quick=True), (told := []).append)
+        findings = told[-1].findings
+        assert {finding.property for finding in findings} == found, told[-1]
+        assert exit_status(findings[0].script) == 1
+    assert exit_status(findings[0].script) == 0

@@ -5,11 +5,14 @@ import pytest
 from truestep import cli
 from truestep.impl.training import Module, PhaseTracker, aggregates, checkpoint, feed, metrics_file
 from truestep.verify.core import hypothesis_runner
+from truestep.verify.core.request import Request
 from truestep.verify.training import built_in
 
 
-def test_the_training_tools_pass(tmp_path):
-    assert cli.main(["verify", "truestep.impl.training", "--seed", "3", "--out", str(tmp_path)]) == 0
+def test_the_training_tools_pass(without_workers, tmp_path):
+    assert (
+        cli.main(["verify", "truestep.impl.training", "--seed", "3", "--quick", "--out", str(tmp_path)]) == 0
+    )
     (subject,) = json.loads((tmp_path / "verify.json").read_text())["subjects"]
     assert [(x["verdict"], x["discarded"]) for x in subject["properties"]] == [("pass", 0)] * 4
 
@@ -63,12 +66,12 @@ def a_resume_skips_no_batch(patch):
         (a_resume_skips_no_batch, "resume"),
     ],
 )
-def test_a_planted_fault_is_caught_and_reproduced(plant, found, monkeypatch):
-    monkeypatch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
-    plant(monkeypatch)
-    scripts = {x.property: x.script for x in built_in.examine("loop", "cpu", 0, "quick").findings}
-    with pytest.raises(SystemExit, match="1"):
-        exec(scripts[found], {})
-    monkeypatch.undo()
-    with pytest.raises(SystemExit, match="0"):
-        exec(scripts[found], {})
+def test_a_planted_fault_is_caught_and_reproduced(plant, found, monkeypatch, exit_status):
+    with monkeypatch.context() as patch:
+        patch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
+        patch.setattr(built_in, "PROPERTIES", {found: built_in.PROPERTIES[found]})
+        plant(patch)
+        built_in.examine(Request(quick=True), (told := []).append)
+        (finding,) = told[-1].findings
+        assert exit_status(finding.script) == 1
+    assert exit_status(finding.script) == 0

@@ -1,4 +1,4 @@
-"""Whatever a subject does to its process, the sweep goes on."""
+"""Whatever a subject does to its process, the other tasks go on."""
 
 import json
 import signal
@@ -9,10 +9,12 @@ import time
 import psutil
 import pytest
 
-from truestep.verify.blackbox import sweep
+from truestep.verify.blackbox.task import task
+from truestep.verify.core import discovery
 from truestep.verify.core.pool import Pool
 from truestep.verify.core.request import Request
 from truestep.verify.core.targets import Target
+from truestep.verify.core.tasks import TaskQueue
 from truestep.verify.core.worker import Limits
 
 UNRULY = """
@@ -57,6 +59,15 @@ class Sound(_Descent):
 """
 
 
+@pytest.fixture
+def write(tmp_path):
+    def run(code, name="mine.py"):
+        (tmp_path / name).write_text(f"import torch\n{code}")
+        return str(tmp_path / name)
+
+    return run
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
@@ -66,14 +77,15 @@ def is_gone(pid):
 
 def test_each_death_is_a_finding_about_its_subject(write, python, tmp_path):
     path = write(UNRULY)
-    # A worker's size, and not that of this process, which earlier tests may have grown by gigabytes.
-    imports = "import psutil, torch._dynamo, truestep.verify.blackbox.examine"
-    baseline_memory = int(python("-c", f"{imports}; print(psutil.Process().memory_info().rss)").stdout)
-    with Pool(2, Limits(seconds=8, memory_bytes=baseline_memory + (1 << 29))) as pool:
-        targets = sweep.resolve(
+    with Pool(2, Limits()) as pool:
+        discovery.resolve(pool, [Target(path)], Request())
+        # A worker's size, and not that of this process, which earlier tests may have grown by gigabytes.
+        size = max(psutil.Process(worker.pid).memory_info().rss for worker in pool._workers.values())
+        pool.limits = Limits(seconds=8, memory_bytes=size + (1 << 29))
+        targets = discovery.resolve(
             pool, [Target(write("import os; os.abort()", "early.py")), Target(path)], Request()
         )
-        early, *dead, sound = sweep.Sweep(pool, [(target, Request()) for target in targets]).run()
+        early, *dead, sound = TaskQueue(pool, [task(target, Request()) for target in targets]).run()
     assert sound.finished
     assert early.findings[0].summary == "It crashes the process: Aborted, as it is imported"
     assert is_gone(int((tmp_path / "pid").read_text()))
