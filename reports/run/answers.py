@@ -32,10 +32,11 @@ def answers(results: Results) -> Iterator[Answer]:
 def _correctness(subjects: Sequence[Row], checked: Sequence[Row]) -> Answer:
     notes = []
     if checked:
-        passed, error = sum(row["verdict"] == "pass" for row in checked), checks.cell(checked).error
+        passed, whole = sum(row["verdict"] == "pass" for row in checked), checks.cell(checked)
         notes.append(f"{passed:,} of {len(checked):,} checks of the built-in optimizers passed.")
-        if error is not None:
-            notes.append(f"The largest error is {error:.3g} of its bound; over {checks.LIMIT:g} is a fault.")
+        if whole.verdict == "pass" and whole.error is not None:
+            notes.append(f"The largest error is {whole.text} times what rounding can explain,")
+            notes.append(f"and over {checks.LIMIT:g} is a fault.")
         if any(row["interpreted"] for row in checked):
             notes.append("The Triton kernels did not run on a GPU.")
     elif len(subjects) == 1:
@@ -50,11 +51,11 @@ def _correctness(subjects: Sequence[Row], checked: Sequence[Row]) -> Answer:
 
 
 def _speed(optimizers: Sequence[Row], components: Sequence[Row]) -> Answer:
-    own = [row for row in [*optimizers, *components] if row["counts"]]
-    verdict, timed = overall(row["verdict"] for row in own), sum(row["verdict"] == "pass" for row in own)
-    short, note = text.counted(timed, "timing"), "Each result was checked before it was timed."
+    verdicts = [row["verdict"] for row in [*optimizers, *components] if row["counts"]]
+    verdict = overall(verdicts)
+    short, note = text.counted(len(verdicts), "timing"), "Each result was checked before it was timed."
     figures = []
-    if speedups := timings.mean_speedups(optimizers):
+    if speedups := timings.mean_speedups([row for row in optimizers if row["counts"]]):
         low, high = (f"{pick(speedups.values()):.2f}×" for pick in (min, max))
         short = f"{low} torch's speed" if low == high else f"{low} to {high} torch's speed"
         note = "Geometric means of the fused kernels' speed-up over torch's fastest back end."
@@ -62,11 +63,13 @@ def _speed(optimizers: Sequence[Row], components: Sequence[Row]) -> Answer:
     elif comparisons := grouped([row for row in optimizers if row["seconds"]], timings.comparison):
         best = {name: timings.fastest_first(rows)[0] for name, rows in comparisons.items()}
         figures = [(timings.duration(row), f"{row['contender']}: {name}") for name, row in best.items()]
-        note = "The fastest correct back end, and its time for one step."
-        if len(winners := {row["contender"] for row in best.values()}) == 1:
-            short = f"{winners.pop()} is fastest"
+        note = "The shortest time for one step, among the back ends whose result was right."
+        winners = {row and row["contender"] for row in map(timings.clearly_fastest, comparisons.values())}
+        short = f"{winners.pop()} is fastest" if len(winners) == 1 and all(winners) else "No clear winner"
     if verdict != "pass":
-        short = f"{len(own) - timed} of {len(own)} not timed"
+        short = text.counted(
+            verdicts.count(verdict), "wrong result" if verdict == "fault" else "unchecked result"
+        )
     more = [f"{len(figures) - _MOST_FIGURES} more are below."] if figures[_MOST_FIGURES:] else []
     return Answer("Is it fast?", "speed", verdict, short, [note, *more], figures[:_MOST_FIGURES])
 
@@ -84,5 +87,5 @@ def _tally(rows: Sequence[Row]) -> tuple[str, str]:
     verdict = overall(verdicts)
     if len(rows) == 1:
         return verdict, {"pass": "It passed", "fault": "It failed", "untested": "Not decided"}[verdict]
-    outcome = {"pass": "passed", "fault": "failed", "untested": "not decided"}[verdict]
-    return verdict, f"{verdicts.count(verdict)} of {len(rows)} {outcome}"
+    outcome = {"pass": "passed", "fault": "failed", "untested": "undecided"}[verdict]
+    return verdict, f"{verdicts.count(verdict)} of {len(rows)} targets {outcome}"

@@ -53,7 +53,7 @@ def charts(entry: Row) -> list[dict[str, Any]]:
             "lines": [_line(run["losses"], entry["steps"], low, high) for run in runs],
         },
         {
-            "title": f"Difference from {entry['reference']}",
+            "title": f"Difference from {entry['reference']} (log scale)",
             "ends": (f"{10**most:g}", f"{_LEAST_GAP:g}"),
             "lines": [_line(gap, entry["steps"], least, most) for gap in gaps],
             "limit": _line(_decades(entry["allowed"]), entry["steps"], least, most),

@@ -15,6 +15,10 @@ def render(results: Results) -> str:
         name, who, what = map(text.markdown, (cause.name, cause.who, cause.finding["summary"]))
         lines.append(f"- **{cause.label}** {name} in {who}: {what}")
         lines += [f"  - {label}: {text.markdown(value)}" for label, value in findings.details(cause.finding)]
+    for problem in summary.problems(results):
+        if problem.anchor in ("speed", "training"):  # The others are findings.
+            who, what = text.markdown(summary.names(problem.targets)), text.markdown(problem.what)
+            lines.append(f"- **{problem.verdict}** in {who}: {what}")
     for note in [*results.get("stale", []), *findings.caveats(subjects), summary.machine(results)]:
         lines += ["", text.markdown(note)]
     return "\n".join(lines) + "\n"

@@ -65,8 +65,9 @@ def _speed(results: Results) -> dict[str, Any]:
 
 
 def _speedup(row: Row) -> str:
-    """Where torch has no such optimizer, the time stands in for it."""
-    return f"{row['speedup']:.2f}×" if row["speedup"] else timings.duration(row)
+    if row["verdict"] != "pass":
+        return timings.duration(row)
+    return f"{row['speedup']:.2f}×" if row["speedup"] else "–"
 
 
 def _chart(rows: Sequence[Row]) -> dict[str, Any]:

@@ -8,6 +8,10 @@ from truestep.reports import text
 from truestep.reports.run import findings, timings
 from truestep.reports.run.tables import Results, Row, grouped
 
+_MOST_NAMES = 4
+_ACTIVITIES = {"bench": "timing", "converge": "training with"}
+"""These commands check far less than `verify`, and their pass says so."""
+
 
 class Problem(NamedTuple):
     verdict: str
@@ -29,6 +33,8 @@ def headline(results: Results) -> str:
     if results["verdict"] == "untested":
         return f"Not everything could be checked in {where}" if where else "Nothing was checked"
     where = "truestep" if results["command"] == "run" else names(_targets(results))
+    if activity := _ACTIVITIES.get(results["command"]):
+        return f"No fault was found while {activity} {where}"
     accepted = sum(
         bool(x["accepted"]) for subject in results.get("subjects", []) for x in subject["findings"]
     )
@@ -62,10 +68,14 @@ def peers_faults(results: Results) -> list[Problem]:
 
 
 def names(targets: Iterable[str]) -> str:
-    """Short enough for a headline."""
-    distinct = list(dict.fromkeys(targets))
-    shown = [_name(target) for target in distinct]
-    return f"{shown[0]} and {len(shown) - 1} others" if len(shown) > 2 else " and ".join(shown)
+    """Short enough for a headline, as in "torch.optim:Adam, AdamW and SGD"."""
+    shown, previous = [], None
+    for owner, name in map(_owner_and_name, dict.fromkeys(targets)):
+        shown.append(name if owner == previous else owner + name)
+        previous = owner
+    if len(shown) > _MOST_NAMES:
+        shown[_MOST_NAMES - 1 :] = [f"{len(shown) - _MOST_NAMES + 1} others"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def machine(results: Results) -> str:
@@ -74,11 +84,11 @@ def machine(results: Results) -> str:
     return f"{hardware}; torch {found['torch']}; Python {found['python']}; seed {found['seed']}"
 
 
-def _name(target: str) -> str:
-    source, _, name = target.rpartition(":")
+def _owner_and_name(target: str) -> tuple[str, str]:
+    source, colon, name = target.rpartition(":")
     if source.endswith(".py"):
-        return f"{PurePath(source).name}:{name}"
-    return f"truestep's {name}" if source.startswith("truestep.impl") else target
+        return f"{PurePath(source).name}:", name
+    return "truestep's " if source.startswith("truestep.impl") else source + colon, name
 
 
 def _timed_target(row: Row) -> str:

@@ -25,7 +25,7 @@ def of_optimizers(results: Results) -> list[Row]:
         {
             **row,
             "optimizer": row["target"] if row["optimizer"] in shared else row["optimizer"],
-            "case": f"{row['workload']}, {row['dtype']}, {text.counted(row['threads'], 'thread')}",
+            "case": f"{row['workload']}, {setting(row)}",
             "contender": f"{row['library']} {row['backend']}",
         }
         for row in given
@@ -35,6 +35,10 @@ def of_optimizers(results: Results) -> list[Row]:
     return [row | {"baseline": row["speedup"] and torchs_fastest[comparison(row)]} for row in rows]
 
 
+def setting(row: Row) -> str:
+    return f"{row['dtype']}, {text.counted(row['threads'], 'thread')}"
+
+
 def comparison(row: Row) -> str:
     """What the contenders that were timed side by side have in common."""
     return f"{row['optimizer']} on {row['case']}"
@@ -42,6 +46,14 @@ def comparison(row: Row) -> str:
 
 def fastest_first(rows: Sequence[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: row["seconds"] or float("inf"))
+
+
+def clearly_fastest(rows: Sequence[Row]) -> Row | None:
+    """The fastest of one comparison, unless its quartiles overlap with those of the next."""
+    timed = fastest_first([row for row in rows if row["seconds"]])
+    return (
+        timed[0] if timed and all(x["seconds_low"] > timed[0]["seconds_high"] for x in timed[1:2]) else None
+    )
 
 
 def fused(rows: Sequence[Row]) -> list[Row]:
@@ -80,17 +92,16 @@ def case_table(rows: Sequence[Row]) -> Table:
 
 def fused_tables(rows: Sequence[Row]) -> Iterator[Table]:
     """The fused kernels alone, with a table for each dtype and number of threads."""
-    settings = grouped(fused(rows), lambda row: (row["contender"], row["dtype"], row["threads"]))
-    for (contender, dtype, threads), own in settings.items():
+    for title, own in grouped(fused(rows), lambda row: f"{row['contender']}, {setting(row)}").items():
         cells = ({"workload": row["workload"], "optimizer": row["optimizer"], **figures(row)} for row in own)
-        yield table(f"{contender}, {dtype}, {text.counted(threads, 'thread')}", cells, ("contender", "GB/s"))
+        yield table(title, cells, ("contender", "GB/s"))
 
 
 def mean_speedups(rows: Sequence[Row]) -> dict[str, float]:
     """Of the fused kernels in each case: the geometric mean over the optimizers that torch was timed on."""
-    cases = grouped([row for row in fused(rows) if row["speedup"]], lambda row: row["case"])
+    key = "case" if len(set(map(setting, rows))) > 1 else "workload"
     means = {}
-    for case, own in cases.items():
+    for case, own in grouped([row for row in fused(rows) if row["speedup"]], lambda row: row[key]).items():
         name = f"{case}, {text.counted(len(own), 'optimizer')}"
         means[name] = statistics.geometric_mean(row["speedup"] for row in own)
     return means
@@ -115,7 +126,7 @@ def fastest(rows: Sequence[Row]) -> Iterator[str]:
         lead = ""
         if others and (second := others[0])["seconds"]:
             lead = f", {second['seconds'] / best['seconds']:.2f}× as fast as {second['contender']}"
-            if second["seconds_low"] <= best["seconds_high"]:
+            if not clearly_fastest(own):
                 lead = f", but {second['contender']} is too close to tell apart"
         yield f"{opening}: the fastest correct back end is {best['contender']} at {duration(best)}{lead}."
 

@@ -66,3 +66,8 @@ def test_every_output_labels_the_values_alike_and_leaves_out_what_is_empty(make,
     for text in (capsys.readouterr().out, markdown.render(found), junit.render(found)):
         pairs = re.findall(r"(input|expected|actual|reproducer): +([\w=.]*)", text)
         assert pairs == [("input", "lr=0.1"), ("expected", "0.5"), ("actual", "0.25")]
+
+
+def test_the_markdown_explains_a_fault_that_only_the_timing_found(results):
+    text = markdown.render(results(own_timing="fault"))
+    assert "**fault** in truestep's SGD: truestep fused-cpu gave a wrong result on resnet50" in text

@@ -128,7 +128,7 @@ def test_every_problem_is_named_at_the_top_and_links_to_its_place(make, trained)
     whole = shown(make.document(subjects=subjects, timings=timed, convergence=[trained("Mine loop")]))
     top = whole.part("<header", "header")
     assert top.text == (
-        "3 faults were found in pkg.a:One and 2 others fault pkg.a:One It differs "
+        "3 faults were found in pkg.a:One, truestep's SGD and m.py:Mine fault pkg.a:One It differs "
         "fault truestep's SGD truestep foreach gave a wrong result on resnet50, float32, 2 threads "
         "and 1 other case: it is off fault m.py:Mine Mine loop diverges 1 more untested a:Idle Nothing moved"
     )
@@ -144,6 +144,15 @@ def test_each_class_that_shares_a_finding_has_its_own_reproducer(make):
     assert re.findall(r"step\(.\)", shown(found).part("<article", "article").text) == ["step(A)", "step(B)"]
 
 
+@pytest.mark.parametrize(("low", "answer"), [(3, "truestep fused-cpu is fastest"), (1, "No clear winner")])
+def test_truesteps_speedup_is_not_credited_to_another_target(make, low, answer):
+    rows = [
+        make.timing("truestep", "fused-cpu", 1, 0.9, 1.1, 4, 9e9, counts=False),
+        make.timing("torch", "fused", 4, low, 5, 1, 2e9, counts=True),
+    ]
+    assert shown(make.document("bench", timings=rows)).part("<strong", "strong").text == answer
+
+
 def test_a_pass_with_no_reference_says_so_on_the_first_screen(make):
     answers = shown(make.document(subjects=[make.subject(gaps={"half": "refused"})])).part("<nav", "nav")
     assert "3 of 4 properties were tested. It was checked for self-consistency only" in answers.text
@@ -154,7 +163,9 @@ def test_a_pass_with_no_reference_says_so_on_the_first_screen(make):
     [
         (["/home/me/opt.py:Lion"], {}, "No fault was found in opt.py:Lion"),
         (["a:A", "b:B"], {}, "No fault was found in a:A and b:B"),
+        ([f"a:{name}" for name in "ABCDE"], {}, "No fault was found in a:A, B, C and 2 others"),
         (["a:A"], {"interrupted": True}, "The run was interrupted before everything was checked"),
+        (["a:A"], {"command": "bench"}, "No fault was found while timing a:A"),
         ([], {}, "Nothing was checked"),
     ],
 )

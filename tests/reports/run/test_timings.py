@@ -77,4 +77,4 @@ def test_the_mean_speedup_says_how_many_optimizers_it_covers(make):
         for library in (("truestep", "torch") if speedup else ("truestep",))
     ]
     found = timings.mean_speedups(timings.of_optimizers({"timings": rows}))
-    assert found == {"resnet50, float32, 2 threads, 2 optimizers": pytest.approx(4)}
+    assert found == {"resnet50, 2 optimizers": pytest.approx(4)}
