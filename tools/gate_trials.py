@@ -30,12 +30,12 @@ TIMES = {times}
 
 
 def operation(name):
-    lot, draw = random.Random(0), np.random.default_rng(0).random
+    rng, draw = random.Random(0), np.random.default_rng(0).random
     params, grads, first, second = ([torch.ones(4096) for _ in range(4)] for _ in range(4))
     steps = [torch.ones(()) for _ in params]
     adam = dict(lr=1e-9, beta1=0.9, beta2=0.999, weight_decay=0.01, eps=1e-8, amsgrad=False, maximize=False)
     layer, batch = torch.nn.Linear(32, 32), torch.ones(16, 32)
-    numbers = [lot.random() for _ in range(200)]
+    numbers = [rng.random() for _ in range(200)]
     text, square, vector = json.dumps(numbers), draw((48, 48)), draw(100_000)
     tensor = torch.ones(16_384)
     return {{
