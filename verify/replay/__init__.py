@@ -1,65 +1,82 @@
-"""Replays results that were recorded from other projects against the built-in parts."""
+"""Replays results that were recorded from other projects against the built-in components."""
 
 import importlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
 
 from truestep.impl.errors import KernelUnavailable
 from truestep.verify.core.errors import CannotRun, Violation
-from truestep.verify.replay.recorded import Fields, Malformed, Result
+from truestep.verify.replay.recorded import Malformed, parse
 
 _UPSTREAMS = ("fbgemm", "paddle", "lightning", "torchtnt")
-"""The modules that replay a file, each named as its "upstream" begins."""
+"""The modules that replay a file, each named as its "upstream" begins. Each has the type of its cases,
+`Recorded`, and `replay(case, device)`, which raises a Violation or returns the reasons for departing."""
+
+
+class Replayed(NamedTuple):
+    name: str
+    verdict: Literal["same", "departs", "differs", "unreadable"]
+    reason: str | None
+
+
+class _Named(Struct):
+    name: str
+
+
+class _Header(Struct):
+    upstream: str
+    cases: list[_Named]
+    version: Any = ""
 
 
 @dataclass(frozen=True)
 class Recording:
     path: Path
     upstream: str
-    contents: Fields
+    cases: list[dict[str, Any]]
     replayer: Any
 
     @classmethod
     def read(cls, path: Path) -> "Recording":
         try:
-            contents = json.loads(path.read_bytes(), object_hook=Fields)
+            contents = json.loads(path.read_bytes())  # msgspec's decoder refuses NaN, which a result may be.
+            header = parse(contents, _Header)
         except OSError as error:
             raise CannotRun(f"Cannot read {path}: {error.strerror}.") from None
         except (ValueError, RecursionError) as error:
             raise CannotRun(f"{path} is not JSON: {error}.") from None
-        if not (
-            isinstance(contents, dict) and isinstance(contents.get("cases"), list) and "upstream" in contents
-        ):
-            raise CannotRun(f'{path} is no recordings file, which has "upstream" and a list "cases".')
-        upstream = str(contents["upstream"])
-        module = next((x for x in _UPSTREAMS if upstream.strip().lower().startswith(x)), None)
+        except Malformed as error:
+            raise CannotRun(f"{path} is not a recordings file: {error}.") from None
+        module = next((x for x in _UPSTREAMS if header.upstream.strip().lower().startswith(x)), None)
         if module is None:
+            known = ", ".join(_UPSTREAMS)
             raise CannotRun(
-                f"{path} was recorded from {upstream!r:.60}. Only {', '.join(_UPSTREAMS)} can be replayed."
+                f"{path} was recorded from {header.upstream!r:.60}. Only {known} can be replayed."
             )
-        for number, case in enumerate(contents["cases"], 1):
-            if not (isinstance(case, dict) and "name" in case):
-                raise CannotRun(f'{path}: case {number} is not an object with a "name".')
-        version = contents.get("version", "")
-        versions = version.values() if isinstance(version, dict) else [version]
-        title = f"{upstream} {' and '.join(map(str, versions))}".strip()
-        return cls(path, title, Fields(contents), importlib.import_module(f"{__name__}.{module}"))
+        versions = header.version.values() if isinstance(header.version, dict) else [header.version]
+        title = f"{header.upstream} {' and '.join(map(str, versions))}".strip()
+        shared = {"event_columns": contents["event_columns"]} if "event_columns" in contents else {}
+        cases = [shared | case for case in contents["cases"]]
+        return cls(path, title, cases, importlib.import_module(f"{__name__}.{module}"))
 
-    def results(self, device: str = "cpu") -> Iterator[Result]:
+    def results(self, device: str = "cpu") -> Iterator[Replayed]:
         """A case that cannot be read does not stop the others."""
-        for name, replay in self.replayer.cases(self.contents, device):
+        for case in self.cases:
+            name = case["name"]
             try:
-                departure = replay()
+                reasons = self.replayer.replay(parse(case, self.replayer.Recorded), device)
             except KernelUnavailable:
                 raise
             except Malformed as error:
-                yield Result(name, "unreadable", str(error))
+                yield Replayed(name, "unreadable", str(error))
             except Violation as error:
-                yield Result(name, "differs", str(error))
+                yield Replayed(name, "differs", str(error))
             except Exception as error:
-                yield Result(name, "differs", f"it raised {type(error).__name__}: {error}")
+                yield Replayed(name, "differs", f"it raised {type(error).__name__}: {error}")
             else:
-                yield Result(name, "departs" if departure else "same", departure)
+                yield Replayed(name, "departs" if reasons else "same", "; ".join(reasons) or None)

@@ -4,15 +4,37 @@ import functools
 import inspect
 import itertools
 import warnings
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
 
 from truestep.impl.training import Loop, Module, hooks
 from truestep.verify.core.errors import Violation
-from truestep.verify.replay.recorded import Cases, Fields, Malformed
+from truestep.verify.replay.recorded import Malformed
 
 _PHASES = {"train": "train", "eval": "evaluate", "predict": "predict"}
 _LOADERS = {"fit": 2, "train": 1, "evaluate": 1, "predict": 1}
 _MOST_EVENTS = 100_000
+
+
+class _Upstream(Struct):
+    error: str | None = None
+    events: list[list[Any]] | None = None
+    final: dict[str, list[int]] | None = None
+    last_checkpoint_name: str | None = None
+
+
+class Recorded(Struct):
+    entry_point: Literal["fit", "train", "evaluate", "predict"]
+    batches: list[Annotated[int, Meta(ge=0)]]
+    args: dict[str, int | None]
+    upstream: _Upstream
+    event_columns: list[str]
+    """The file's, for all its cases."""
+    resume: dict[Literal["train", "eval", "predict"], tuple[int, int, int]] | None = None
+    eval_pending: bool | None = None
+    calls: int | None = None
+    stop_after_train_step: int | None = None
 
 
 class _Idle(Module):
@@ -49,74 +71,58 @@ class _Recorder:
             loop.stop()
 
 
-def cases(file: Fields, device: str) -> Cases:
-    for case in file["cases"]:
-        yield str(case["name"]), functools.partial(_replay, file, case)
-
-
-def _replay(file: Fields, case: Fields) -> None:
-    recorded, recorder = case.object("upstream"), _Recorder(_optional(case, "stop_after_train_step"))
+def replay(case: Recorded, device: str) -> list[str]:
+    recorded, recorder = case.upstream, _Recorder(case.stop_after_train_step)
     loop = Loop(_Idle(), callbacks=[recorder], progress_bar=False)
     call = _call(loop, case)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This loop has predicted")
-            for _ in range(_optional(case, "calls") or 1):
+            for _ in range(case.calls or 1):
                 call()
     except Exception as error:
-        if type(error).__name__ != recorded.get("error"):
+        if type(error).__name__ != recorded.error:
             raise
-        return
-    if recorded.get("error"):
-        raise Violation(f"it raised nothing, where {recorded['error']} is recorded")
-    for number, (ours, theirs) in enumerate(itertools.zip_longest(recorder.events, _events(file, recorded))):
+        return []
+    if recorded.error:
+        raise Violation(f"it raised nothing, where {recorded.error} is recorded")
+    if recorded.events is None or recorded.final is None or recorded.final.keys() != _PHASES.keys():
+        raise Malformed("it has no `error`, and lacks `events` or a phase's `final` counts")
+    if any(len(row) != len(case.event_columns) for row in recorded.events):
+        raise Malformed("a row of `events` does not have one value for each of `event_columns`")
+    if missing := [key for event in recorder.events for key in event if key not in case.event_columns]:
+        raise Malformed(f"`event_columns` lacks {missing[0]!r}")
+    events = [dict(zip(case.event_columns, row, strict=True)) for row in recorded.events]
+    for number, (ours, theirs) in enumerate(itertools.zip_longest(recorder.events, events)):
         if ours is None or theirs is None:
-            found, right = (x["hook"] if x else "none" for x in (ours, theirs))
-            raise Violation(f"hook {number} is {found}, where {right} is recorded")
+            actual, expected = (x["hook"] if x else "none" for x in (ours, theirs))
+            raise Violation(f"hook {number} is {actual}, where {expected} is recorded")
         for key, value in ours.items():
             _require(f"{key!r} at hook {number}, {ours['hook']},", value, theirs[key])
     for key, value in _counters(loop).items():
-        _require(f"the last count of {key}", value, recorded.object("final")[key])
-    _require("the last checkpoint name", recorder.checkpoint_name, recorded["last_checkpoint_name"])
+        _require(f"the last count of {key}", value, recorded.final[key])
+    _require("the last checkpoint name", recorder.checkpoint_name, recorded.last_checkpoint_name)
+    return []
 
 
-def _call(loop: Loop, case: Fields) -> Any:
-    count, lengths, limits = (
-        case.choice("entry_point", _LOADERS),
-        case.numbers("batches"),
-        case.object("args"),
-    )
-    if lengths.shape != (count,) or (lengths % 1).any():
-        raise Malformed(f"'batches' is not a list of {count} lengths")
-    method = getattr(loop, case["entry_point"])
-    for key in limits:
-        if key not in inspect.signature(method).parameters:
-            raise Malformed(f"{case['entry_point']} has no argument {key!r}")
-        limits.whole(key, may_be_null=True)
+def _call(loop: Loop, case: Recorded) -> Any:
+    if len(case.batches) != (count := _LOADERS[case.entry_point]):
+        raise Malformed(f"`batches` is not a list of {count} lengths")
+    method = getattr(loop, case.entry_point)
+    if unknown := sorted(case.args.keys() - inspect.signature(method).parameters.keys()):
+        raise Malformed(f"{case.entry_point} has no argument {unknown[0]!r}")
     state = loop.tracker.state_dict()
-    state["evaluation_pending"] = bool(case.get("eval_pending"))
-    resumed = case.object("resume") if case.get("resume") else {}
+    state["evaluation_pending"] = bool(case.eval_pending)
+    state["progress"] |= {_PHASES[phase]: list(counts) for phase, counts in (case.resume or {}).items()}
     try:
-        state["progress"] |= {_PHASES[phase]: counts for phase, counts in resumed.items()}
         loop.tracker.load_state_dict(state)
-    except (KeyError, ValueError):
-        raise Malformed("'resume' does not have three counts for each of train, eval or predict") from None
-    return functools.partial(method, *(range(int(x)) for x in lengths), **limits)
-
-
-def _events(file: Fields, recorded: Fields) -> list[Fields]:
-    try:
-        return [Fields(zip(file["event_columns"], row, strict=True)) for row in recorded["events"]]
-    except (TypeError, ValueError):
-        raise Malformed("'events' is not a list of rows with a value for each of 'event_columns'") from None
+    except ValueError as error:
+        raise Malformed(f"`resume` is not valid: {error}") from None
+    return functools.partial(method, *map(range, case.batches), **case.args)
 
 
 def _counters(loop: Loop) -> dict[str, list[int]]:
     return {key: list(loop.tracker[phase]) for key, phase in _PHASES.items()}
-
-
-def _optional(case: Fields, key: str) -> int | None:
-    return case.whole(key, may_be_null=True) if key in case else None
 
 
 def _require(what: str, ours: Any, theirs: Any) -> None:

@@ -1,9 +1,11 @@
+import functools
 import json
 from pathlib import Path
 
 import pytest
 
 from truestep import cli
+from truestep.verify.embedding import built_in
 
 RECORDINGS = Path(__file__).parents[2] / "data" / "recordings"
 
@@ -33,9 +35,24 @@ def others(verdicts):
 
 
 def test_fbgemms_cases_replay(replay):
-    status, verdicts, _ = replay(recorded("fbgemm_tbe"))
+    status, verdicts, shown = replay(recorded("fbgemm_tbe"))
     flagged = ["rowwise_l2_unshared", "rowwise_decouple_unshared", "rowwise_max_norm"]
-    assert (status, len(verdicts), others(verdicts)) == (0, 54, dict.fromkeys(flagged, "departs"))
+    repaired = [f"{name}_out_of_range" for name in ("sgd", "adagrad", "rowwise")]
+    assert (status, len(verdicts), others(verdicts)) == (0, 54, dict.fromkeys(flagged + repaired, "departs"))
+    assert all(f"{name}: truestep refuses an index" in shown for name in repaired)
+
+
+def test_a_repaired_offset_departs_too(replay):
+    contents = recorded("fbgemm_tbe", "sgd_sum")
+    contents["cases"][0]["steps"][1]["offsets"][-1] += 5
+    assert replay(contents)[:2] == (0, {"sgd_sum": "departs"})
+
+
+def test_an_index_out_of_range_must_be_refused(replay, monkeypatch):
+    monkeypatch.setattr(built_in, "build", functools.partial(built_in.build, bad_indices="skip"))
+    status, verdicts, shown = replay(recorded("fbgemm_tbe", "sgd_out_of_range"))
+    assert (status, verdicts) == (1, {"sgd_out_of_range": "differs"})
+    assert "were not refused" in shown
 
 
 @pytest.mark.parametrize(
@@ -45,6 +62,7 @@ def test_fbgemms_cases_replay(replay):
         ("adagrad_weighted", ("upstream", "state", 0, 0, 0), "table 0's state"),
         ("adagrad_weighted", ("upstream", "steps", 1, "output", 0, 0), "output of step 2"),
         ("adagrad_weighted", ("upstream", "steps", 0, "per_sample_weights_grad", 0), "weights' gradient"),
+        ("rowwise_out_of_range", ("upstream", "weights", 0, 0, 0), "table 0's weights"),
         ("rowwise_max_norm", ("formula", "weights", 0, 0, 0), "table 0's weights"),
     ],
 )
@@ -63,12 +81,13 @@ def test_one_changed_number_of_fbgemms_names_its_case(replay, name, place, said)
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"tolerance": float("inf")}, "'tolerance'"),
+        ({"tolerance": float("inf")}, "$.tolerance"),
         ({"optimizer": "ADAM"}, "'ADAM'"),
         ({"steps": []}, "0 steps"),
-        ({"weights": [[[1.0]], [["x"]]]}, "not made of numbers"),
-        ({"lr": None}, "lr must be a number"),
-        ({"upstream": {}}, "'steps' is missing"),
+        ({"weights": [[[1.0]], [["x"]]]}, "Expected only numbers - at `$.weights[1]`"),
+        ({"lr": None}, "Expected `float`, got `null` - at `$.lr`"),
+        ({"lr": -1}, "its settings are not valid"),
+        ({"upstream": {}}, "missing required field `weights` - at `$.upstream`"),
     ],
 )
 def test_a_damaged_case_is_no_verdict(replay, change, said):
@@ -83,9 +102,9 @@ def test_a_damaged_case_is_no_verdict(replay, change, said):
     ("contents", "status", "said"),
     [
         ('{"cases": [', 2, "is not JSON"),
-        ([], 2, "no recordings file"),
+        ([], 2, "not a recordings file"),
         ({"upstream": "jax", "cases": []}, 2, "'jax'"),
-        ({"upstream": "fbgemm", "cases": [3]}, 2, "case 1"),
+        ({"upstream": "fbgemm", "cases": [3]}, 2, "$.cases[0]"),
         ({"upstream": "fbgemm", "cases": []}, 3, "nothing to replay"),
     ],
 )
