@@ -8,9 +8,9 @@ from scipy.stats import mstats
 from truestep.bench.gate import calibration, decision
 
 NOISES = {
-    "normal": lambda lot, size: lot.normal(0, 0.02, size),
-    "heavy tails": lambda lot, size: 0.01 * lot.standard_t(2, size),
-    "wild pairs": lambda lot, size: lot.normal(0, 0.01, size) + lot.choice([0] * 18 + [-0.53, 0.53], size),
+    "normal": lambda rng, size: rng.normal(0, 0.02, size),
+    "heavy tails": lambda rng, size: 0.01 * rng.standard_t(2, size),
+    "wild pairs": lambda rng, size: rng.normal(0, 0.01, size) + rng.choice([0] * 18 + [-0.53, 0.53], size),
 }
 
 
@@ -38,7 +38,7 @@ def test_identical_code_passes_and_a_slowdown_of_the_threshold_is_caught(noise):
 
 
 def test_great_noise_is_undecided_and_no_alarm():
-    found = verdicts(lambda lot, size: lot.normal(0, 0.5, size), 1, runs=5000)
+    found = verdicts(lambda rng, size: rng.normal(0, 0.5, size), 1, runs=5000)
     assert found["slower"] <= found.total() * decision.RUN_ERROR / 12
     assert found["undecided"] > 0.99 * found.total()
 

@@ -1,3 +1,7 @@
+"""The whole gate, on a small project. Its verdicts on each kind of case are in test_verdicts.py."""
+
+import errno
+import json
 import shutil
 import signal
 import subprocess
@@ -9,7 +13,13 @@ import psutil
 import pytest
 
 import truestep
+from truestep import cli
+from truestep.bench.gate import link
+from truestep.bench.gate.sources.asv import config, repository
+from truestep.impl import files
 
+ROOT = Path(__file__).parents[3]
+STORED = Path(__file__).with_name("data")
 ONE = "def time_it(): toy.spend(toy.COST)"
 
 
@@ -19,7 +29,7 @@ def files_of(root):
 
 def test_each_kind_of_benchmark_gets_its_ratio_and_verdict(toy):
     suite = """
-import itertools
+import itertools, sys, types
 
 class Costs:
     params = ["same", "plus2", "plus5", "half", "=lenient|"]
@@ -34,6 +44,21 @@ class Prepared:
         toy.spend(toy.HEAVY / 1000)
         self.stack = [cost]
     def time_it(self, cost): toy.spend(self.stack.pop())
+
+class Event:
+    def __init__(self, enable_timing): pass
+    def record(self): self.at = Cuda.clock
+    def synchronize(self): pass
+    def elapsed_time(self, end): return 1000 * (end.at - self.at)
+
+class Cuda:
+    clock = 0
+    def setup(self):
+        cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=lambda: None, Event=Event)
+        sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
+    def time_launch(self):
+        toy.spend(0.01)
+        Cuda.clock += 1 + toy.HEAVY
 
 def peakmem_it(): b"x" * toy.BYTES
 def track_zero(): return 0
@@ -50,6 +75,7 @@ def track_zero(): return 0
         "Costs.time_it('=lenient|')": "pass",
         "time_periodic": "slower",
         "Prepared.time_it": "pass",
+        "Cuda.time_launch": "slower",
         "peakmem_it": "slower",
         "track_zero": "pass",
     }
@@ -58,6 +84,10 @@ def track_zero(): return 0
     assert (slowed["base"]["value"], slowed["head"]["value"]) == pytest.approx((0.01, 0.0105))
     assert toy.cases["time_periodic"]["ratio"] == pytest.approx(1.5, abs=0.03)
     assert toy.cases["peakmem_it"]["head"]["page_faults"] > toy.cases["peakmem_it"]["base"]["page_faults"]
+    assert toy.cases["Cuda.time_launch"]["head"]["value"] == pytest.approx(21)
+    stored = json.loads((STORED / "gate.json").read_text())
+    assert stored.keys() == toy.result.keys()
+    assert stored["cases"][0].keys() <= slowed.keys()
     markdown = (toy.out / "gate.md").read_text()
     assert r"lenient\|" in markdown
     assert "<b>" not in markdown
@@ -95,6 +125,12 @@ class Skipped:
     toy.commit(package="SIDE = 'base'; OLD = 1", suite=suite + "def track_old(): return 1", files=module)
     toy.commit(package="SIDE = 'head'", suite=suite + "def track_renamed(): return 1")
     assert toy.gate("HEAD~1") == 1
+    no_ratio = "its values differ, and are not both positive, so there is no ratio"
+    unimportable, place = toy.cases.pop("other.track_it"), "on the head it cannot be imported: its module"
+    assert (unimportable["verdict"], unimportable["presence"]) == ("failed", "both")
+    assert unimportable["reason"].startswith(
+        f"{place} raises ImportError: cannot import name 'OLD' from 'toy'"
+    )
     assert {name: (x["verdict"], x["presence"], x["reason"]) for name, x in toy.cases.items()} == {
         "time_raises": ("failed", "both", "on the head it raises ZeroDivisionError: float division by zero"),
         "time_raised": ("failed", "both", "on the base it raises ZeroDivisionError: float division by zero"),
@@ -102,36 +138,72 @@ class Skipped:
         "time_exits": ("failed", "both", "on the head it exits with status 0"),
         "time_hangs": ("failed", "both", "on the head it hangs for more than 3 s"),
         "track_nan": ("undecided", "both", "on the head it is skipped"),
-        "track_from_zero": ("undecided", "both", toy.cases["track_from_zero"]["reason"]),
+        "track_from_zero": ("undecided", "both", no_ratio),
         "Skipped.time_it('head')": ("undecided", "both", "on the head it is skipped"),
         "Skipped.time_it('both')": ("undecided", "neither", "on both sides it is skipped"),
         "track_old": ("undecided", "gone", "it is gone from the head, or renamed"),
         "track_renamed": ("pass", "new", None),
-        "other.track_it": ("failed", "both", toy.cases["other.track_it"]["reason"]),
     }
-    assert "cannot import name 'OLD'" in toy.cases["other.track_it"]["reason"]
-    for name in ("track_old", "time_raised", "track_nan"):
-        assert toy.gate("HEAD~1", "--bench", f"{name}|track_renamed") == 3
 
 
-def test_the_working_tree_is_judged_and_nothing_of_the_users_changes(toy):
-    toy.commit(package="COST = 0.01", suite=ONE)
-    assert toy.gate("HEAD", "HEAD") == 0
-    toy.write(package="COST = 0.02")
+def test_in_a_git_hook_the_working_tree_is_judged_and_nothing_of_the_users_changes(toy, monkeypatch):
+    threaded = """
+from concurrent.futures import ThreadPoolExecutor
+POOL = ThreadPoolExecutor(1)
+POOL.submit(int).result()
+def track_a_thread_from_import(): return POOL.submit(int, "1").result(5)
+"""
+    toy.commit(package="COST = 0.01", suite=threaded + ONE)
+    assert toy.gate("HEAD", "HEAD", "--budget", "1e-9") == 3
+    assert "are the same commit" in toy.printed
     toy.write({"staged.txt": "staged"})
     toy.git("add", "staged.txt")
-    toy.write({"benchmarks/added.py": "import toy\ndef track_it(): return toy.NOW[0] or toy.NEW"})
+    toy.write({"benchmarks/added.py": "import toy\ndef track_it(): return toy.NEW"})
     toy.write(package="COST = 0.02; NEW = 1")
+    monkeypatch.setenv("GIT_DIR", str(toy.root / ".git"))
+    monkeypatch.setenv("GIT_INDEX_FILE", str(toy.root / ".git/index"))
     before = files_of(toy.root)
     assert toy.gate("HEAD") == 1
     assert files_of(toy.root) == before
-    assert toy.verdicts["time_it"] == "slower"
+    assert toy.verdicts == {
+        "time_it": "slower",
+        "track_a_thread_from_import": "pass",
+        "added.track_it": "undecided",
+    }
     assert toy.cases["added.track_it"]["presence"] == "new"
     assert "keeps its own" in toy.printed
-    toy.write(package="COST = 0.01; NEW = 1")
+
+
+def test_a_project_that_holds_the_gates_own_script_passes(toy, monkeypatch):
+    toy.commit(package="COST = 0.01", suite=ONE)
+    monkeypatch.setattr(link, "_SCRIPT", shutil.copy(link._SCRIPT, toy.root))
     assert toy.gate("HEAD") == 0
 
 
+def test_a_head_that_is_wrong_is_red_and_not_timed(toy):
+    check = '"truestep": {"check": ["-c", "import toy; exit(toy.SAYS)"]}, "repo"'
+    toy.commit(package="COST = 0.02", suite=ONE, files={"asv.conf.json": toy.config.replace('"repo"', check)})
+    toy.write(package="COST = 0.01; SAYS = 'off by one'")
+    assert (toy.gate("HEAD"), toy.cases) == (1, {})
+    assert "off by one" in toy.printed
+
+
+def test_a_full_disk_loses_neither_the_table_nor_an_earlier_file(toy, monkeypatch):
+    def flush(path):
+        if path.parent == earlier.parent:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    toy.commit(package="COST = 0.01", suite=ONE)
+    (earlier := toy.root.parent / "out/gate.json").parent.mkdir()
+    earlier.write_text('{"cases": []}')
+    monkeypatch.setattr(files, "flush", flush)
+    assert toy.gate("HEAD", "--budget", "1e-9") == 2
+    assert ["undecided", "b.time_it"] in [line.split()[:2] for line in toy.printed.splitlines()]
+    assert toy.error.startswith(f"truestep: Cannot write {earlier}: No space left on device.")
+    assert earlier.read_text() == '{"cases": []}'
+
+
+@pytest.mark.deep
 def test_what_the_head_drops_or_adds_is_named_whatever_is_checked_out(toy):
     toy.commit(package="", suite="def track_old(): return 1")
     toy.commit(suite="def track_new(): return 1")
@@ -140,65 +212,10 @@ def test_what_the_head_drops_or_adds_is_named_whatever_is_checked_out(toy):
     assert {name: x["presence"] for name, x in toy.cases.items()} == {"track_old": "gone", "track_new": "new"}
 
 
-def test_a_head_that_is_faster_but_wrong_is_red(toy):
-    check = '"truestep": {"check": ["-c", "import toy; print(toy.SAYS); exit(toy.STATUS)"]}, "repo"'
-    toy.commit(package="COST = 0.02", suite=ONE, files={"asv.conf.json": toy.config.replace('"repo"', check)})
-    for checked, status in ((1, 1), (3, 3), (7, 2), (0, 0)):
-        toy.write(package=f"COST = 0.01; SAYS = 'off by one'; STATUS = {checked}")
-        assert toy.gate("HEAD") == status
-        assert ("off by one" in toy.printed + toy.error) == bool(checked)
-    absent = toy.config.replace('"repo"', '"truestep": {"check": ["-m", "absent"]}, "repo"')
-    toy.write({"asv.conf.json": absent})
-    assert toy.gate("HEAD") == 2
-
-
-def test_a_budget_that_settles_nothing_is_undecided(toy):
+def test_calibration_leaves_the_projects_results_alone(toy):
     toy.commit(package="COST = 0.01", suite=ONE)
-    assert toy.gate("HEAD", "--budget", "0.001") == 3
-    assert "measuring ended" in toy.printed
-
-
-def test_cuda_is_timed_by_the_devices_events(toy):
-    suite = """
-import sys, types
-
-class Event:
-    def __init__(self, enable_timing): pass
-    def record(self): self.at = DEVICE[0]
-    def synchronize(self): pass
-    def elapsed_time(self, end): return 1000 * (end.at - self.at)
-
-DEVICE = [0.0]
-cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=lambda: None, Event=Event)
-sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
-
-def time_launch():
-    toy.spend(0.01)
-    DEVICE[0] += toy.COST
-"""
-    toy.commit(package="COST = 1", suite=suite)
-    toy.write(package="COST = 3")
-    assert toy.gate("HEAD") == 1
-    assert toy.cases["time_launch"]["head"]["value"] == pytest.approx(3)
-
-
-def test_a_thread_that_starts_at_import_is_there_when_the_benchmark_runs(toy):
-    suite = """
-from concurrent.futures import ThreadPoolExecutor
-POOL = ThreadPoolExecutor(1)
-POOL.submit(int).result()
-def track_it(): return POOL.submit(int, "1").result(5)
-"""
-    toy.commit(package="", suite=suite)
-    assert toy.gate("HEAD") == 0
-
-
-def test_calibration_counts_runs_of_identical_code(toy):
-    toy.commit(package="COST = 0.01", suite=ONE)
-    assert toy.gate("--calibrate", "--budget", "8") == 0
-    found = toy.result["calibration"]
-    assert found["runs"] == found["passed"] >= 1
-    assert found["smallest_slowdown"] == {"b.time_it": 0.005}
+    assert toy.gate("--calibrate", "--budget", "1e-9") == 3
+    assert toy.result["calibration"]["runs"] == toy.result["calibration"]["undecided"] == 1
     assert not (toy.root / "results").exists()
 
 
@@ -208,27 +225,29 @@ def test_calibration_counts_runs_of_identical_code(toy):
         (["nowhere"], {}, "There is no revision 'nowhere'"),
         (["--", "--all"], {}, "There is no revision '--all'"),
         ([], {}, "Give the BASE"),
-        (["HEAD", "--bench", "time_other"], {}, "No benchmark matches 'time_other'"),
-        (["HEAD", "--threshold", "typo=9"], {}, "No benchmark matches 'typo'"),
-        (["HEAD", "--threshold", "nan"], {}, "no percentage above 0"),
-        (["HEAD", "--bench", "("], {}, "No benchmark matches"),
+        (["HEAD", "--threshold", "nan"], {}, "not a percentage above 0"),
         (["HEAD"], {"asv.conf.json": '{"version": 1, "repo": ".", "env_dir": null}'}, '"env_dir" must be'),
         (["HEAD", "--config", "gone.json"], {}, "Cannot read gone.json"),
         (["HEAD", "--environment", "nonsense"], {}, "cannot make the environment nonsense"),
         (["HEAD"], {"asv.conf.json": '{"version": 1,\n"repo": }'}, "Cannot read asv.conf.json: <string>:2"),
-        (["HEAD"], {"install.py": "exit('no compiler')"}, "no compiler"),
         (["HEAD"], {"benchmarks/b.py": "import absent"}, "No module named 'absent'"),
-        (["HEAD"], {"benchmarks/b.py": ""}, None),
     ],
 )
 def test_a_request_that_cannot_run_exits_2_with_the_cause(toy, arguments, files, cause):
     toy.commit(package="COST = 0.01", suite=ONE)
-    if cause is None:
-        toy.commit(files=files)
     toy.write(files)
     assert toy.gate(*arguments) == 2
-    assert (cause or "There is no benchmark in") in toy.error
+    assert cause in toy.error
     assert "Traceback" not in toy.error
+
+
+def test_a_failed_build_names_its_side(toy):
+    """`.ci/gate.py` reads the start of this message."""
+    toy.commit(package="COST = 0.01", suite=ONE)
+    toy.commit(files={"install.py": "exit('no compiler')"})
+    assert toy.gate("HEAD", "HEAD~1") == 2
+    assert toy.error.startswith("truestep: Building the base, HEAD, failed")
+    assert "no compiler" in toy.error
 
 
 def test_a_missing_configuration_is_named(toy):
@@ -245,14 +264,8 @@ def test_benchmarks_that_import_the_working_tree_are_refused(toy):
     assert "both sides would run the same code" in toy.error
 
 
-def test_in_a_git_hook_the_repository_is_left_alone(toy, monkeypatch):
-    for cost in (0.01, 0.02):
-        toy.commit(package=f"COST = {cost}", suite=ONE)
-    monkeypatch.setenv("GIT_DIR", str(toy.root / ".git"))
-    monkeypatch.setenv("GIT_INDEX_FILE", str(toy.root / ".git/index"))
-    before = files_of(toy.root)
-    assert toy.gate("HEAD~1", "--bench", "time_it") == 1
-    assert files_of(toy.root) == before
+def revisions(base):
+    return repository.resolve(*config.load(None, []), base, None, [])[1]
 
 
 def test_a_project_that_names_itself_by_its_address_has_its_working_tree_judged(toy):
@@ -260,12 +273,16 @@ def test_a_project_that_names_itself_by_its_address_has_its_working_tree_judged(
     toy.git("clone", "--bare", ".", "../origin.git")
     remote = f'"dvcs": "git", "repo": "{(toy.root.parent / "origin.git").as_uri()}"'
     toy.write({"asv.conf.json": toy.config.replace('"repo": "."', remote)}, package="COST = 0.02")
-    assert toy.gate("main") == 1
+    local = revisions("main")
+    assert local.head.uncommitted
+    assert toy.root / "toy.py" in local.changed
     shutil.rmtree(toy.root / ".git")  # Now it is a suite that is kept apart.
-    assert toy.gate("main") == 0
-    assert "are the same commit" in toy.printed
+    assert toy.gate("main", "--budget", "1e-9") == 3
+    assert toy.result["base"]["commit"] == toy.result["head"]["commit"] == local.base.commit
+    assert "not of a checkout here" in toy.printed
 
 
+@pytest.mark.deep
 def test_the_loser_of_a_race_between_the_sides_is_not_blamed(toy, tmp_path):
     suite = f"""
 import fcntl
@@ -290,10 +307,13 @@ def test_a_shallow_clone_works_if_it_has_the_base(toy, monkeypatch):
     monkeypatch.chdir(toy.root.parent / "shallow/benchmarks")
     assert toy.gate("HEAD~2") == 2
     assert "shallow clone" in toy.error
-    assert toy.gate("HEAD~1") == 1
+    assert toy.gate("HEAD~1", "--budget", "1e-9") == 3
+    assert toy.result["base"]["commit"] == toy.git("rev-parse", "HEAD~1").strip()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.deep), signal.SIGTERM, signal.SIGKILL]
+)
 def test_no_worker_outlives_the_gate(toy, tmp_path, number):
     begun = tmp_path / "begun"
     toy.commit(package="", suite=f"import time\ndef time_it(): open({str(begun)!r}, 'w'); time.sleep(999)")
@@ -311,11 +331,36 @@ def test_no_worker_outlives_the_gate(toy, tmp_path, number):
     assert files_of(toy.root) == before
 
 
-def test_this_repositorys_configuration_loads_and_has_asv_record_the_gpu(python):
+def test_this_repositorys_configuration_loads_with_what_the_action_installs(python):
     code = f"""
-import pathlib, asv.machine
-from truestep.bench.gate import config
-print(config.load(pathlib.Path({str(Path(__file__).parents[3] / "asv.conf.json")!r}), []).check[-2:])
+import pathlib, sys
+sys.modules.update(dict.fromkeys(["torch", "triton", "hypothesis", "msgspec", "pandas", "safetensors"]))
+import asv.machine
+from truestep.commands import gate
+print(gate.AsvSource(pathlib.Path({str(ROOT / "asv.conf.json")!r}), [], None).settings.check[-2:])
 print(bool(asv.machine.Machine.load(_path="machine.json", machine="box").gpu))
 """
-    assert python("-c", code).stdout.splitlines()[-2:] == ["['verify', '--quick']", "True"]
+    done = python("-c", code)
+    assert done.stdout.splitlines()[-2:] == ["['verify', '--quick']", "True"], done.stderr
+
+
+def test_the_first_releases_files_open(tmp_path):
+    def rows(path, *columns):
+        table = truestep.read_results(STORED / path).fillna({"value": 0})
+        return sorted(table[["benchmark", *columns]].itertuples(index=False, name=None))
+
+    same, double = "b.Costs.time_it('same')", "b.Costs.time_it('double')"
+    timed = [(double, "ok", 1 / 64), (double, "ok", 1 / 32), (same, "ok", 1 / 64), (same, "ok", 1 / 64)]
+    assert rows("gate.json", "status", "value")[:5] == [*timed, ("b.time_raises", "failed", 0)]
+    assert rows("asv", "status", "value")[:5] == [*timed, ("b.time_raises", "failed", 0)]
+    assert rows("calibration.json", "status", "value") == timed[2:]
+    verdicts = {name: verdict for name, verdict in rows("gate.json", "verdict") if verdict}
+    assert verdicts == {
+        same: "pass",
+        double: "slower",
+        "b.time_raises": "failed",
+        "b.track_old": "undecided",
+        "correctness check": "pass",
+    }
+    assert cli.main(["report", str(STORED), "--out", str(tmp_path)]) != cli.COULD_NOT_RUN
+    assert "time_raises" in next(tmp_path.glob("*.html")).read_text()

@@ -9,12 +9,12 @@ from truestep.bench.gate.cases import Case
 
 
 class Child:
-    def __init__(self, side, log, habits=None, **each_call):
-        self.side, self.log, self.habits = side, log, habits or {"warm_up": -1, "most_calls": 0}
+    def __init__(self, side, log, timing=None, **each_call):
+        self.side, self.log, self.timing = side, log, timing or {"warm_up": -1, "most_calls": 0}
         self.each_call = {"value": 1e-3, "cpu": 1e-3, "own_cpu": 1e-3, "faults": 0, "queued": 0} | each_call
 
     def reply(self):
-        return self.habits
+        return {"timing": self.timing}
 
     def ask(self, calls, core):
         self.log.append((self.side, calls))
@@ -52,7 +52,7 @@ def test_waiting_behind_its_own_threads_counts():
 
 
 def test_a_benchmark_of_one_call_is_called_once():
-    _, log = measure({}, {}, habits={"warm_up": 0, "most_calls": 1})
+    _, log = measure({}, {}, timing={"warm_up": 0, "most_calls": 1})
     assert sorted(log) == [("base", 1), ("head", 1)]
 
 
@@ -67,10 +67,10 @@ HEAP = """
 import ctypes, random, runpy, sys
 libc = ctypes.CDLL(None)
 libc.malloc.restype, libc.free.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
-level, lot = runpy.run_path(sys.argv[1])["_level_heap"], random.Random(sys.argv[2])
-for block in [libc.malloc(lot.randrange(24, 50_000)) for _ in range(200)][::2]:
+align, rng = runpy.run_path(sys.argv[1])["_align_heap"], random.Random(sys.argv[2])
+for block in [libc.malloc(rng.randrange(24, 50_000)) for _ in range(200)][::2]:
     libc.free(block)
-level(int(sys.argv[3]))
+align(int(sys.argv[3]))
 print([libc.malloc(size) % 4096 for size in (20_000, 700, 3000)])
 """
 
@@ -78,6 +78,6 @@ print([libc.malloc(size) % 4096 for size in (20_000, 700, 3000)])
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 def test_buffers_are_aligned_by_the_offset_and_not_by_the_gaps_in_the_heap(python):
     def places(gaps, offset):
-        return json.loads(python("-c", HEAP, link._SCRIPT, gaps, offset).stdout)
+        return json.loads(python("-S", "-c", HEAP, link._SCRIPT, gaps, offset).stdout)
 
     assert places("these", 48) == places("those", 48) == [(x + 48) % 4096 for x in places("these", 0)]

@@ -1,0 +1,261 @@
+"""From what each side does to the table, the JSON and the run's verdict, with stand-ins for the workers."""
+
+import contextlib
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from truestep.bench.gate import builds, calibration, cases, settings
+from truestep.bench.gate.cases import Benchmark, Case, Discovery, Listing
+from truestep.bench.gate.link import Failed, Skipped
+from truestep.bench.gate.outcome import Outcome
+from truestep.bench.gate.revisions import SIDES, Revision, Revisions
+from truestep.bench.gate.rounds import Rounds
+from truestep.reports import gate
+from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.progress import silent
+
+TREE = Path("/project")
+SETTINGS = settings.Settings(TREE, TREE / "benchmarks", TREE / "store", [], [], 1, preload=True)
+REVISIONS = Revisions(Revision("main", "a" * 40, 0), Revision("HEAD", "b" * 40, 0), TREE, [TREE / "toy.py"])
+
+
+class Worker(contextlib.AbstractContextManager):
+    """A benchmark's address says what it does: give that value, or act as that word says."""
+
+    def __init__(self, side, running):
+        self.side, self._running = side, running
+
+    def __exit__(self, *error):
+        pass
+
+    def preload(self, addresses):
+        pass
+
+    def forks_safely(self, seconds):
+        return True
+
+    @contextlib.contextmanager
+    def child(self, seconds, folder, address, **order):
+        self._running.append(self.side)
+        try:
+            yield Child(self.side, address, self._running)
+        finally:
+            self._running.remove(self.side)
+
+
+@dataclasses.dataclass
+class Child:
+    side: str
+    does: object
+    running: list
+
+    def reply(self):
+        if self.does == "raises" or (self.does == "clashes" and len(self.running) == 2):
+            raise Failed(self.side, "raises Error")
+        if self.does == "skips":
+            raise Skipped(self.side, "is skipped")
+        if self.does == "interrupts":
+            raise KeyboardInterrupt
+        return {"timing": None}
+
+    def ask(self, **order):
+        if not order:
+            return {"files": [str(TREE / self.does)] if str(self.does).endswith(".py") else []}
+        value = 1 if isinstance(self.does, str) else self.does
+        return {"value": value, **dict.fromkeys(("cpu", "own_cpu", "faults", "queued", "elapsed"), 0)}
+
+    def core(self):
+        return None
+
+    def pause(self):
+        pass
+
+
+def case(base, head, listed="both", name="it"):
+    does = zip(SIDES, (base, head), strict=True)
+    return Case(name, 0.05, {side: Benchmark(x, 1) for side, x in does if x is not None}, listed)
+
+
+def rounds():
+    running = []
+    return Rounds(lambda side: Worker(side, running), SETTINGS, REVISIONS)
+
+
+def outcome_of(measurement, check=None):
+    return Outcome(builds.Builds(REVISIONS, {}, "existing", {}, []), check, measurement, "", 60, 1, [])
+
+
+def judge(*chosen, budget=600, check=None):
+    return outcome_of(rounds().run(chosen, budget, silent), check)
+
+
+NO_RATIO = "its values differ, and are not both positive, so there is no ratio"
+CLASH = "on the head it raises Error, but only while the other side runs it too, or only now and then"
+
+
+@pytest.mark.parametrize(
+    ("sides", "run", "label", "verdict", "reason"),
+    [
+        ((1, 1.02), "pass", "pass", "pass", None),
+        ((0, 0), "pass", "pass", "pass", None),
+        ((2, 1), "pass", "faster", "faster", None),
+        ((1, 1.05), "fault", "slower", "slower", None),
+        ((1, 2, "new"), "fault", "slower", "slower", None),
+        ((1, "raises"), "fault", "failed", "failed", "on the head it raises Error"),
+        ((None, "raises", "new"), "fault", "failed", "failed", "on the head it raises Error"),
+        (("raises", 1), "untested", "failed", "failed", "on the base it raises Error"),
+        (("raises", "raises"), "untested", "failed", "failed", "on both sides it raises Error"),
+        ((1, "clashes"), "untested", "failed", "failed", CLASH),
+        ((0, 1), "untested", "undecided", "undecided", NO_RATIO),
+        ((1, "skips"), "untested", "undecided", "undecided", "on the head it is skipped"),
+        ((1, float("nan")), "untested", "undecided", "undecided", "on the head it is skipped"),
+        ((1, None, "gone"), "untested", "gone", "undecided", "it is gone from the head, or renamed"),
+        (("skips", "skips"), "pass", "skipped", "undecided", "on both sides it is skipped"),
+        (("raises", 1, "new"), "pass", "new", "undecided", "it is new, and the base cannot run it"),
+        ((None, 1, "new"), "pass", "new", "undecided", "it is new, and the base cannot run it"),
+    ],
+)
+def test_a_case_beside_one_that_passes(sides, run, label, verdict, reason, capsys):
+    outcome = judge(case(*sides), case(1, 1, name="other"))
+    stored = json.loads(gate.as_json(outcome))
+    found = stored["cases"][0]
+    assert (outcome.verdict, stored["verdict"], found["verdict"], found["reason"]) == (
+        run,
+        run,
+        verdict,
+        reason,
+    )
+    assert found["broken_by_head"] == (run == "fault" and verdict == "failed")
+    assert found["failed_on"] == [
+        x for x, does in zip(SIDES, sides, strict=False) if does in ("raises", "clashes")
+    ]
+    gate.show(outcome)
+    lines = capsys.readouterr().out.splitlines()
+    assert [label, "it"] in [line.split()[:2] for line in lines]
+    assert lines[-1].startswith(
+        {"pass": "No slowdown", "fault": "Regression", "untested": "Not decided"}[run]
+    )
+    assert f"| {label} | it" in gate.markdown(outcome)
+
+
+@pytest.mark.parametrize("sides", [("skips", "skips"), (None, 1, "new")])
+def test_a_run_that_measures_nothing_is_no_pass(sides):
+    assert judge(case(*sides)).verdict == "untested"
+
+
+def test_a_budget_that_settles_nothing_is_undecided():
+    outcome = judge(case(1, 2), budget=0)
+    assert (outcome.verdict, outcome.measurement.finished) == ("untested", False)
+    assert "measuring ended after 0 of at least 3 pairs" in gate.markdown(outcome)
+
+
+def test_a_settled_case_gets_no_more_pairs():
+    slower, same = case(1, 2), case(1, 1, name="other")
+    judge(slower, same)
+    assert (len(slower.pairs), len(same.pairs)) == (4, 4)
+
+
+def test_an_interrupted_run_keeps_what_it_has_decided():
+    outcome = judge(case(1, "interrupts"), case(1, None, "gone", name="other"))
+    assert outcome.measurement.interrupted
+    assert gate.headline(outcome) == "Not decided: 1 gone, 1 undecided."
+
+
+@pytest.mark.parametrize(
+    ("check", "head", "verdict"),
+    [("pass", 1, "pass"), ("untested", 1, "untested"), ("untested", 3, "fault"), ("fault", 1, "fault")],
+)
+def test_a_faster_head_passes_only_if_its_check_does(check, head, verdict):
+    outcome = judge(case(2, head), check=builds.Check(check, "off by one"))
+    assert outcome.verdict == verdict
+    assert ("off by one" in gate.markdown(outcome)) == (check != "pass")
+
+
+def test_the_checks_status_is_read_as_truesteps():
+    def python(arguments, folder):
+        command = [sys.executable, "-IS", *arguments]
+        return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+    def check(status):
+        return builds.check(python, ["-c", f"print('off by one'); raise SystemExit({status})"])
+
+    assert list(map(check, (0, 1, 3))) == [
+        builds.Check(x, "off by one") for x in ("pass", "fault", "untested")
+    ]
+    with pytest.raises(CannotRun, match=r"status 7\): off by one"):
+        check(7)
+    with pytest.raises(CannotRun, match="No module named absent"):
+        builds.check(python, ["-m", "absent"])
+
+
+def test_benchmarks_that_import_a_changed_file_of_the_working_tree_are_refused():
+    assert judge(case("helper.py", "benchmarks/b.py")).verdict == "pass"
+    with pytest.raises(CannotRun, match="both sides would run the same code"):
+        judge(case("toy.py", "toy.py"))
+
+
+@pytest.mark.parametrize(("head", "verdict", "count"), [(1, "pass", "passed"), (2, "fault", "red")])
+def test_calibration_counts_runs_until_the_budget_ends(head, verdict, count, monkeypatch):
+    started = []
+
+    def progress(what, done, total):
+        started.append(what)
+
+    monkeypatch.setattr("time.monotonic", lambda: len(started))  # A pair takes a second, and a run four.
+    outcome = outcome_of(calibration.calibrate(rounds(), [case(1, head)], 14, progress))
+    found = json.loads(gate.as_json(outcome))["calibration"]
+    assert outcome.verdict == verdict
+    assert found["runs"] == found[count] == 3
+    assert found["false_alarms"] == found["red"]
+    assert found["smallest_slowdown"] == {"it": 0.005}
+
+
+def listing(*names, **broken):
+    return Listing({name: Benchmark(1, 1) for name in names}, broken)
+
+
+def select(tree, before=None, after=None, bench=(), thresholds=()):
+    found = Discovery(dict.fromkeys(SIDES, tree), {"base": before or tree, "head": after or tree})
+    own = dataclasses.replace(SETTINGS, thresholds=settings.thresholds(thresholds))
+    return {x.name: x for x in cases.select(found, own, list(map(settings.pattern, bench)))}
+
+
+def test_what_the_head_drops_or_adds_is_named_whatever_is_checked_out():
+    old, new = listing("b.old", "b.kept"), listing("b.new", "b.kept")
+    for tree in (old, new):
+        found = {name: x.presence for name, x in select(tree, old, new).items()}
+        assert found == {"b.old": "gone", "b.new": "new", "b.kept": "both"}
+
+
+def test_a_module_that_cannot_be_imported_fails_its_own_cases_only():
+    found = select(listing("bb.it", b="raises Error", c="raises Error"), before=listing("b.it", "bb.it"))
+    assert {name: list(x.failures) for name, x in found.items()} == {
+        "b.it": [*SIDES],
+        "bb.it": [],
+        "c": [*SIDES],
+    }
+
+
+def test_patterns_choose_cases_and_thresholds():
+    found = select(listing("b.a(1)", "b.c", "b.d"), bench=["b.a(1)", "c$"], thresholds=["c=20", "2.5%"])
+    assert {name: x.threshold for name, x in found.items()} == {"b.a(1)": 0.025, "b.c": 0.2}
+
+
+@pytest.mark.parametrize(
+    ("tree", "options", "cause"),
+    [
+        (listing("b.it"), {"bench": ["time_other"]}, "No benchmark matches 'time_other'"),
+        (listing("b.it"), {"bench": ["("]}, "No benchmark matches"),
+        (listing("b.it"), {"thresholds": ["typo=9"]}, "No benchmark matches 'typo'"),
+        (listing(b="raises No module named 'absent'"), {}, "No module named 'absent'"),
+        (listing(), {}, "There is no benchmark in"),
+    ],
+)
+def test_nothing_to_measure_is_refused_with_the_cause(tree, options, cause):
+    with pytest.raises(CannotRun, match=cause):
+        select(tree, **options)
