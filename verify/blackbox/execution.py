@@ -1,5 +1,6 @@
 """Executes a generated run, and records what it returned or raised."""
 
+import contextlib
 import copy
 import functools
 import importlib.util
@@ -10,18 +11,20 @@ import re
 import sys
 import textwrap
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from truestep.impl.errors import KernelUnavailable
 from truestep.verify.blackbox import program
 from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.evidence import flat
 
 Tensors: TypeAlias = tuple[list[Tensor], list[list[Tensor | None]]]
 
@@ -45,6 +48,13 @@ class Completed:
     """Whether it drew random numbers."""
     interpreted: bool
     """Whether it launched a kernel in Triton's interpreter."""
+    _values: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def values(self, key: str) -> np.ndarray:
+        """A result as a float64 vector. Many experiments share a run, so each is converted once."""
+        if key not in self._values:
+            self._values[key] = flat(self.results[key])
+        return self._values[key]
 
 
 @dataclass(frozen=True)
@@ -100,6 +110,7 @@ class Executor:
         self._last, launches = (None, []), _Interpreter.launches()
         before = _torch_random_state(), self._other_random_state
         torch.set_default_dtype(torch.float64 if float64_default else torch.float32)
+        record_function, profiler.record_function = profiler.record_function, _not_recorded
         try:
             results = dict(made["run"](*inputs))
         except KernelUnavailable as error:
@@ -107,12 +118,19 @@ class Executor:
         except Exception as error:
             return _raised(error, source)
         finally:
+            profiler.record_function = record_function
             torch.set_default_dtype(torch.float32)
             torch.set_grad_enabled(True)
             self._other_random_state = _other_random_state()  # Slow to read, and only a run can change it.
         optimizer, params = self._last
         drew = before != (_torch_random_state(), self._other_random_state) or _holds_generator(optimizer)
         return Completed(results, optimizer, params, drew, _Interpreter.launches() > launches)
+
+
+@contextlib.contextmanager
+def _not_recorded(*arguments: Any, **keywords: Any) -> Iterator[None]:
+    """torch labels every step for its profiler, which on small tensors is a large part of the step's time."""
+    yield
 
 
 class _Interpreter:

@@ -73,20 +73,19 @@ class ExperimentRunner(Runner):
     def judge(self, experiment: Experiment | None) -> Outcome:
         if experiment is None:
             return None
-        seeded = self.is_random(experiment)
-        expected = self._run(experiment, experiment.expected, seeded) if experiment.expected else None
-        if isinstance(expected, Raised):
-            return Crashed(expected)
-        actual = self._run(experiment, experiment.actual, seeded)
-        if isinstance(actual, Raised):
-            return Crashed(actual)
-        if expected is None:
-            return self._judge_alone(experiment, actual)
-        if not all(x.isfinite().all() for x in _chosen(expected.results, PARAMETERS).values()):
+        completed = []
+        for ran in self.outcomes(experiment):
+            if isinstance(ran, Raised):
+                return Crashed(ran)
+            completed.append(ran)
+        if experiment.expected is None:
+            return self._judge_alone(experiment, *completed)
+        expected, actual = completed
+        if not all(np.isfinite(expected.values(key)).all() for key in _chosen(expected.results, PARAMETERS)):
             return None
         if experiment.must_differ:
             return self._unless_equal(experiment.case, expected, actual)
-        return self._compare(experiment, expected, actual, seeded)
+        return self._compare(experiment, expected, actual)
 
     def agrees(self, experiment: Experiment | None) -> bool:
         return isinstance(self.judge(experiment), Agreed)
@@ -96,16 +95,14 @@ class ExperimentRunner(Runner):
 
     def _judge_alone(self, experiment: Experiment, actual: Completed) -> Outcome:
         for key, tensor in _chosen(actual.results, experiment.only).items():
-            seen = flat(tensor)
+            seen = actual.values(key)
             wrong = ~np.isfinite(seen) if experiment.must_be_finite else seen != 0
             if wrong.any():
                 at = int(wrong.argmax())
                 return Differed(key, _where(at, tensor), 0.0, float(seen[at]), 0.0, 0.0)
         return Agreed(self.moved(experiment.case, actual))
 
-    def _compare(
-        self, experiment: Experiment, expected: Completed, actual: Completed, seeded: bool
-    ) -> Outcome:
+    def _compare(self, experiment: Experiment, expected: Completed, actual: Completed) -> Outcome:
         starts = _starts(self.inputs(experiment.case))
         has_parameters = bool(starts.keys() & expected.results.keys())
         noise: Mapping[str, float] | None = None
@@ -113,15 +110,19 @@ class ExperimentRunner(Runner):
         for key, tensor in _chosen(actual.results, experiment.only).items():
             if key not in expected.results or not _comparable(expected.results[key], tensor):
                 continue
-            seen, right = flat(tensor), flat(expected.results[key])
-            if agreed.moved and np.array_equal(seen, right):
+            if (
+                agreed.moved
+                and tensor.dtype == expected.results[key].dtype
+                and tensor.equal(expected.results[key])
+            ):
                 continue
-            scale = _largest(right - starts[key] if key in starts else right)
+            seen, right = actual.values(key), expected.values(key)
+            scale = _largest(right - flat(starts[key]) if key in starts else right)
             allowed = self._allowed(experiment, tensor, right, scale)
             gaps = np.where(np.isfinite(right), np.fmin(np.abs(seen - right), math.inf), 0.0)
             gap = float(gaps.max(initial=0.0))
             if allowed < gap < math.inf and experiment.tolerance is None:
-                noise = noise or self._noise(experiment, seeded)
+                noise = noise or self._noise(experiment)
                 allowed += tolerance.NOISE_FACTOR * noise[key]
             if gap > allowed:
                 at = int(gaps.argmax())
@@ -150,10 +151,11 @@ class ExperimentRunner(Runner):
         size = max(_largest(right), torch.finfo(torch.float32).tiny / eps)  # Subnormals may be flushed.
         return (case.steps + self.driver.delay) * eps * size + share * scale
 
-    def _noise(self, experiment: Experiment, seeded: bool) -> dict[str, float]:
+    def _noise(self, experiment: Experiment) -> dict[str, float]:
         """How far each result of the expected run moves when its inputs move by a rounding."""
         assert experiment.expected is not None
         run = experiment.actual if experiment.expected.constant else experiment.expected
+        seeded = self.is_random(experiment)
         expected = self._run(experiment, run, seeded)
         assert isinstance(expected, Completed)
         case, inputs = experiment.case, self.inputs(experiment.case)
@@ -161,8 +163,8 @@ class ExperimentRunner(Runner):
 
         def updates(ran: Completed, given: Tensors) -> dict[str, np.ndarray]:
             starts = _starts(given)
-            values = {key: flat(x) for key, x in ran.results.items() if x.layout == torch.strided}
-            return {key: x - starts[key] if key in starts else x for key, x in values.items()}
+            values = {key: ran.values(key) for key in _chosen(ran.results, "")}
+            return {key: x - flat(starts[key]) if key in starts else x for key, x in values.items()}
 
         centre = updates(expected, inputs)
         noise = dict.fromkeys(centre, 0.0)
@@ -174,8 +176,8 @@ class ExperimentRunner(Runner):
         return noise
 
 
-def _starts(inputs: Tensors) -> dict[str, np.ndarray]:
-    return {f"parameter {i}": flat(x) for i, x in enumerate(inputs[0])}
+def _starts(inputs: Tensors) -> dict[str, Tensor]:
+    return {f"parameter {i}": x for i, x in enumerate(inputs[0])}
 
 
 def _chosen(results: Mapping[str, Tensor], pattern: str) -> dict[str, Tensor]:

@@ -83,10 +83,10 @@ class FaultFinder:
         if "bfloat16" in case.used_dtypes and self._runner.interprets(case):
             return False  # The interpreter's bfloat16 is wrong.
         experiment = relation.experiment(case)
-        if experiment is None:
+        outcome = self._runner.judge(experiment)
+        if experiment is None or not (isinstance(outcome, Agreed) or relation.applies(case)):
             return False
         tally.examples += 1
-        outcome = self._runner.judge(experiment)
         if isinstance(outcome, Agreed):
             tally.moved += outcome.moved
             if explanation := relation.remark(case, outcome):
@@ -95,7 +95,8 @@ class FaultFinder:
         if isinstance(outcome, Crashed):
             tally.discarded += 1
             return self._crashed(relation, case, outcome)
-        if outcome is None or not self._confirmed(relation, case):
+        explained = outcome and relation.averages and relation.explain(case, outcome)
+        if outcome is None or not (explained or self._confirmed(relation, case)):
             tally.discarded += 1
             return False
         if explanation := relation.explain(case, outcome):
@@ -107,7 +108,8 @@ class FaultFinder:
         return self._differed(relation, case)
 
     def _judge(self, relation: Relation, case: InputCase) -> Outcome:
-        return self._runner.judge(relation.experiment(case))
+        outcome = self._runner.judge(relation.experiment(case))
+        return outcome if outcome is None or isinstance(outcome, Agreed) or relation.applies(case) else None
 
     def _confirmed(self, relation: Relation, case: InputCase) -> bool:
         shown = 0

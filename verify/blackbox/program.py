@@ -148,6 +148,10 @@ class Experiment:
     float64_default: bool = False
     imports: str = ""
 
+    @property
+    def runs(self) -> list[TrainingRun]:
+        return [self.expected, self.actual] if self.expected else [self.actual]
+
     def but(self, **changes: Any) -> "Experiment":
         return replace(self, **changes)
 

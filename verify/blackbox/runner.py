@@ -13,7 +13,7 @@ from truestep.verify.blackbox.execution import Completed, Executor, Raised, Tens
 from truestep.verify.blackbox.program import Driver, Experiment, TrainingRun
 from truestep.verify.core.signature import Signature
 
-KEPT = 400
+KEPT = 600
 """How many inputs, and how many results of runs, are kept for later experiments."""
 
 
@@ -73,16 +73,24 @@ class Runner:
 
     def run(self, case: InputCase, run: TrainingRun | None = None) -> Completed | Raised:
         """One run on its own. A subject that draws random numbers is given the same ones every time."""
-        experiment = Experiment(case, run or self.plain(case))
-        return self._run(experiment, experiment.actual, self.is_random(experiment))
+        return self.outcomes(Experiment(case, run or self.plain(case)))[-1]
+
+    def outcomes(self, experiment: Experiment) -> list[Completed | Raised]:
+        """Of the expected run, if there is one, and then of the actual run."""
+        unseeded = self._unseeded(experiment)
+        if any(isinstance(ran, Completed) and ran.random for ran in unseeded):
+            return [self._run(experiment, run, True) for run in experiment.runs]
+        return unseeded
 
     def run_afresh(self, case: InputCase, run: TrainingRun) -> Completed | Raised:
         """One run that is really executed, and not recalled, so that its operations can be logged."""
         return self._run(Experiment(case, run), run, False, self.inputs(case))
 
     def is_random(self, experiment: Experiment) -> bool:
-        runs = [self._run(experiment, run, False) for run in (experiment.expected, experiment.actual) if run]
-        return any(isinstance(ran, Completed) and ran.random for ran in runs)
+        return any(isinstance(ran, Completed) and ran.random for ran in self._unseeded(experiment))
+
+    def _unseeded(self, experiment: Experiment) -> list[Completed | Raised]:
+        return [self._run(experiment, run, False) for run in experiment.runs]
 
     def interprets(self, case: InputCase) -> bool:
         """Whether the case's back end runs in Triton's interpreter."""

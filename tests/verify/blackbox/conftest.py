@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import runpy
 
 import pytest
@@ -31,6 +32,17 @@ def examine(monkeypatch):
         return told[-1]
 
     return run
+
+
+@pytest.fixture
+def only():
+    """Values for `fixed` that hold all of a class's arguments at their defaults, but for those named."""
+
+    def fixed(cls, *varied):
+        arguments = list(inspect.signature(cls).parameters.values())[1:]
+        return {x.name: x.default for x in arguments if x.name not in ("lr", *varied)}
+
+    return fixed
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def test_changes_since_a_stored_record(write, capsys):
     assert "weight_decay=0.1: by " in capsys.readouterr().out
 
 
-def test_a_stored_record_with_back_ends_tuples_and_infinity_opens_whole():
+def test_a_stored_record_with_back_ends_and_infinity_opens_whole():
     path = DATA / "record-3420aac.json"
     assert "Infinity" in path.read_text()
     assert record_file.text(*record_file.read(path)) == path.read_text()

@@ -1,7 +1,10 @@
 """Each relation catches a planted bug, once, with a reproducer that passes on the sound class.
 
+By default only the options and back ends that matter to a test are varied. The deep tests vary them all, and
 `truestep selftest` runs the whole catalogue through every property.
 """
+
+import re
 
 import pytest
 
@@ -51,12 +54,20 @@ FAULTS = {
     "HalfStepCountAdamW": "long-run/half+many-steps",
     "CorrectionTableAdam": "long-run/fused+many-steps",
 }
+ALSO_VARIED = {"HalfDecayFactorAdamW": ["weight_decay"]}
+
+
+@pytest.fixture(params=["narrow", pytest.param("all", marks=pytest.mark.deep)])
+def varying(request, only):
+    return only if request.param == "narrow" else lambda cls, *varied: {}
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_bug(name, examine, status_of):
+def test_a_planted_bug(name, examine, status_of, varying):
     known = BY_NAME[name]
-    subject = examine(known.cls, FAULTS[name].partition("/")[0], spec=known.spec)
+    checked, *trigger = re.split("[/+]", FAULTS[name])
+    fixed = varying(known.cls, *trigger, *ALSO_VARIED.get(name, ()))
+    subject = examine(known.cls, checked, spec=known.spec, fixed=fixed)
     faults = [finding for finding in subject.findings if finding.kind == "fault"]
     assert [fault.id for fault in faults] == [FAULTS[name]]
     (fault,) = faults
@@ -67,11 +78,11 @@ def test_a_planted_bug(name, examine, status_of):
         cls for cls in known.cls.__mro__ if cls.__name__ in BY_NAME and not BY_NAME[cls.__name__].fault
     )
     faulty_import = f"from {known.cls.__module__} import {name}\n"
-    fixed = fault.script.replace(
+    on_the_sound_class = fault.script.replace(
         faulty_import, f"from {sound.__module__} import {sound.__name__} as {name}\n"
     )
     assert "truestep" not in fault.script.replace(faulty_import, "")
-    assert status_of(fixed) == 0
+    assert status_of(on_the_sound_class) == 0
 
 
 @pytest.mark.parametrize(
@@ -89,25 +100,30 @@ def test_a_planted_bug(name, examine, status_of):
         ("Float32ScalarsAdamW", ["paths"], "float32 scalars"),
     ],
 )
-def test_a_design_choice_is_a_trait_and_no_fault(name, properties, trait, examine):
-    findings = examine(BY_NAME[name].cls, *properties).findings
+def test_a_design_choice_is_a_trait_and_no_fault(name, properties, trait, examine, varying):
+    cls = BY_NAME[name].cls
+    findings = examine(cls, *properties, fixed=varying(cls, "foreach", "weight_decay")).findings
     assert [finding.summary for finding in findings if finding.kind == "fault"] == []
     assert sum(finding.kind == "trait" and trait in finding.summary for finding in findings) == 1
 
 
 @pytest.mark.parametrize("name", ["StochasticSGD", "KahanAdamW"])
-def test_other_fair_roundings_pass(name, examine):
-    subject = examine(BY_NAME[name].cls, "half", seed=3)
+def test_other_fair_roundings_pass(name, examine, varying):
+    cls = BY_NAME[name].cls
+    subject = examine(cls, "half", seed=3, fixed=varying(cls, "fused", "weight_decay"))
     assert subject.verdict_on("half") == ("pass", None)
 
 
-def test_a_back_end_that_is_always_wrong_is_one_finding(examine):
-    subject = examine(BY_NAME["PooledTrustLamb"].cls, "paths", "independence", "groups")
+def test_a_back_end_that_is_always_wrong_is_one_finding(examine, varying):
+    cls = BY_NAME["PooledTrustLamb"].cls
+    subject = examine(cls, "paths", "independence", "groups", fixed=varying(cls, "multi_tensor"))
     assert [finding.id for finding in subject.findings if finding.kind == "fault"] == ["paths/multi_tensor"]
 
 
-def test_the_same_seed_gives_the_same_result(examine):
-    first, again, other = (examine(BY_NAME["DeadNesterovSGD"].cls, "paths", seed=seed) for seed in (4, 4, 5))
+def test_the_same_seed_gives_the_same_result(examine, varying):
+    cls = BY_NAME["DeadNesterovSGD"].cls
+    fixed = varying(cls, "fused", "momentum", "nesterov")
+    first, again, other = (examine(cls, "paths", seed=seed, fixed=fixed) for seed in (4, 4, 5))
     assert first == again != other
     assert [finding.id for finding in first.findings] == [finding.id for finding in other.findings]
 

@@ -142,8 +142,9 @@ class Maximize(Relation):
             yield case.without("maximize")
 
     def experiment(self, case: InputCase) -> Experiment:
-        expected, actual = (
-            self.runner.plain(case.but(options={**case.options, "maximize": x})) for x in (False, True)
-        )
+        # With no argument where that minimizes, since other relations have made that run already.
+        minimizing = {"maximize": False} if self.source.known["maximize"].default is not False else {}
+        expected = self.runner.plain(case.but(options={**case.options, **minimizing}))
+        actual = self.runner.plain(case.but(options={**case.options, "maximize": True}))
         actual = actual.but(about="with maximize=True and every gradient negated", negate=True)
         return Experiment(case, actual, expected.but(about="with maximize=False"), PARAMETERS)

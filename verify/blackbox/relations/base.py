@@ -37,6 +37,8 @@ class Relation:
     """Whether its input goes beyond what every optimizer should take, so that any error is a refusal."""
     thins: ClassVar[bool] = True
     """Whether a subject with slow steps gets only a part of the cases."""
+    averages: ClassVar[bool] = False
+    """Whether its result is a mean over many elements. A trait then needs no confirming on other seeds."""
     merges_options: ClassVar[bool] = False
     """Whether failures that differ only in the option under test have one cause."""
 
@@ -53,6 +55,10 @@ class Relation:
     def experiment(self, case: InputCase) -> Experiment | None:
         """None if the case is not one to which the relation applies. Shrinking proposes such cases."""
         raise NotImplementedError
+
+    def applies(self, case: InputCase) -> bool:
+        """A precondition that is costly to test. It is asked only if the runs do not agree."""
+        return True
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         """What a confirmed difference means, if not a fault."""

@@ -54,12 +54,15 @@ class Split(_OfGroups):
     feature = "two-groups"
     doing = "a step with two groups"
 
+    def applies(self, case: InputCase) -> bool:
+        return self.independent(case)
+
     def cases(self) -> Iterable[InputCase]:
         absent = self.source.missing_gradients
         return self.source.cross(self.source.few_options[:2], [self.base, absent.first_late, absent.skipping])
 
     def experiment(self, case: InputCase) -> Experiment | None:
-        if len(case.shapes) < 2 or not self.independent(case):
+        if len(case.shapes) < 2:
             return None
         actual = self.runner.plain(
             case, "with a group for each parameter", groups='[{"params": [p]} for p in params]'
@@ -98,8 +101,6 @@ class OwnOption(_OfGroups):
         everywhere = self.runner.plain(
             case.but(options={**case.options, name: value}), "with the option given to the constructor"
         )
-        if not self.applies(case):
-            return None
         groups = f'[{{"params": params[:{last}]}}, {own}]' if last else f"[{own}]"
         actual = self.runner.plain(case, "with the option given to the last group only", groups=groups)
         expected = everywhere.but(
@@ -127,13 +128,19 @@ class OwnOption(_OfGroups):
 
 
 class OnlyGroup(OwnOption):
-    """For subjects whose parameters depend on each other."""
+    """Where parameters depend on each other, two groups can differ with no fault. So one group is tried."""
 
     def cases(self) -> Iterable[InputCase]:
-        return (case.but(shapes=case.shapes[:1]) for case in super().cases() if self.applies(case))
+        return (case.but(shapes=case.shapes[:1]) for case in super().cases())
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        with_two_groups = super().experiment(case.but(shapes=self.base.shapes))
+        if self.runner.agrees(with_two_groups) or self.independent(case):
+            return None
+        return super().experiment(case)
 
     def applies(self, case: InputCase) -> bool:
-        return not self.independent(case)
+        return True
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return Explanation(
@@ -215,7 +222,7 @@ class AddedLater(_OfGroups):
         return self.source.cross(self.source.few_options, [self.base.but(at=at) for at in (0, 2)])
 
     def experiment(self, case: InputCase) -> Experiment | None:
-        if len(case.shapes) < 2 or (case.at and not self.independent(case)):
+        if len(case.shapes) < 2:
             return None
         add = f'if step == {case.at}:\n    optimizer.add_param_group({{"params": params[1:]}})'
         actual = self.runner.plain(
@@ -233,6 +240,9 @@ class AddedLater(_OfGroups):
             case, "in a separate optimizer that starts at the same step", groups="params[1:]", before=wait
         )
         return Experiment(case, actual, expected, "^parameter 1$")
+
+    def applies(self, case: InputCase) -> bool:
+        return not case.at or self.independent(case)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         ran, added = self.runner.run(case), self.experiment(case)

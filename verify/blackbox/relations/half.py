@@ -132,6 +132,7 @@ class SmallDecay(Relation):
     name = "half"
     fault = "weight decay is rounded away, although gradient updates of the same size are not"
     feature = "small-decay"
+    averages = True
 
     _STEPS, _RATE = 48, 2**-11
 

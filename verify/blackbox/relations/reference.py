@@ -137,7 +137,7 @@ class AgainstOther(_Reference):
             for k, x in self.settings(case).items()
             if k not in theirs.defaults or x != theirs.defaults[k]
         }
-        options = {**differing, **next(iter(theirs.backends.values()))}
+        options = {**differing, **next(iter(theirs.paths.values()))}
         expected = self.runner.plain(
             case, "by the reference optimizer", options=options, build="Reference({arguments}{options})"
         )
