@@ -6,6 +6,7 @@ from typing import NamedTuple
 from truestep.reports import text
 from truestep.reports.run import checks, convergence, findings, timings
 from truestep.reports.run.tables import Results, Row, grouped
+from truestep.verify.bounds import LIMIT
 from truestep.verify.core.results import overall
 
 _MOST_FIGURES = 6
@@ -36,7 +37,7 @@ def _correctness(subjects: Sequence[Row], checked: Sequence[Row]) -> Answer:
         notes.append(f"{passed:,} of {len(checked):,} checks of the built-in optimizers passed.")
         if whole.verdict == "pass" and whole.error is not None:
             notes.append(f"The largest error is {whole.text} times what rounding can explain,")
-            notes.append(f"and over {checks.LIMIT:g} is a fault.")
+            notes.append(f"and over {LIMIT:g} is a fault.")
         if any(row["interpreted"] for row in checked):
             notes.append("The Triton kernels did not run on a GPU.")
     elif len(subjects) == 1:
@@ -45,8 +46,9 @@ def _correctness(subjects: Sequence[Row], checked: Sequence[Row]) -> Answer:
             f"{len(verdicts) - verdicts.count('untested')} of {len(verdicts)} properties were tested."
         )
     if alone := findings.without_reference(subjects):
-        who = "It was" if len(subjects) == 1 else f"{len(alone)} of them {'were' if alone[1:] else 'was'}"
-        notes.append(f"{who} checked for self-consistency only, with no reference.")
+        who = "It" if len(subjects) == 1 else text.counted(len(alone), "target")
+        were = "were" if alone[1:] else "was"
+        notes.append(f"{who} {were} checked for self-consistency only, with no reference.")
     return Answer("Is the step right?", "subjects", *_tally(subjects), notes)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from truestep.reports import text
 from truestep.reports.run import answers, checks, convergence, findings, summary, tables, timings
 from truestep.reports.run.tables import Results, Row, grouped
+from truestep.verify.bounds import LIMIT
 
 
 def render(results: Results) -> str:
@@ -32,7 +33,7 @@ def render(results: Results) -> str:
 def _matrix(rows: Sequence[Row]) -> dict[str, Any]:
     optimizers = grouped(rows, lambda row: row["optimizer"])
     return {
-        "limit": checks.LIMIT,
+        "limit": LIMIT,
         "totals": checks.cell(rows).counts,
         "interpreted": any(row["interpreted"] for row in rows),
         "backends": list(grouped(rows, checks.backend)),
