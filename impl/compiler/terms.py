@@ -26,22 +26,28 @@ _ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
 
 def evaluate(node: Node, options: Mapping[str, Any], known: dict[Node, Any]) -> Any:
     """A scalar node's value. Options may be floats, or float64 tensors. `known` is filled in on the way."""
-    if node.op == "constant":
+    op = node.op
+    if op == "constant":
         return node.constant
-    if node.op == "option":
+    if op == "option":
         return options[str(node.name)]
-    if node not in known:
-        if node.op == "where" and not isinstance(test := evaluate(node.args[0], options, known), Tensor):
-            return evaluate(node.args[1 if test else 2], options, known)
-        args = [evaluate(arg, options, known) for arg in node.args]
-        like = next((arg for arg in args if isinstance(arg, Tensor)), None)
-        if like is None:
-            known[node] = _ON_NUMBERS[node.op](*args)
-        elif node.op == "stored":  # A derivative for a learned option is no use through a staircase.
-            known[node] = like if like.requires_grad else like.to(count_dtype()).double()
-        else:
-            known[node] = eager.compute(node.op, args, torch.float64, like.device)
-    return known[node]
+    if node in known:
+        return known[node]
+    if op == "where" and not isinstance(test := evaluate(node.args[0], options, known), Tensor):
+        return evaluate(node.args[1 if test else 2], options, known)
+    args, like = [], None
+    for arg in node.args:
+        args.append(value := evaluate(arg, options, known))
+        if like is None and type(value) is not float and isinstance(value, Tensor):  # isinstance is slow.
+            like = value
+    if like is None:
+        value = _ON_NUMBERS[op](*args)
+    elif op == "stored":  # Rounding has no useful derivative, so a learned option is not rounded.
+        value = like if like.requires_grad else like.to(count_dtype()).double()
+    else:
+        value = eager.compute(op, args, torch.float64, like.device)
+    known[node] = value
+    return value
 
 
 def formula(node: Node) -> str:

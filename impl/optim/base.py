@@ -4,6 +4,7 @@ A step reads a group's options once. Its plan hands them, with the step counts, 
 the scalars that its back end is then called with.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -94,7 +95,7 @@ class RuleOptimizer(CheckedOptimizer):
         captured = capturing()
         steps: list[Callable[[], None]] = []
         for index, group in enumerate(self.param_groups):
-            with torch.set_grad_enabled(tracked := bool(group.get("differentiable"))):
+            with _grad_mode(tracked := bool(group.get("differentiable"))):
                 if step := self._prepare(index, state_by_id, skip, captured):
                     steps.append(functools.partial(self._take, index, step, tracked, captured))
         return steps
@@ -102,7 +103,7 @@ class RuleOptimizer(CheckedOptimizer):
     def _take(self, index: int, step: PreparedStep, tracked: bool, captured: bool) -> None:
         if not captured:  # A graph owns the memory of the plan that it captures.
             self._plans[index] = step.plan
-        with torch.set_grad_enabled(tracked):
+        with _grad_mode(tracked):
             step.take()
 
     def _prepare(
@@ -146,7 +147,7 @@ class RuleOptimizer(CheckedOptimizer):
             )
         on_device = captured or may_skip or bool(group.get("capturable"))
         values = self._read(group, stepping=True, on_device=on_device, fused=bool(group.get("fused")))
-        on_device = on_device or not set(map(type, values.values())) <= {float, bool}
+        on_device = on_device or not options.PLAIN_TYPES.issuperset(map(type, values.values()))
         if not on_device and group.get("differentiable"):
             # A scalar of the state may still lead back to an option that was learned earlier.
             on_device = bool(self._first_program(values).numbers)
@@ -167,3 +168,8 @@ class RuleOptimizer(CheckedOptimizer):
         program = self._first_program(self._read(group, stepping=True))
         numbers = ["step"] * self._counts_steps + [*program.numbers]
         return Layout(numbers, dict.fromkeys(program.state_keys, tuple(param.shape)))
+
+
+def _grad_mode(tracked: bool) -> contextlib.AbstractContextManager[None]:
+    """Inside a step, autograd is off already."""
+    return torch.enable_grad() if tracked else contextlib.nullcontext()

@@ -65,6 +65,9 @@ KINDS: Mapping[str, Kind] = {
 # A schedule that ends at zero can round to just below it (LinearLR reaches -1e-17).
 SCHEDULER_ROUNDING = 1e-12
 
+PLAIN_TYPES = frozenset([float, bool, type(None)])
+"""What `read` gives for an option that does not stay a tensor."""
+
 
 def read(
     group: Mapping[str, Any],
@@ -132,7 +135,7 @@ def _number(
 
 def nonzero(options: Mapping[str, Any]) -> tuple[tuple[str, bool], ...]:
     """Which options are on. A tensor always is: it has a derivative even at zero, or cannot be read."""
-    return tuple((name, isinstance(value, Tensor) or bool(value)) for name, value in options.items())
+    return tuple([(name, type(x) not in PLAIN_TYPES or bool(x)) for name, x in options.items()])
 
 
 def are_off(options: Mapping[str, Any], *names: str) -> bool:

@@ -81,7 +81,7 @@ class Batch:
             value = size = evaluate(node, options, known)
         except (ArithmeticError, ValueError) as error:
             raise StepRefused(f"{formula(node)} has no value with these options: {error}.") from None
-        if isinstance(value, Tensor):
+        if type(value) is not float and isinstance(value, Tensor):
             size = float(value.detach().double().abs().max()) if value.is_cpu else 0.0
         if abs(size) <= self._largest:
             return value

@@ -83,7 +83,7 @@ class HostScalarState(ScalarState):
     def read(self, batch: int) -> Counts:
         numbers = self._draft[:, self._columns[batch]]
         distinct, which = numbers[:, :1], np.zeros(numbers.shape[1], np.intp)
-        if (numbers != distinct).any():
+        if np.count_nonzero(numbers != distinct):
             distinct, which = np.unique(numbers, axis=1, return_inverse=True)
         return Counts([dict(zip(self._keys, x, strict=True)) for x in distinct.T.tolist()], which.ravel())
 

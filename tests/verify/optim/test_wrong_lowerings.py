@@ -55,7 +55,7 @@ MISTAKES = [
     Mistake("half precision rounded at each operation", "AdamW (loop): oracle, bfloat16", loop.Loop._step,
             "tensor.to(dtype)", "tensor"),
     Mistake("one step count for all", "Adam (loop): oracle, float32", scalar_state.HostScalarState.read,
-            "(numbers != distinct).any()", "False", "but its count is"),
+            "np.count_nonzero(numbers != distinct)", "False", "but its count is"),
     Mistake("complex values squared whole", "Adagrad (loop): oracle, complex64", tensors.real,
             "torch.view_as_real(tensor) if tensor.is_complex() else tensor",
             "torch.view_as_real(tensor)[..., 0] if tensor.is_complex() else tensor"),
