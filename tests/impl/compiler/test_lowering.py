@@ -82,6 +82,15 @@ def uses_the_languages_words(param, grad, state, h):
     return {"param": param + i * i + mask}
 
 
+def uses_the_templates_words(param, grad, state, h):
+    load = grad + state["a"]
+    choose = load * h.lr
+    row = maximum(choose, load)
+    tl = row - choose
+    INLINE = tl + tl
+    return {"param": param + maximum(tl, INLINE * row)}
+
+
 @pytest.mark.parametrize(
     "rule",
     [
@@ -92,6 +101,7 @@ def uses_the_languages_words(param, grad, state, h):
         chooses,
         starts_with_scalars,
         uses_the_languages_words,
+        uses_the_templates_words,
     ],
 )
 def test_an_awkward_rule(rule, backend):
@@ -119,7 +129,14 @@ back = st.integers(0, 7)
 
 
 @pytest.mark.parametrize(
-    ("backend", "examples"), [("foreach", 400), ("loop", 50), ("fused-cpu", 15), ("fused-triton", 15)]
+    ("backend", "examples"),
+    [
+        *{"foreach": 100, "loop": 20, "fused-cpu": 5, "fused-triton": 5}.items(),
+        *(
+            pytest.param(*x, marks=pytest.mark.deep)
+            for x in {"foreach": 400, "loop": 50, "fused-cpu": 15, "fused-triton": 15}.items()
+        ),
+    ],
 )
 def test_a_drawn_rule(backend, examples):
     if backend == "fused-triton":

@@ -24,8 +24,14 @@ def fenced(tensor):
     return copy.view(tensor.shape).copy_(tensor)
 
 
-@pytest.mark.parametrize("compiler", CPUS)
-@pytest.mark.parametrize(("optimizer", "dtype"), [("adagrad", "float16"), ("rowwise_adagrad", "bfloat16")])
+@pytest.mark.parametrize(
+    ("compiler", "optimizer", "dtype"),
+    [
+        pytest.param(compiler, *kind, marks=pytest.mark.deep if (i + j) % 2 else [])
+        for i, compiler in enumerate(CPUS)
+        for j, kind in enumerate([("adagrad", "float16"), ("rowwise_adagrad", "bfloat16")])
+    ],
+)
 def test_each_vector_width_is_right_and_stays_inside_the_tables(compiler, optimizer, dtype, monkeypatch):
     def build(*arguments, **given):
         module = TableBatchedEmbedding(*arguments, **given)

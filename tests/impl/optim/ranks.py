@@ -1,4 +1,4 @@
-"""Trains on two gloo ranks and on one process, for test_distributed.py. Prints what differs, as JSON."""
+"""Trains the named optimizers on two gloo ranks and on one process. Each rank writes what differs."""
 
 import copy
 import itertools
@@ -64,16 +64,18 @@ def difference(name, options, wrapping, folder):
     return None
 
 
-def main(rank, folder):
+def main(rank, folder, names):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     found = {
         f"{wrapping} {name} {options}": difference(name, options, wrapping, folder / str(i))
         for i, (wrapping, (name, options)) in enumerate(itertools.product(("DDP", "FSDP2"), OPTIMIZERS))
+        if name in names
     }
     dist.destroy_process_group()
-    print(json.dumps(found))
+    (folder / f"{rank}.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    # Forking saves the second rank its imports.
+    torch.multiprocessing.start_processes(main, (Path.cwd(), sys.argv[1:]), nprocs=2, start_method="fork")

@@ -1,18 +1,23 @@
 import json
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import pytest
 
 from truestep.verify.optim.registry import ENTRIES
 
+SOME = ["NAdam", "SGD", "Muon"]
+THE_REST = [name for name in [*(x.name for x in ENTRIES), "Adafactor"] if name not in SOME]
 
-def test_two_ranks_equal_one_process_through_a_save_and_a_resume(python, tmp_path):
-    def rank(number):
-        return python(Path(__file__).with_name("ranks.py"), number, tmp_path, GLOO_SOCKET_IFNAME="lo")
 
-    with ThreadPoolExecutor(2) as pool:
-        both = list(pool.map(rank, range(2)))
-    assert [done.returncode for done in both] == [0, 0], "\n".join(done.stderr[-3000:] for done in both)
-    for done in both:
-        found = json.loads(done.stdout.splitlines()[-1])
-        assert len(found) > 2 * len(ENTRIES)
+@pytest.mark.parametrize(
+    "names", [SOME, pytest.param(THE_REST, marks=pytest.mark.deep)], ids=["some", "rest"]
+)
+def test_two_ranks_equal_one_process_through_a_save_and_a_resume(names, python, tmp_path):
+    done = python(Path(__file__).with_name("ranks.py"), *names, GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stderr[-3000:]
+    for rank in range(2):
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert {tuple(case.split()[:2]) for case in found} == {
+            (x, y) for x in ("DDP", "FSDP2") for y in names
+        }
         assert {case: difference for case, difference in found.items() if difference} == {}

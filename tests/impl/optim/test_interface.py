@@ -1,7 +1,6 @@
 """The classes stand in for torch.optim's."""
 
 import copy
-import gc
 import inspect
 import pickle
 import weakref
@@ -119,7 +118,6 @@ def test_no_gradient_is_kept_alive(build, param):
         grad = weakref.ref(weight.grad)
         optimizer.step()
         optimizer.zero_grad()
-        gc.collect()
         assert grad() is None
 
 
@@ -132,7 +130,9 @@ def test_autograd_notices_a_step_between_forward_and_backward(param, flag):
         loss.backward()
 
 
-@pytest.mark.parametrize("flag", [{}, {"foreach": True}, {"fused": True}])
+@pytest.mark.parametrize(
+    "flag", [{"fused": True}, *(pytest.param(x, marks=pytest.mark.deep) for x in ({}, {"foreach": True}))]
+)
 def test_a_model_learns(entry, flag):
     model, inputs = torch.nn.Linear(4, 1), torch.randn(32, 4)
     lr = {"Adadelta": 10, "RMSprop": 0.03}.get(entry.name, 0.2)

@@ -11,14 +11,13 @@ from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_
 from truestep.impl import optim
 
 INFOS = [info for info in optim_db if info.name != "LBFGS"]
-PATHS = [
-    (info, flag)
-    for info in INFOS
-    for flag in (None, "foreach", "fused", "differentiable")
-    if flag in (None, *inspect.signature(getattr(optim, info.name)).parameters)
-]
 # torch's refusals of what these classes can do. They must then step as they do with plain numbers.
 ACCEPTED = ("as a Tensor is not supported for capturable=False", "must be either both floats or both Tensors")
+
+
+def flags_of(info):
+    takes = inspect.signature(getattr(optim, info.name)).parameters
+    return [{}, *({flag: True} for flag in ("foreach", "fused", "differentiable") if flag in takes)]
 
 
 def plain(value):
@@ -47,24 +46,38 @@ def test_only_lbfgs_is_left_out():
     assert len(INFOS) == len(optim_db) - 1 >= 14
 
 
-@pytest.mark.parametrize(("info", "flag"), PATHS, ids=[f"{info.name}-{flag}" for info, flag in PATHS])
-def test_every_configuration_steps_as_in_torch(info, flag):
+def flat(result):
+    """assert_close takes longer for each tensor than the steps do."""
+    params, states = result
+    tensors = [*params, *(torch.as_tensor(x[key]) for x in states.values() for key in sorted(x))]
+    by_dtype = {x.dtype: [] for x in tensors}
+    for tensor in tensors:
+        by_dtype[tensor.dtype].append(tensor.detach().ravel())
+    layout = [(i, sorted(x)) for i, x in states.items()], [(x.shape, x.dtype) for x in tensors]
+    return layout, [torch.cat(x) for x in by_dtype.values()]
+
+
+@pytest.mark.parametrize("every_way", [False, pytest.param(True, marks=pytest.mark.deep)])
+@pytest.mark.parametrize("info", INFOS, ids=lambda info: info.name)
+def test_every_configuration_steps_as_in_torch(info, every_way):
+    """By default the configurations take the back ends and the dtypes in turn."""
     # The table gives its capturable cases for a GPU only. torch cannot run those here, but these classes can.
     configurations = info.optim_inputs_func(device="cuda", dtype=torch.float32)
     assert configurations
-    for configuration in configurations:
-        ours = configuration.kwargs | ({flag: True} if flag else {})
+    dtypes, all_flags = [torch.float64] + [torch.complex128] * info.supports_complex, flags_of(info)
+    for turn, configuration in enumerate(configurations):
         theirs = {name: plain(x) for name, x in configuration.kwargs.items() if name != "capturable"}
-        for dtype in [torch.float64] + [torch.complex128] * info.supports_complex:
-            seen = train(getattr(optim, info.name), info, ours, dtype)
-            torch.testing.assert_close(
-                seen, train(info.optim_cls, info, theirs, dtype), msg=repr(configuration)
-            )
+        for dtype in dtypes if every_way else [dtypes[turn // len(all_flags) % len(dtypes)]]:
+            layout, expected = flat(train(info.optim_cls, info, theirs, dtype))
+            for flags in all_flags if every_way else [all_flags[turn % len(all_flags)]]:
+                found = flat(train(getattr(optim, info.name), info, configuration.kwargs | flags, dtype))
+                assert found[0] == layout, (configuration, flags)
+                torch.testing.assert_close(found[1], expected, msg=f"{configuration}, {flags}, {dtype}")
 
 
 @pytest.mark.parametrize("info", INFOS, ids=lambda info: info.name)
 def test_its_schedulers(info):
-    flag = {"fused": True} if (info, "fused") in PATHS else {}
+    flag = {"fused": True} if {"fused": True} in flags_of(info) else {}
     for schedulers in info.scheduler_inputs:
         torch.testing.assert_close(
             train(getattr(optim, info.name), info, flag, schedulers=schedulers, steps=15),

@@ -10,10 +10,12 @@ import pytest
 import torch
 
 from truestep.impl import optim
+from truestep.verify.core.build import Builder
+from truestep.verify.core.targets import Target
 
 TUTORIAL = (Path(__file__).parents[3] / "docs/own-rule.md").read_text()
 CODE, COMMANDS = (re.search(f"```{kind}\n(.*?)```", TUTORIAL, re.DOTALL)[1] for kind in ("python", "sh"))
-PATHS = ["foreach", "fused", "differentiable", "capturable", "triton"]
+FLAGS = ["foreach", "fused", "differentiable", "capturable", "triton"]
 
 
 @optim.from_rule(lr=0.5, squash=False)
@@ -22,6 +24,14 @@ def Counting(param, grad, state, h):
     return {"total": total, "param": param - h.lr * total * (torch.tanh(grad) if h.squash else grad)}
 
 
+def test_the_tutorials_commands_name_a_class_with_every_back_end(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "belief.py").write_text(CODE)
+    (target,) = {shlex.split(line)[2] for line in COMMANDS.splitlines()}
+    assert set(Builder.load(Target.parse(target), {}).backends()) == {"loop", *FLAGS}
+
+
+@pytest.mark.deep
 def test_the_tutorials_commands(python, tmp_path):
     pytest.importorskip("triton")
     (tmp_path / "belief.py").write_text(CODE)
@@ -33,10 +43,10 @@ def test_the_tutorials_commands(python, tmp_path):
         in done.stdout
     )
     (subject,) = json.loads((tmp_path / "truestep-out/verify.json").read_text())["subjects"]
-    assert set(subject["paths"]) == {"loop", *PATHS}
+    assert set(subject["paths"]) == {"loop", *FLAGS}
 
 
-@pytest.mark.parametrize("flag", PATHS)
+@pytest.mark.parametrize("flag", FLAGS)
 def test_the_tutorials_rule_takes_the_papers_first_step(flag, param):
     exec(CODE, made := {})
     weight = param([1.0, 2.0], [3.0, -0.5])

@@ -11,7 +11,7 @@ from truestep.impl import optim
 weight = torch.ones(100)
 weight.grad = torch.ones(100)
 optim.SGD([weight], lr=0.25, fused=True).step()
-print(weight.sum().item())
+assert weight.sum() == 75
 """
 
 
@@ -76,12 +76,12 @@ def test_many_writers_of_one_key_each_get_a_whole_file(tmp_path):
         assert set(pool.map(fetch, range(160))) == {bytes(200_000)}
 
 
-def test_two_processes_fill_a_cache_at_once_and_then_mend_it_at_once(python, tmp_path):
+def test_two_processes_fill_a_cache_at_once_and_then_mend_it_at_once(forked, tmp_path, monkeypatch):
     cache = tmp_path / "a cache; with $odd 'characters'"
+    monkeypatch.setenv(kernel_cache.VARIABLE, str(cache))
+    (script := tmp_path / "step.py").write_text(STEP)
     for _ in range(2):
-        with ThreadPoolExecutor(2) as pool:
-            runs = list(pool.map(lambda _: python("-c", STEP, TRUESTEP_CACHE_DIR=str(cache)), range(2)))
-        assert [(run.returncode, run.stdout) for run in runs] == [(0, "75.0\n")] * 2, runs
+        assert forked(script, [], []) == [0, 0]
         libraries = list(cache.rglob("*.so"))
         assert libraries
         for library in libraries:  # Loading half a library would crash the process.

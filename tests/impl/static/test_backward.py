@@ -20,15 +20,16 @@ from truestep.impl import optim, static
         lambda x: torch.cosine_similarity(x, x.exp(), 0),
     ],
 )
-def test_four_orders_are_autograds(function, startup):
+@pytest.mark.parametrize("orders", [2, pytest.param(4, marks=pytest.mark.deep)])
+def test_higher_orders_are_autograds(function, orders, startup):
     point = torch.randn(3, dtype=torch.float64, requires_grad=True)
     right = [function(point)]
     with static.program_guard(main := static.Program(), startup):
         x = static.data("x", [None], "float64", stop_gradient=False)
         found = [function(x)]
-        for _ in range(4):
+        for _ in range(orders):
             found += static.gradients(found[-1].square(), x)
-    for _ in range(4):
+    for _ in range(orders):
         right += torch.autograd.grad(right[-1].square().sum(), point, create_graph=True)
     torch.testing.assert_close(main.run({x: point}, found), right)
 
@@ -126,7 +127,8 @@ def test_the_export_refuses_a_slice_that_comes_out_short(main):
 
 
 def test_checkpoints_halve_the_memory_and_change_no_bit():
-    model, x = models.example("32-layer MLP")
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(32)))
+    x = torch.randn(512, 8)
     plain, saving = (models.as_program(model, x, every) for every in (0, 4))
     assert all(map(torch.equal, plain(), saving()))
     peaks = [
@@ -136,9 +138,17 @@ def test_checkpoints_halve_the_memory_and_change_no_bit():
     assert 2 * peaks[0] < peaks[1] <= peaks[2]
 
 
-def test_a_program_deeper_than_the_stack_holds_only_what_is_alive(main):
+@pytest.fixture
+def short_stack():
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(250)
+    yield
+    sys.setrecursionlimit(usual)
+
+
+def test_a_program_deeper_than_the_stack_holds_only_what_is_alive(main, short_stack):
     x = value = static.data("x", [1000], stop_gradient=False)
-    for _ in range(depth := sys.getrecursionlimit() + 100):
+    for _ in range(depth := sys.getrecursionlimit() + 10):
         value = value + x
     (grad,) = static.gradients(value, x, no_grad_set=[])
     feed, found = {"x": torch.ones(1000)}, []

@@ -73,10 +73,13 @@ MODELS = {
         (6,),
     ),
 }
+SLOW_MODELS = ("transformer", "lstm", "gru stack")
 
 
-@pytest.mark.parametrize("checkpoint", [False, True])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("checkpoint", [True, pytest.param(False, marks=pytest.mark.deep)])
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.deep) if x in SLOW_MODELS else x for x in MODELS]
+)
 def test_a_module_does_in_a_program_what_it_does_eagerly(name, checkpoint, startup):
     def loss_of(model, x):
         output = model(x)

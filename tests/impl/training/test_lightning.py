@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -108,6 +109,16 @@ def test_the_callback_resumes_from_lightnings_checkpoints(when, tmp_path):
     ours, theirs = zip(*seen, strict=True)
     assert ours == theirs
     assert (callback.tracker["train"], callback.tracker.optimizer_steps) == ((3, 9, 0), second.global_step)
+
+
+def test_a_checkpoint_with_the_callback_of_version_0_1_resumes(tmp_path):
+    """It was saved after two epochs."""
+    saved = Path(__file__).parents[1] / "data/lightning-0.1.ckpt"
+    trainer(tmp_path, max_epochs=3).fit(whole := Pair(optim, fused=True), BATCHES)
+    resuming = trainer(tmp_path, callback := PhaseCallback(), max_epochs=3)
+    resuming.fit(resumed := Pair(optim, fused=True), BATCHES, ckpt_path=saved)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
+    assert (callback.tracker["train"], callback.tracker.optimizer_steps) == ((3, 9, 0), 18)
 
 
 def test_a_step_that_raises_is_not_counted(tmp_path):

@@ -156,13 +156,12 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("where", ["row", "new column", "checkpoint"])
-def test_after_a_kill_the_files_are_whole_and_a_resume_gives_the_same_rows(where, python, tmp_path):
-    assert python(HERE / "killed.py", "cut", where).returncode == -signal.SIGKILL
+def test_after_a_kill_the_files_are_whole_and_a_resume_gives_the_same_rows(where, forked, tmp_path):
+    assert forked(HERE / "killed.py", ["cut", where]) == [-signal.SIGKILL]
     lines = (tmp_path / "cut/metrics.csv").read_text().splitlines()
     assert {line.count(",") for line in lines} == {lines[0].count(",")}
     assert len(lines) > 5
-    done = python(HERE / "killed.py", "cut", "nowhere")
-    assert done.returncode == 0, done.stderr
+    assert forked(HERE / "killed.py", ["cut", "nowhere"]) == [0]
     assert (tmp_path / "cut/metrics.csv").read_text() == (tmp_path / "whole/metrics.csv").read_text()
 
 
@@ -236,9 +235,8 @@ def test_the_progress_bar_shows_the_count_and_the_chosen_metrics_as_text(monkeyp
         assert shown in screen.getvalue()
 
 
-def test_two_ranks_with_unequal_batches_log_the_exact_mean(python, tmp_path):
-    done = python(HERE / "two_ranks.py")
-    assert done.returncode == 0, done.stderr
+def test_two_ranks_with_unequal_batches_log_the_exact_mean(forked, tmp_path):
+    assert forked(HERE / "two_ranks.py", [0], [1]) == [0, 0]
     assert (tmp_path / "metrics.csv").read_text().splitlines() == [
         "epoch,local,most,one,second only,size_epoch,size_step,step",
         "0,,,,,,2.5,0",

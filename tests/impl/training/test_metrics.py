@@ -203,24 +203,27 @@ def test_a_row_that_is_damaged_during_the_run_is_not_copied(run):
     assert run.path.read_bytes() == damaged
 
 
-def test_memory_does_not_grow_with_the_steps(tmp_path, monkeypatch):
+@pytest.mark.parametrize("steps", [3000, pytest.param(20_000, marks=pytest.mark.deep)])
+def test_memory_does_not_grow_with_the_steps(steps, tmp_path, monkeypatch):
     """The asv suite has a million."""
     held, log_three = [], logged.log_three
     count = iter(range(10**6))
 
     def measuring(log):
-        if next(count) % 5000 == 1000:
+        if next(count) in (1000, 1000 + steps):
             gc.collect()
             held.append(tracemalloc.get_traced_memory()[0])
         log_three(log)
 
     monkeypatch.setattr(logged, "log_three", measuring)
+    gc.freeze()  # Otherwise each collection visits all of torch.
     tracemalloc.start()
     try:
-        logged.in_the_loop(21_001, tmp_path)
+        logged.in_the_loop(1001 + steps, tmp_path)
     finally:
         tracemalloc.stop()
-    assert held[-1] - held[0] < 20_000  # Less than a byte a step.
+        gc.unfreeze()
+    assert held[1] - held[0] < steps  # Less than a byte a step.
 
 
 def test_an_evaluation_that_is_never_ended_is_not_silent():

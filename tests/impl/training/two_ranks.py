@@ -1,5 +1,6 @@
 """The first rank has batches of 1 and 2, and the second has one of 4."""
 
+import sys
 from pathlib import Path
 
 import torch
@@ -31,4 +32,4 @@ def main(rank):
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(main, nprocs=2)
+    main(int(sys.argv[1]))

@@ -1,6 +1,7 @@
 """The two kernels, bit for bit. Triton's runs in its interpreter."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from truestep.impl import optim
 from truestep.impl.optim.backends import fused_cpu, fused_triton
 from truestep.impl.runtime import native
 from truestep.verify.core.devices import using_threads
+from truestep.verify.optim.registry import ENTRIES
 from truestep.verify.optim.step_recorder import StepRecorder
 from truestep.verify.optim.strategies import every_option
 from truestep.verify.optim.subject import Subject
@@ -22,15 +24,27 @@ from truestep.verify.scenario import DTYPES
 both_kernels = pytest.mark.parametrize("backend", ["fused-cpu", "fused-triton"], indirect=True)
 
 
+def every_optimizer_in(dtypes, stride=1):
+    """By default every `stride`-th optimizer takes one of them, in turn."""
+    usual = {(x.name, dtypes[i % len(dtypes)]) for i, x in enumerate(ENTRIES[::stride])}
+    return [
+        pytest.param(
+            x, dtype, id=f"{x.name}-{dtype}", marks=[] if (x.name, dtype) in usual else pytest.mark.deep
+        )
+        for x in ENTRIES
+        for dtype in dtypes
+    ]
+
+
 def assert_same(seen, expected):
     torch.testing.assert_close(seen, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("backend", ["fused-triton"], indirect=True)
-@pytest.mark.parametrize("dtype", DTYPES[:4])
-def test_the_kernels_agree_bit_for_bit(entry, backend, dtype):
+@pytest.mark.parametrize(("kind", "dtype"), every_optimizer_in(DTYPES[:4]))
+def test_the_kernels_agree_bit_for_bit(kind, backend, dtype):
     def run(name):
-        trial = StepRecorder(Subject(entry, name), every_option(entry, dtype))
+        trial = StepRecorder(Subject(kind, name), every_option(kind, dtype))
         for step in range(2):
             trial.set_up(step)
             trial.step()
@@ -84,13 +98,30 @@ def test_all_tensors_take_one_launch(build, param, monkeypatch):
     assert launches == [20, 19, 20]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize(
+    ("entry", "dtype"), every_optimizer_in([torch.float32, torch.bfloat16, torch.complex64], stride=4)
+)
 def test_no_temporary(entry, param, dtype):
     images = torch.ones(8, 8, 8, 8, dtype=dtype).contiguous(memory_format=torch.channels_last)
     params = [param(size=(10_000,), dtype=dtype), param(images, images.clone())]
     optimizer = entry.cls(params, fused=True, **entry.variants[0])
     optimizer.step()
     assert footprint.measure(optimizer.step, "cpu").peak_extra_bytes == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="It turns off an x86 extension.")
+def test_float16_steps_alike_without_f16c(param, monkeypatch):
+    values = torch.arange(-(2**15), 2**15 - 3).to(torch.int16).view(torch.float16)
+    grads = values[torch.randperm(len(values))]
+
+    def stepped(compiler):
+        monkeypatch.setenv("CC", compiler)
+        optimizer = optim.AdamW([weight := param(values.clone(), grads)], lr=0.1, fused=True)
+        for _ in range(2):
+            optimizer.step()
+        return weight, optimizer.state[weight]
+
+    assert_same(stepped("cc -mno-f16c"), stepped("cc"))
 
 
 def test_a_new_learning_rate_builds_no_new_kernel(param, monkeypatch):
@@ -134,7 +165,9 @@ def test_the_generated_source_reads_as_its_snapshot(build, backend, param):
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="It reads gcc's report.")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("entry", "dtype"), every_optimizer_in([torch.float32, torch.bfloat16, torch.float16], stride=2)
+)
 def test_the_main_loop_is_vectorised(entry, dtype, param):
     optimizer = entry.cls([param(dtype=dtype)], **entry.variants[0], fused=True)
     for _ in range(2):
@@ -142,5 +175,8 @@ def test_the_main_loop_is_vectorised(entry, dtype, param):
     source = optimizer.kernel_source()
     command = ["gcc", *native.FLAGS, "-fopt-info-vec", "-S", "-o", os.devnull, "-xc", "-"]
     report = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stderr
+    start = source[: source.index("static void step_span")].count("\n")
     tail = source[: source.index("for (int64_t i = offset; i < n;")].count("\n")
-    assert any(int(line) <= tail for line in re.findall(r":(\d+):\d+: optimized: loop vectorized", report))
+    assert any(
+        start < int(line) <= tail for line in re.findall(r":(\d+):\d+: optimized: loop vectorized", report)
+    )

@@ -77,9 +77,16 @@ def _shrink_everything(optimizer, weight):
         tensor.data = tensor[:2]
 
 
+OTHER_BACKENDS = ("foreach", "differentiable", "fused-triton")
 CHANGES = [value for name, value in list(globals().items()) if name[0] == "_" and callable(value)]
 
 
+@pytest.mark.parametrize(
+    "backend",
+    # The others tell that a plan still fits as one of these two does.
+    ["loop", "fused-cpu", *(pytest.param(x, marks=pytest.mark.deep) for x in OTHER_BACKENDS)],
+    indirect=True,
+)
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_kept_plan_steps_as_a_new_one_does(build, param, change):
     def run(keep_plan):
