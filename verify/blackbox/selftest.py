@@ -1,5 +1,6 @@
 """Runs the verifier on the catalogue, in which the right answers are known."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -36,6 +37,15 @@ def score(known: KnownOptimizer, subject: Result) -> Score:
     if subject.verdict == "untested":
         return Score(name, planted, "untested", [])
     return Score(name, planted, "missed" if planted else "passed", [])
+
+
+def summary(scores: Sequence[Score]) -> str:
+    counts, planted = Counter(each.result for each in scores), sum(bool(each.planted) for each in scores)
+    return (
+        f"Caught {counts['caught']} of {planted} planted bugs, missed {counts['missed']}. "
+        f"False alarms: {counts['false alarm']} of {len(scores) - planted} sound optimizers. "
+        f"Untested: {counts['untested']}."
+    )
 
 
 def verdict(scores: Sequence[Score]) -> Verdict:

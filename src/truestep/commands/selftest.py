@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from argparse import Namespace
-from collections import Counter
 
 from truestep.commands import workers
 from truestep.reports import console
@@ -25,12 +24,7 @@ def execute(options: Namespace) -> Verdict:
     scores = list(map(selftest.score, optimizers, subjects))
     for score in scores:
         print(f"{score.result:<12}{score.name:<30}{', '.join(score.found) or score.planted or ''}".rstrip())
-    counts, faulty = Counter(score.result for score in scores), sum(bool(score.planted) for score in scores)
-    print(
-        f"\nCaught {counts['caught']} of {faulty} planted bugs, missed {counts['missed']}. "
-        f"False alarms: {counts['false alarm']} of {len(scores) - faulty} sound optimizers. "
-        f"Untested: {counts['untested']}."
-    )
+    print(f"\n{selftest.summary(scores)}")
     if options.json:
         found = {
             "format": 1,

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from truestep.verify.blackbox import examine as examining
+from truestep.verify.blackbox import finder
 from truestep.verify.core.request import Request
 from truestep.verify.core.targets import Target
 
@@ -34,9 +35,12 @@ def examine(monkeypatch):
     return run
 
 
-@pytest.fixture
-def only():
-    """Values for `fixed` that hold all of a class's arguments at their defaults, but for those named."""
+@pytest.fixture(params=["narrow", pytest.param("all", marks=pytest.mark.deep)])
+def varying(request, monkeypatch):
+    """Gives `fixed` for a class. Narrow, it holds all arguments at their defaults but lr and those named."""
+    if request.param == "all":
+        return lambda cls, *varied: {}
+    monkeypatch.setattr(finder, "SHRINK_STEPS", 800)  # Enough to find the trigger, if not the fewest steps.
 
     def fixed(cls, *varied):
         arguments = list(inspect.signature(cls).parameters.values())[1:]

@@ -57,11 +57,6 @@ FAULTS = {
 ALSO_VARIED = {"HalfDecayFactorAdamW": ["weight_decay"]}
 
 
-@pytest.fixture(params=["narrow", pytest.param("all", marks=pytest.mark.deep)])
-def varying(request, only):
-    return only if request.param == "narrow" else lambda cls, *varied: {}
-
-
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_bug(name, examine, status_of, varying):
     known = BY_NAME[name]

@@ -16,18 +16,21 @@ from truestep.verify.blackbox.catalogue.faults_memory import EmptyMeanLamb
 SOUND = sum(known.fault is None for known in CATALOGUE)
 
 
-def test_both_kinds_of_mistake_are_scored(monkeypatch, capsys, tmp_path):
-    mislabelled = [
-        KnownOptimizer(EmptyMeanLamb, "planted"),
-        KnownOptimizer(EmptyMeanLamb, None),
-        KnownOptimizer(OptimisticSGD, "not really"),
-    ]
+def test_a_false_alarm_fails_the_command(monkeypatch, capsys, tmp_path):
+    mislabelled = [KnownOptimizer(EmptyMeanLamb, "planted"), KnownOptimizer(EmptyMeanLamb, None)]
     monkeypatch.setattr(command, "CATALOGUE", mislabelled)
     assert cli.main(["selftest", "--jobs", "1", "--json", str(tmp_path / "scores.json")]) == 1
-    assert "Caught 1 of 2 planted bugs, missed 1. False alarms: 1 of 1" in capsys.readouterr().out
+    assert "Caught 1 of 1 planted bugs, missed 0. False alarms: 1 of 1" in capsys.readouterr().out
     rows = json.loads((tmp_path / "scores.json").read_text())["specimens"]
-    assert [row["result"] for row in rows] == ["caught", "false alarm", "missed"]
+    assert [row["result"] for row in rows] == ["caught", "false alarm"]
     assert list(rows[0]) == ["name", "planted", "result", "found"]
+
+
+def test_a_planted_bug_with_no_finding_is_missed(examine):
+    result = examine(OptimisticSGD, "repeatable")
+    missed, passed = (selftest.score(KnownOptimizer(OptimisticSGD, bug), result) for bug in ("planted", None))
+    assert (missed.result, passed.result) == ("missed", "passed")
+    assert "Caught 0 of 1 planted bugs, missed 1. False alarms: 0 of 1" in selftest.summary([missed, passed])
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from truestep.verify.blackbox import setup
 from truestep.verify.core.targets import Target
 
 DESCENT = """
@@ -49,14 +50,17 @@ def test_each_fault_of_torchs_sgd_is_found_once(examine, status_of):
         assert (status_of(script), status_of(fixed)) == (1, 0), script
 
 
-def test_lbfgs_is_driven_through_its_closure(examine):
-    subject = examine("torch.optim:LBFGS", "runs", "checkpoint")
+def test_lbfgs_is_driven_through_its_closure(examine, varying):
+    fixed = varying(torch.optim.LBFGS, "max_iter", "history_size")
+    subject = examine(
+        "torch.optim:LBFGS", "runs", "checkpoint", fixed={**fixed, "max_iter": 2} if fixed else {}
+    )
     assert subject.verdict_on("checkpoint")[0] == "pass"
     assert subject.tallies["checkpoint"].moved
 
 
-def test_a_class_with_no_known_fault_passes_and_its_refusals_are_untested(examine):
-    subject = examine("torch.optim:Muon")
+def test_a_class_with_no_known_fault_passes_and_its_refusals_are_untested(examine, varying):
+    subject = examine("torch.optim:Muon", fixed=varying(torch.optim.Muon))
     assert (subject.verdict, subject.evidence) == ("pass", "self-consistency")
     assert subject.verdict_on("complex")[0] == subject.verdict_on("paths")[0] == "untested"
 
@@ -70,7 +74,8 @@ def test_a_class_with_no_known_fault_passes_and_its_refusals_are_untested(examin
         (descent().replace("lr=0.1", "schedule, lr=0.1"), "needs schedule. Use --set or --factory"),
     ],
 )
-def test_a_subject_that_cannot_be_moved_is_untested(code, reason, examine, write):
+def test_a_subject_that_cannot_be_moved_is_untested(code, reason, examine, write, monkeypatch):
+    monkeypatch.setattr(setup, "_DELAYS", setup._DELAYS[:2])  # Longer waits would only repeat these.
     subject = examine(f"{write(code)}:Descent")
     assert subject.verdict == "untested"
     assert reason in subject.findings[0].summary
@@ -126,9 +131,10 @@ def test_set_fixes_an_option(examine):
     assert "no argument 'typo'" in examine("torch.optim:Adagrad", fixed={"typo": 1}).findings[0].summary
 
 
-@pytest.mark.parametrize("target", ["torch.optim:LBFGS", "torch.optim:SparseAdam"])
-def test_a_closure_or_sparse_gradients_are_supplied(target, examine):
-    assert examine(target, "repeatable").verdict_on("repeatable") == ("pass", None)
+@pytest.mark.parametrize("name", ["LBFGS", "SparseAdam"])
+def test_a_closure_or_sparse_gradients_are_supplied(name, examine, varying):
+    subject = examine(f"torch.optim:{name}", "repeatable", fixed=varying(getattr(torch.optim, name)))
+    assert subject.verdict_on("repeatable") == ("pass", None)
 
 
 def test_a_model_or_a_wrapped_optimizer_is_supplied(examine, write):
@@ -263,7 +269,7 @@ def cancelling(more):
     [("1", []), ('1.02 if group["foreach"] and p.dtype == torch.float32 else 1', ["paths/foreach"])],
 )
 def test_float32_scalars_excuse_only_what_they_cause(factor, expected, examine, write):
-    subject = examine(f"{write(cancelling(factor))}:Descent", "paths", fixed={"decay": 0.999})
+    subject = examine(f"{write(cancelling(factor))}:Descent", "paths", fixed={"decay": 0.999, "lr": 0.1})
     assert faults(subject) == expected
     assert expected or any("float32 scalars" in x.summary for x in subject.findings)
 

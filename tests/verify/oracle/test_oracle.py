@@ -15,6 +15,12 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 ONE = 1 + 1e-12
 
 
+@pytest.fixture(params=[6, pytest.param(30, marks=pytest.mark.deep)])
+def draws(request):
+    """How many random steps a test takes."""
+    return request.param
+
+
 def shares(after, case, precision):
     expected = oracle.step(*case, precision)
     assert after.keys() == expected.keys()
@@ -141,18 +147,18 @@ def test_every_name_is_tested():
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", [name for name in oracle.NAMES if name != "lion"])
-def test_torch_is_within_the_bound(name, dtype, foreach):
-    assert_within_a_tight_bound(name, dtype, foreach=foreach)
+def test_torch_is_within_the_bound(name, dtype, foreach, draws):
+    assert_within_a_tight_bound(name, dtype, draws, foreach=foreach)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_homemade_lion_is_within_the_bound(dtype):
-    assert_within_a_tight_bound("lion", dtype)
+def test_a_homemade_lion_is_within_the_bound(dtype, draws):
+    assert_within_a_tight_bound("lion", dtype, draws)
 
 
-def assert_within_a_tight_bound(name, dtype, **flags):
+def assert_within_a_tight_bound(name, dtype, draws, **flags):
     rng = np.random.default_rng(1)
-    cases = [draw(rng, name, dtype) for _ in range(30)]
+    cases = [draw(rng, name, dtype) for _ in range(draws)]
     if flags.get("foreach") and (name, dtype) == ("radam", "float16"):
         # There torch stores the inverse of its step size, which overflows or is 0 / 0, and is wrong.
         cases = [c for c in cases if c[4]["lr"] >= 0.03 and c[4]["eps"] >= 1e-3]
@@ -166,9 +172,9 @@ def assert_within_a_tight_bound(name, dtype, **flags):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name", oracle.NAMES)
-def test_a_float32_step_rounded_once_is_within_the_bound(name, dtype):
+def test_a_float32_step_rounded_once_is_within_the_bound(name, dtype, draws):
     rng = np.random.default_rng(2)
-    cases = [draw(rng, name, dtype) for _ in range(30)]
+    cases = [draw(rng, name, dtype) for _ in range(draws)]
     used = np.concatenate([torch_shares(once_step(c, dtype), c, Precision(dtype)) for c in cases])
     assert 0.9 < peak(used) <= ONE
     assert np.isnan(used).mean() <= (0.03 if dtype == "float16" else 0)  # Those that overflow.
@@ -176,11 +182,11 @@ def test_a_float32_step_rounded_once_is_within_the_bound(name, dtype):
 
 @pytest.mark.parametrize(("dtype", "rounding"), [(d, "once") for d in DTYPES] + [(d, "each") for d in HALVES])
 @pytest.mark.parametrize("name", oracle.NAMES)
-def test_any_order_is_within_the_bound_through_underflow_and_overflow(name, dtype, rounding):
+def test_any_order_is_within_the_bound_through_underflow_and_overflow(name, dtype, rounding, draws):
     rng = np.random.default_rng(3)
     precision = Precision(dtype, rounding)
     whole_range = {"float64": (-325, 150), "float16": (-9, 4.8)}.get(dtype, (-46, 38))
-    for decades in [None, whole_range] * 12:
+    for decades in [None, whole_range] * (draws // 2):
         case = draw(rng, name, dtype, decades=decades)
         assert peak(shares(reordered_step(case, precision, rng), case, precision)) <= ONE
 
