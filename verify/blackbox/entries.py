@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from truestep.verify.blackbox import program
-from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.execution import Raised
 from truestep.verify.blackbox.experiments import Differed, ExperimentRunner
 from truestep.verify.blackbox.program import Experiment
@@ -21,7 +20,7 @@ def differing(
     trigger: frozenset[str],
 ) -> Finding:
     summary = sentence(condition(experiment.case) + wrong)
-    given, (expected, actual) = _input(runner, experiment.case), _values(experiment, difference)
+    given, (expected, actual) = _input(runner, experiment), _values(experiment, difference)
     finding = Finding("fault", name, summary, tuple(sorted(trigger)), given, expected, actual, cause=summary)
     # Well under the difference, but with room for a fix that rounds differently.
     tolerance = max(difference.tolerance, min(difference.gap, difference.scale) / 20)
@@ -38,19 +37,24 @@ def raising(
     trigger: frozenset[str],
 ) -> Finding:
     summary = sentence(f"{condition(experiment.case)}{doing} raises {error.message}")
-    given = _input(runner, experiment.case)
-    expected, actual = f"{doing} raises no error", f"{error.message} (at {error.site})"
+    given = _input(runner, experiment)
+    site = f"at {error.site}" if error.in_subject else f"in the line `{error.site}`"
+    expected, actual = f"{doing} raises no error", f"{error.message} ({site})"
     cause = error.place if error.in_subject else summary
     finding = Finding("fault", name, summary, tuple(sorted(trigger)), given, expected, actual, cause=cause)
     return _with_reproducer(finding, runner, experiment, program.merely_running(experiment))
 
 
-def _input(runner: ExperimentRunner, case: InputCase) -> str:
+def _input(runner: ExperimentRunner, experiment: Experiment) -> str:
+    case = experiment.case
     steps = case.steps + runner.driver.delay
     parts = [keywords(runner.options(case)) or "default options"]
     if case.under_test:
         parts.append(f"the option tested is {keywords(dict([case.under_test]))}")
-    return "; ".join([*parts, case.describe(), "1 step" if steps == 1 else f"{steps} steps"])
+    parts.append(case.describe())
+    if experiment.float64_default:
+        parts.append("all converted to float64")
+    return "; ".join([*parts, "1 step" if steps == 1 else f"{steps} steps"])
 
 
 def _values(experiment: Experiment, difference: Differed) -> tuple[str, str]:

@@ -50,8 +50,8 @@ def on_backend(case: InputCase) -> str:
 
 
 def sentence(text: str) -> str:
-    """The text with a capital, unless it starts with a call such as `step(closure)`."""
-    return text if re.match(r"\w+\(", text) else text[0].upper() + text[1:]
+    """The text with a capital, unless it starts with code such as `step(closure)` or `maximize=True`."""
+    return text if re.match(r"\w+[(=]", text) else text[0].upper() + text[1:]
 
 
 def distinguished(one: float, other: float) -> tuple[str, str]:

@@ -77,7 +77,7 @@ class Split(_OfGroups):
 
 
 class OwnOption(_OfGroups):
-    fault = "{option} on a group steps differently from {option} in the constructor"
+    fault = "a group with {option} steps differently than if the constructor were given that option"
     feature = "group-option"
     doing = "a step with an option set on a group"
     merges_options = True

@@ -34,8 +34,10 @@ class Layout(Relation):
         ):
             return None
         expected = self.runner.plain(case, "with contiguous tensors", layout=None, grad_layout=None)
+        layouts = {"parameters": case.layout, "gradients": case.grad_layout}
+        about = " and ".join(f"{layout} {tensors}" for tensors, layout in layouts.items() if layout)
         return Experiment(
-            case, self.runner.plain(case, "with the same values in the input's layout"), expected, PARAMETERS
+            case, self.runner.plain(case, f"with the same values in {about}"), expected, PARAMETERS
         )
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
@@ -111,8 +113,11 @@ class GradientsKept(Relation):
         return self.source.cross(self.source.all_options, [self.base.but(steps=3)])
 
     def experiment(self, case: InputCase) -> Experiment:
-        given = 'return {f"gradient {i}": g for i, g in enumerate(gradients[-1])}'
-        kept = 'return {f"gradient {i}": p.grad.detach() for i, p in enumerate(params) if p.grad is not None}'
+        given = 'return {f"the gradient of parameter {i}": g for i, g in enumerate(gradients[-1])}'
+        kept = """
+grads = {f"the gradient of parameter {i}": p.grad for i, p in enumerate(params)}
+return {name: grad.detach() for name, grad in grads.items() if grad is not None}
+"""
         actual = self.runner.plain(case, "in .grad after the last step", finish=kept)
         return Experiment(
             case,
