@@ -50,9 +50,9 @@ def changes_since(path):
     return told
 
 
-def test_changes_since_a_stored_record(write, capsys):
+def test_changes_since_a_stored_record(write, capsys, without_workers):
     write(MINE.replace("return 0", 'return group["weight_decay"]') + "\nclass Novel(Descent): ...")
-    assert cli.main(["changes", str(STORED), "--json", "changes.json", "--jobs", "1"]) == 1
+    assert cli.main(["changes", str(STORED), "--json", "changes.json"]) == 1
     same, changed, new = json.loads(Path("changes.json").read_text())["subjects"]
     assert [row["verdict"] for row in (same, changed, new)] == ["same", "changed", "new"]
     assert [change["what"] for change in changed["changes"]] == ["weight_decay=0.1"]
@@ -66,9 +66,9 @@ def test_a_stored_record_with_back_ends_and_infinity_opens_whole():
     assert changes_since(path) == [[]]
 
 
-def test_a_new_record_shows_no_change(write):
+def test_a_new_record_shows_no_change(write, without_workers):
     write(MINE)
-    assert cli.main(["record", "mine.py:Descent", "--json", "record.json", "--jobs", "1"]) == 0
+    assert cli.main(["record", "mine.py:Descent", "--json", "record.json"]) == 0
     assert changes_since(Path("record.json")) == [[]]
 
 

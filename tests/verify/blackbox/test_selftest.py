@@ -16,10 +16,10 @@ from truestep.verify.blackbox.catalogue.faults_memory import EmptyMeanLamb
 SOUND = sum(known.fault is None for known in CATALOGUE)
 
 
-def test_a_false_alarm_fails_the_command(monkeypatch, capsys, tmp_path):
+def test_a_false_alarm_fails_the_command(monkeypatch, capsys, tmp_path, without_workers):
     mislabelled = [KnownOptimizer(EmptyMeanLamb, "planted"), KnownOptimizer(EmptyMeanLamb, None)]
     monkeypatch.setattr(command, "CATALOGUE", mislabelled)
-    assert cli.main(["selftest", "--jobs", "1", "--json", str(tmp_path / "scores.json")]) == 1
+    assert cli.main(["selftest", "--json", str(tmp_path / "scores.json")]) == 1
     assert "Caught 1 of 1 planted bugs, missed 0. False alarms: 1 of 1" in capsys.readouterr().out
     rows = json.loads((tmp_path / "scores.json").read_text())["specimens"]
     assert [row["result"] for row in rows] == ["caught", "false alarm"]

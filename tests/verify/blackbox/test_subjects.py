@@ -1,5 +1,7 @@
 """Real subjects, and those that are awkward to build or step."""
 
+import sys
+
 import pytest
 import torch
 
@@ -277,8 +279,19 @@ def test_float32_scalars_excuse_only_what_they_cause(factor, expected, examine, 
 def test_float32_scalars_excuse_no_more_than_their_rounding_can_cause(examine, write):
     """The learning rate is off by 1.6% in float32, and no decay near 1 accounts for that."""
     rate = '(torch.tensor(1e5) + group["lr"] - 1e5 if group["foreach"] else group["lr"])'
-    subject = examine(f"{write(descent(f'p.sub_({rate} * p.grad)', ', foreach=False'))}:Descent", "paths")
-    assert faults(subject) == ["paths/foreach"]
+    path = write(descent(f"p.sub_({rate} * p.grad)", ", foreach=False"))
+    assert faults(examine(f"{path}:Descent", "paths", fixed={"lr": 0.1})) == ["paths/foreach"]
+
+
+def test_the_float32_scalars_of_torchs_capturable_radam_are_a_trait(examine, varying, monkeypatch):
+    """Its rectification cancels the most of any class in torch. It is let onto the CPU here."""
+    monkeypatch.setattr(
+        sys.modules["torch.optim.radam"], "_get_capturable_supported_devices", lambda **_: ["cpu"]
+    )
+    fixed = varying(torch.optim.RAdam, "capturable")
+    (found,) = examine("torch.optim:RAdam", "paths", fixed=fixed).findings
+    assert found.kind == "trait"
+    assert "float32 scalars" in found.summary
 
 
 def test_a_finding_and_its_reproducer_say_what_was_run_expected_and_seen(examine, write):
