@@ -67,14 +67,14 @@ def test_set_values():
         "g=inf",
         "h=None",
     ]
-    fixed = request.make(request.assignments(texts), None, None, None, 0, False, "cpu").fixed
+    fixed = request.make(fixed=request.assignments(texts)).fixed
     written = ["0.001", "True", "(0.9, 0.99)", "'cosine'", "torch.bfloat16", "'x=y'", "float('inf')", "None"]
     assert list(map(literal, fixed.values())) == written
 
 
 def test_a_value_that_no_reproducer_could_spell_is_refused():
     with pytest.raises(CannotRun, match="Pass it from a factory"):
-        request.make({"schedule": print}, None, None, None, 0, False, "cpu")
+        request.make(fixed={"schedule": print})
 
 
 def test_a_module_gives_its_own_optimizers_once(write):

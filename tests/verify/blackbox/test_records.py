@@ -44,7 +44,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def changes_since(path):
     """What `truestep changes` would find, in this process."""
     asked, subjects = record_file.read(path)
-    request, told = Request(assignments(asked.set)), []
+    request, told = Request(fixed=assignments(asked.set)), []
     for name, recorded in subjects.items():
         recording.compare(Target.parse(name), request, recorded, told.append, lambda attempt: None)
     return told
@@ -77,7 +77,9 @@ def test_a_value_from_set_comes_back_as_it_was_typed(text, write):
     check = f"extra=None):\n        assert extra == eval({text!r}, {{'inf': torch.inf}})"
     name, told = f"{write(MINE.replace('=0.0):', f'=0.0, {check}'))}:Descent", []
     asked = Asked([name], [f"extra={text}"])
-    recording.record(Target.parse(name), Request(assignments(asked.set)), told.append, lambda attempt: None)
+    recording.record(
+        Target.parse(name), Request(fixed=assignments(asked.set)), told.append, lambda attempt: None
+    )
     Path("record.json").write_text(record_file.text(asked, {name: told[-1]}))
     assert changes_since(Path("record.json")) == [[]]
 

@@ -11,13 +11,14 @@ from truestep.commands import workers
 from truestep.verify.blackbox import selftest
 from truestep.verify.blackbox.catalogue import CATALOGUE, KnownOptimizer
 from truestep.verify.blackbox.catalogue.bases import OptimisticSGD
+from truestep.verify.blackbox.catalogue.faults_isolation import LateGradientSGD
 from truestep.verify.blackbox.catalogue.faults_memory import EmptyMeanLamb
 
 SOUND = sum(known.fault is None for known in CATALOGUE)
 
 
 def test_a_false_alarm_fails_the_command(monkeypatch, capsys, tmp_path, without_workers):
-    mislabelled = [KnownOptimizer(EmptyMeanLamb, "planted"), KnownOptimizer(EmptyMeanLamb, None)]
+    mislabelled = [KnownOptimizer(EmptyMeanLamb, "planted"), KnownOptimizer(LateGradientSGD, None)]
     monkeypatch.setattr(command, "CATALOGUE", mislabelled)
     assert cli.main(["selftest", "--json", str(tmp_path / "scores.json")]) == 1
     assert "Caught 1 of 1 planted bugs, missed 0. False alarms: 1 of 1" in capsys.readouterr().out
