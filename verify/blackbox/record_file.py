@@ -66,6 +66,10 @@ class Asked(msgspec.Struct):
     factory: str | None = None
 
 
+class _Version(msgspec.Struct):
+    format: int
+
+
 class _Subjects(msgspec.Struct):
     subjects: dict[str, dict[str, Any]]
 
@@ -83,11 +87,7 @@ def read(path: Path) -> tuple[Asked, dict[str, Recorded | NotRecorded]]:
     except (ValueError, RecursionError) as error:
         raise CannotRun(f"{path} is not JSON: {error}.") from None
     if not isinstance(found, dict) or found.get("command") != "record":
-        raise CannotRun(f"{path} was not written by `truestep record`.")
-    if found.get("format") != FORMAT:
-        raise CannotRun(
-            f"{path} has format {found.get('format')!r}, and this release reads {FORMAT}. Upgrade truestep."
-        )
+        raise CannotRun(f'{path} was not written by `truestep record`: its "command" is not "record".')
 
     def checked(value: object, kind: type[Part], place: str = "") -> Part:
         try:
@@ -95,6 +95,8 @@ def read(path: Path) -> tuple[Asked, dict[str, Recorded | NotRecorded]]:
         except msgspec.ValidationError as error:
             raise CannotRun(f"{path} is damaged{place}: {error}. Record again.") from None
 
+    if (version := checked(found, _Version).format) != FORMAT:
+        raise CannotRun(f"{path} has format {version}, and this release reads {FORMAT}. Upgrade truestep.")
     subjects: dict[str, Recorded | NotRecorded] = {}
     for name, fields in checked(found, _Subjects).subjects.items():
         if "untested" in fields:

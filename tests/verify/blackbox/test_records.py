@@ -96,6 +96,7 @@ def test_a_class_with_no_finite_run_does_not_spoil_a_record():
     ("old", "new", "message"),
     [
         ('"format": 1', '"format": 2', "has format 2"),
+        ('"format": 1', '"format": "1"', r"Expected `int`, got `str` - at `\$.format`"),
         ('"command": "record"', '"command": "verify"', "not written by"),
         ('"shapes": [[4, 3]', '"shapes": [[4, 4]', "damaged at mine.py:Descent: the updates do not fit"),
         ('"runs"', '"nurs"', "damaged at mine.py:Descent: .*missing required field `runs`"),
