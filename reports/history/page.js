@@ -1,6 +1,7 @@
 "use strict";
 // Text from result files enters the page through text nodes only.
 const { runs, series } = JSON.parse(document.getElementById("data").textContent);
+for (const one of series) one.key = [one.name, one.setting, one.unit].join("|"); // As `Series.key`.
 const [filter, setting, kind, sort, list, count, more, clear] =
   ["filter", "setting", "kind", "sort", "list", "count", "more", "clear"].map((id) => document.getElementById(id));
 const CONTROLS = [filter, setting, kind, sort];

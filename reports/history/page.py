@@ -45,7 +45,6 @@ def _described(series: Series, runs: Any) -> dict[str, Any]:
     }
     ratio, latest = math.prod(x.ratio or 1 for x in series.shifts), series.latest
     return {
-        "key": series.key,
         "name": series.benchmark,
         "setting": series.setting,
         "unit": series.unit,
