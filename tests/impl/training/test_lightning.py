@@ -1,7 +1,6 @@
 """Under real Lightning: the callback, truestep's optimizers, and the loop's likeness on new settings."""
 
 import csv
-import json
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,7 @@ from torch import nn
 
 from truestep.impl import optim
 from truestep.verify.replay import lightning as replay
-from truestep.verify.replay.recorded import Fields
+from truestep.verify.replay.recorded import parse
 
 pl = pytest.importorskip("lightning.pytorch")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -205,6 +204,4 @@ def test_a_run_that_is_recorded_now_replays(sizes, interval, max_steps, every, t
         "current_epoch": theirs.current_epoch,
         "callback_metrics": {name: x.item() for name, x in theirs.callback_metrics.items()},
     }
-    file = json.dumps({"cases": [{"name": "new", "config": config, "upstream": recorded}]})
-    ((_, run),) = replay.cases(json.loads(file, object_hook=Fields), "cpu")
-    assert run() is None
+    assert replay.replay(parse({"config": config, "upstream": recorded}, replay.Recorded), "cpu") == []
