@@ -2,14 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from truestep.bench.measure import streaming
-from truestep.bench.measure.race import Call, Race
+from truestep.bench.components.timings import comparison
+from truestep.bench.measure import footprint
+from truestep.bench.measure.harness import Checked, Comparison
+from truestep.bench.measure.streaming import StreamingLimit
 from truestep.bench.suites import lookups
 from truestep.bench.suites.lookups import BAG, BATCH, ROWS, TABLES
 from truestep.impl.embedding import TableBatchedEmbedding
@@ -22,28 +24,28 @@ from truestep.verify.oracle import embedding as oracle
 
 _LR = 0.01
 _CHECKED = 64
-"""Bags, and rows of each table, that are held against the oracle."""
+"""Bags, and rows of each table, that are compared with the oracle."""
 
 
-def races(device: str, seed: int, quick: bool) -> Iterator[Race]:
-    for optimizer, dim in [("adagrad", 64)] if quick else itertools.product(lookups.OPTIMIZERS, lookups.DIMS):
+def comparisons(device: str, seed: int, brief: bool) -> Iterator[Comparison]:
+    for optimizer, dim in [("adagrad", 64)] if brief else itertools.product(lookups.OPTIMIZERS, lookups.DIMS):
         builds: dict[str, Callable[..., Any]] = {"truestep": TableBatchedEmbedding}
         if fbgemm.installed():
             builds["FBGEMM"] = fbgemm.Fbgemm
-        if optimizer != "rowwise_adagrad" and not (quick and len(builds) > 1):
+        if optimizer != "rowwise_adagrad" and not (brief and len(builds) > 1):
             builds["torch"] = StockTorch
         settings = oracle.Settings(((ROWS, dim),) * TABLES, tuple(range(TABLES)), optimizer, _LR)
         modules = {
             name: functools.cache(functools.partial(_built, x, settings, device))
             for name, x in builds.items()
         }
-        for distribution in lookups.DISTRIBUTIONS[: 1 if quick else None]:
-            contenders = {
+        for distribution in lookups.DISTRIBUTIONS[: 1 if brief else None]:
+            checks = {
                 name: functools.partial(_checked, module, settings, distribution, device, seed)
                 for name, module in modules.items()
             }
-            case = f"{optimizer}, dim {dim}, {distribution}"
-            yield Race("embedding", case, contenders, *_least_traffic(settings, distribution, device, seed))
+            limit = functools.partial(_streaming_limit, settings, distribution, device, seed)
+            yield comparison("embedding", f"{optimizer}, dim {dim}, {distribution}", checks, limit)
 
 
 def _built(build: Callable[..., Any], settings: oracle.Settings, device: str) -> Any:
@@ -52,8 +54,8 @@ def _built(build: Callable[..., Any], settings: oracle.Settings, device: str) ->
 
 def _checked(
     made: Callable[[], Any], settings: oracle.Settings, distribution: str, device: str, seed: int
-) -> Call:
-    """Takes one whole step, and holds a sample of its bags and rows against the oracle."""
+) -> Checked:
+    """Takes one whole step, and compares a sample of its bags and rows with the oracle."""
     module, dim, random = made(), settings.tables[0][1], np.random.default_rng(seed)
     indices, offsets = lookups.batches(distribution, device, seed)[-1]
     bags, grad = indices.cpu().numpy().reshape(TABLES, BATCH, BAG), lookups.gradient(dim, device)
@@ -81,16 +83,14 @@ def _checked(
         for table, (after, update) in enumerate(zip(read(name), updates, strict=False)):
             rows, right = kept[table][update.rows], getattr(update, name)
             judge(evidence, f"table {table}'s {name}", rows, after[update.rows], right, "the oracle")
-    return lookups.stepper(module, dim, distribution, device, seed)
+    step = lookups.stepper(module, dim, distribution, device, seed)
+    return Checked(step, footprint.measure(step, device, count_calls=False))
 
 
-def _least_traffic(
-    settings: oracle.Settings, distribution: str, device: str, seed: int
-) -> tuple[int, Mapping[str, Call]]:
+def _streaming_limit(settings: oracle.Settings, distribution: str, device: str, seed: int) -> StreamingLimit:
     """Each looked-up row is read once in forward, and is read and written in backward, with its state."""
     indices, _ = lookups.batches(distribution, device, seed)[0]
     rows = sum(len(table.unique()) for table in indices.view(TABLES, -1))
     count = 3 if settings.optimizer == "adagrad" else 2
     read, *written = ([torch.zeros(rows, settings.tables[0][1], device=device)] for _ in range(count))
-    passes = streaming.bare_passes(read, written)
-    return streaming.bytes_moved(read, written), {f"bare pass: {name}": x for name, x in passes.items()}
+    return StreamingLimit(read, written)

@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from truestep.bench.measure.race import Call, Race
+from truestep.bench.components.timings import comparison
+from truestep.bench.measure.harness import Checked, Comparison
 from truestep.bench.suites import logged
 from truestep.verify.core.errors import Violation, blaming
 
@@ -19,21 +20,21 @@ STEPS = 2000
 Way = Callable[[int, Path], None]
 
 
-def races(device: str, seed: int, quick: bool) -> Iterator[Race]:
+def comparisons(device: str, seed: int, brief: bool) -> Iterator[Comparison]:
     ways: dict[str, Way] = {"truestep loop": logged.in_the_loop, "truestep by hand": logged.by_hand}
-    if not quick and importlib.util.find_spec("lightning"):
+    if not brief and importlib.util.find_spec("lightning"):
         ways["lightning"] = logged.under_lightning
-    contenders = {name: functools.partial(_checked, way) for name, way in ways.items()}
-    yield Race("training", f"{STEPS:,} steps", contenders, holds_tensors=False)
+    checks = {name: functools.partial(_checked, way) for name, way in ways.items()}
+    yield comparison("training", f"{STEPS:,} steps", checks)
 
 
-def _checked(way: Way) -> Call:
+def _checked(way: Way) -> Checked:
     with blaming("logging"):
         rows = _rows(way)
     found = [(int(row["step"]), float(row["mean_step"] or row["mean_epoch"])) for row in rows]
     if found != [(step, logged.LOSS.item()) for step in (*range(49, STEPS, 50), STEPS - 1)]:
         raise Violation("metrics.csv does not have the value of every 50th step and of the epoch")
-    return functools.partial(_rows, way)
+    return Checked(functools.partial(_rows, way))
 
 
 def _rows(way: Way) -> list[dict[str, str]]:

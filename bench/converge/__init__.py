@@ -1,1 +1,1 @@
-"""Trains a model once for each back end, and says whether the loss curves part."""
+"""Trains a model once for each back end, and says whether the loss curves diverge."""

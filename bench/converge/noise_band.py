@@ -1,71 +1,80 @@
 """How far rounding can move a loss curve, measured on the reference itself.
 
 Training magnifies small differences by an amount that no formula gives. So the reference is run twice more,
-with every step a little longer or shorter, rounded otherwise, and in one with underflow. Their gaps set the
-limit.
+with every step a little longer or shorter, rounded differently, and in one run with underflow. The gaps
+between those runs and the plain one set the limit.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from truestep.bench.converge.runs import TURN, Run, train
-from truestep.bench.optim.contenders import Build
+from truestep.bench.converge.runs import TURN, Trainer, train
 from truestep.verify import bounds
 from truestep.verify.bounds import Array
+from truestep.verify.core.build import Build
 
 STRETCH = 2.0**-13
 """More than a correct step is off by when it works 1 - 0.999 out in float32, which is 2**-14 of it."""
 _MARGIN = 4
 _LOSS_ROUNDINGS = 8
-_LEAST_FALL = 0.02
-"""Of the first loss. A run that has learnt less says little about its optimizer."""
+_LEAST_DECREASE = 0.02
+"""As a fraction of the first loss. A run that has learnt less says little about its optimizer."""
 _MOST_NOISE = 0.01
-"""Of the fall. Runs that are further apart have lost each other, and two of them bound no third."""
+"""The largest noise, as a fraction of the decrease in loss. Beyond it the runs are chaotic, and the gap
+between two of them says nothing about a third."""
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class NoiseBand:
     losses: Array
     allowed: Array
     """How far from `losses` another run may be, at each step. It is infinite once chaos has taken over."""
-    fall: float
-    """Of the held-out loss at its lowest, as a share of its first value."""
+    decrease: float
+    """How far the held-out loss fell at its lowest, as a fraction of its first value."""
     error: str | None
 
     @classmethod
     @np.errstate(invalid="ignore")
-    def measure(cls, build: Build, steps: int, device: str, seed: int) -> "Yardstick":
-        train([plain := Run(build, device, seed)], steps, seed)
-        losses, fall = np.array(plain.losses), _fall(plain.held_out_losses)
-        if plain.error or not fall >= _LEAST_FALL:
-            return cls(losses, np.full_like(losses, np.inf), fall, plain.error)
-        train(twins := [Run(build, device, seed, stretch) for stretch in (STRETCH, -STRETCH)], steps, seed)
-        if error := twins[0].error or twins[1].error:
-            return cls(losses, np.full_like(losses, np.inf), fall, error)
-        gaps = np.abs(np.array([twin.losses for twin in twins]) - losses).max(axis=0)
-        allowed = _MARGIN * np.maximum.accumulate(gaps) + _LOSS_ROUNDINGS * bounds.spacing(losses, "float32")
-        allowed[~(allowed <= _MOST_NOISE * fall * losses[0])] = np.inf
-        return cls(losses, allowed, fall, None)
+    def measure(cls, build: Build, steps: int, device: str, seed: int) -> "NoiseBand":
+        train([plain := Trainer(build, device, seed)], steps, seed)
+        losses, decrease = np.array(plain.losses), _decrease(plain.held_out_losses)
+        if plain.error or not decrease >= _LEAST_DECREASE:
+            return cls(losses, np.full_like(losses, np.inf), decrease, plain.error)
+        disturbed = [Trainer(build, device, seed, stretch) for stretch in (STRETCH, -STRETCH)]
+        train(disturbed, steps, seed)
+        if error := disturbed[0].error or disturbed[1].error:
+            return cls(losses, np.full_like(losses, np.inf), decrease, error)
+        allowed = allowed_gaps(losses, [run.losses for run in disturbed])
+        allowed[~(allowed <= _MOST_NOISE * decrease * losses[0])] = np.inf
+        return cls(losses, allowed, decrease, None)
 
-    def flaw(self) -> str | None:
+    def defect(self) -> str | None:
         """Why it cannot judge other runs, if it cannot."""
         if self.error:
             return self.error
-        if not np.isfinite(self.fall + self.losses.sum()):
+        if not np.isfinite(self.decrease + self.losses.sum()):
             return "its loss does not stay finite"
-        if self.fall < _LEAST_FALL:
-            return f"its held-out loss {'rises' if self.fall < 0 else 'falls only'} by {abs(self.fall):.1%}"
+        if self.decrease < _LEAST_DECREASE:
+            change = "rises" if self.decrease < 0 else "falls only"
+            return f"its held-out loss {change} by {abs(self.decrease):.1%}"
         if np.isfinite(self.allowed).sum() < TURN:
             return f"rounding or its own random draws move its loss too far within {TURN} steps"
         return None
 
-    def parting(self, losses: list[float]) -> int | None:
+    def diverges_at(self, losses: list[float]) -> int | None:
         """The first step at which these are further away than is allowed."""
         inside = np.abs(np.array(losses) - self.losses[: len(losses)]) <= self.allowed[: len(losses)]
         inside &= np.isfinite(losses)
         return None if inside.all() else int(inside.argmin())
 
 
-def _fall(losses: list[float]) -> float:
+def allowed_gaps(losses: Array, disturbed: Sequence[Sequence[float] | Array]) -> Array:
+    """How far from `losses` a correct run may be at each step, given the losses of disturbed runs."""
+    gaps: Array = np.abs(np.array(disturbed) - losses).max(axis=0)
+    return _MARGIN * np.maximum.accumulate(gaps) + _LOSS_ROUNDINGS * bounds.spacing(losses, "float32")
+
+
+def _decrease(losses: list[float]) -> float:
     return float(1 - np.min(losses[1:] or losses) / losses[0])

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from truestep.bench.converge import model
-from truestep.bench.optim.contenders import Build
 from truestep.impl.errors import KernelUnavailable
 from truestep.impl.training import Loop, Module
+from truestep.verify.core.build import Build
 
 TURN = 10
 """Training steps, after which a run evaluates one batch and the next run has its turn."""
@@ -34,7 +34,6 @@ class _Task(Module):
             optimizer = self._build([x for x in self.parameters() if x.dim() == 2])
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
-        getattr(optimizer, "train", lambda: None)()
         return optimizer
 
     def training_step(self, batch: Tensor, batch_idx: int) -> None:
@@ -73,8 +72,8 @@ class _Task(Module):
             parameter.add_(rounding.add_(parameter - old, alpha=self._stretch))
 
 
-class Run:
-    """With a `stretch`, every step is longer by that share, and the run has random draws of its own."""
+class Trainer:
+    """One training run. A `stretch` lengthens every step by that share, and gives it its own random draws."""
 
     def __init__(self, build: Build, device: str, seed: int, stretch: float = 0.0) -> None:
         self._task = _Task(build, seed, stretch).to(device)
@@ -116,7 +115,7 @@ class Run:
         self._totals.append(self._loop.tracker.timings())
 
 
-def train(runs: Sequence[Run], steps: int, seed: int) -> None:
+def train(runs: Sequence[Trainer], steps: int, seed: int) -> None:
     order, shuffler = list(runs), random.Random(seed)
     for _ in range(steps // TURN):
         shuffler.shuffle(order)

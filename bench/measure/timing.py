@@ -5,20 +5,20 @@ import gc
 import math
 import random
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias
 
 import numpy as np
 
-Key = TypeVar("Key", bound=Hashable)
+Call: TypeAlias = Callable[[], object]
 
 SLICE = 0.02
 """Seconds for which a quick contender is called again and again, to make one sample."""
 
 
 @dataclass(frozen=True)
-class Timing:
+class Duration:
     """Seconds a call: the median of the samples, and their quartiles."""
 
     median: float
@@ -39,21 +39,21 @@ def collector_paused() -> Iterator[None]:
 
 
 def take_turns(
-    calls: Mapping[Key, Callable[[], object]],
+    calls: Mapping[str, Call],
     *,
     seconds_each: float,
     least_samples: int,
     synchronise: Callable[[], None],
     seed: int = 0,
     clock: Callable[[], float] = time.perf_counter,
-) -> dict[Key, Timing]:
+) -> dict[str, Duration]:
     """Time calls that have been warmed up, in shuffled rounds.
 
     Each gets about `seconds_each`. A slow one sits some rounds out, so that its few samples are spread
     over the same period as a quick one's many.
     """
 
-    def sample(key: Key, repeats: int) -> float:
+    def sample(key: str, repeats: int) -> float:
         call = calls[key]
         synchronise()
         start = clock()
@@ -67,7 +67,7 @@ def take_turns(
         repeats = {key: math.ceil(SLICE / first[key]) for key in calls}
         wanted = {key: max(least_samples, round(seconds_each / (first[key] * repeats[key]))) for key in calls}
         # A call that fills a slice alone has just given a sample like any other.
-        samples = {key: [first[key]] * (repeats[key] == 1) for key in calls}
+        samples = {key: [first[key]] if repeats[key] == 1 else [] for key in calls}
         order, shuffler = list(calls), random.Random(seed)
         rounds = max(wanted.values(), default=0)
         for finished in range(1, rounds + 1):
@@ -75,8 +75,8 @@ def take_turns(
             for key in order:
                 if len(samples[key]) < wanted[key] * finished // rounds:
                     samples[key].append(sample(key, repeats[key]))
-    timings = {}
+    durations = {}
     for key, taken in samples.items():
         median, low, high = np.quantile(taken, [0.5, 0.25, 0.75]).tolist()
-        timings[key] = Timing(median, low, high, len(taken))
-    return timings
+        durations[key] = Duration(median, low, high, len(taken))
+    return durations

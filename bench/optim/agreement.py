@@ -1,107 +1,142 @@
-"""Holds a path that has no oracle against a plainer one, on the workload itself."""
+"""Compares a back end that has no oracle with a reference back end, on the workload itself.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Every sampled element must meet its bound, which is a few roundings of the parameter plus the largest of:
+
+- a few roundings of its tensor's update;
+- the reference's own noise, from a run with another seed and gradients that are one rounding larger;
+- the jump that this element makes when each gradient is moved up, or down, by a few roundings. Only an
+  element on the edge of a sign, a threshold or an underflow has one, and there a correct back end may fall
+  on either side.
+"""
+
+import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.bench.optim.contenders import Build, Path
-from truestep.bench.optim.spot_check import Sampler, Unchecked
-from truestep.bench.suites.workloads import randomise
+from truestep.bench.measure import footprint
+from truestep.bench.measure.harness import Checked
+from truestep.bench.measure.timing import Call
+from truestep.bench.optim.workload import SharedTensors
 from truestep.impl.errors import KernelUnavailable
 from truestep.verify.bounds import Array
-from truestep.verify.core.errors import Violation
+from truestep.verify.core.build import Build
+from truestep.verify.core.errors import CannotRun, Violation
 
 STEPS = 3
 _ROUNDINGS = 8
 """Of the parameter, and of the update."""
 _LEAST_SHARE = 1e-3
-"""Of the update, since a path may work its scalars out in float32."""
+"""Of the update, since a back end may work its scalars out in float32."""
+_NOISE_MARGIN = 4
+"""Times the noise's 99th percentile, which for normal noise is ten standard deviations."""
 
 
 class Agreement:
-    def __init__(self, params: Sequence[Tensor], seed: int) -> None:
-        self._params, self._seed = params, seed
-        self._sampler, self._eps = Sampler(params, seed), torch.finfo(params[0].dtype).eps
-        self._references: dict[Build, tuple[Array, Array]] = {}
+    def __init__(self, tensors: SharedTensors, reference: Build, reference_name: str) -> None:
+        self._tensors, self._reference, self._name = tensors, reference, reference_name
+        self._eps = torch.finfo(tensors.params[0].dtype).eps
+        self.state: list[list[Tensor]] = []
+        """The first correct contender's, as far as a bare pass can move it."""
 
-    def warm_up(self, path: Path) -> tuple[Optimizer, Callable[[], object]]:
-        """The optimizer and its step, once a few steps have agreed with its reference's."""
-        if path.reference not in self._references:
-            self._references[path.reference] = self._measure(path.reference)
-        right, allowed = self._references[path.reference]
-        optimizer, step = self._train(path.build, compiled=path.compiled)
-        seen = self._values()
-        if not np.isfinite(seen).all():
-            raise Violation(f"{self._sampler.locate(int(np.argmin(np.isfinite(seen))))} is not finite")
-        if self._is_wrong(off := np.abs(seen - right) > allowed):
-            at = int(np.argmax(off))
-            raise Violation(
-                f"after {STEPS} steps {self._sampler.locate(at)} is {seen.flat[at]:.9g}, where the plainest "
-                f"path has {right.flat[at]:.9g}"
-            )
-        return optimizer, step
-
-    def _measure(self, reference: Build) -> tuple[Array, Array]:
-        """Its values, and how far another path may be from them.
-
-        A second run, with another seed and gradients moved by a rounding, shows how much of that is noise.
-        """
-        self.reset()
-        start = self._values()
-        self._train(reference)
-        right = self._values()
-        self._train(reference, disturbed=True)
-        again = self._values()
-        if not np.isfinite(right + again).all():
-            raise Violation(f"the plainest path's values are not finite after {STEPS} steps")
-        update = np.abs(right - start).max(axis=1, keepdims=True)
-        noise = np.quantile(np.abs(again - right) / np.where(update > 0, update, np.inf), 0.99)
-        share = max(_LEAST_SHARE, _ROUNDINGS * self._eps, 4 * float(noise))
-        allowed = share * update + _ROUNDINGS * self._eps * np.abs(right)
-        if not self._is_wrong(np.abs(right - start) > allowed):
-            raise Unchecked("its step cannot be told from none, or from its own noise. Try --set lr=VALUE")
-        return right, allowed
-
-    def _is_wrong(self, off: Any) -> bool:
-        """A rounding may turn a sign or a threshold, so a few elements may be far off."""
-        return bool(off.sum() > 1 + 4 * self._eps * off.size or off.mean(axis=1).max() > 0.25)
-
-    def _train(
-        self, build: Build, *, compiled: bool = False, disturbed: bool = False
-    ) -> tuple[Optimizer, Callable[[], object]]:
-        self.reset()
-        if disturbed:
-            torch._foreach_mul_(self._grads(), 1 + self._eps)
-        torch.manual_seed(self._seed + disturbed)
+    def check(self, build: Build, *, compiled: bool, count_calls: bool) -> Checked:
         try:
-            optimizer = build(self._params)
+            expected, allowed = self._expected
+            self._tensors.randomise()
+            optimizer, step = self._train(build, compiled=compiled)
+            self._judge(self._values(), expected, allowed)
+        except (Violation, CannotRun):
+            self._tensors.randomise()  # It may have left anything in the shared tensors.
+            raise
+        self.state = self.state or self._full_sized_state(optimizer)
+        return Checked(step, footprint.measure(step, self._tensors.device, count_calls=count_calls))
+
+    def _judge(self, actual: Array, expected: Array, allowed: Array) -> None:
+        if (wrong := np.flatnonzero(~(np.abs(actual - expected) <= allowed))).size:
+            at = int(wrong[0])
+            raise Violation(
+                f"after {STEPS} steps {self._tensors.sampler.locate(at)} is {actual.flat[at]:.9g}, where "
+                f"{self._name} has {expected.flat[at]:.9g} and rounding explains {allowed.flat[at]:.2g}"
+            )
+
+    @functools.cached_property
+    def _expected(self) -> tuple[Array, Array]:
+        """The reference's values, and how far another back end may be from each."""
+        self._tensors.randomise()
+        start = self._values()
+        share = max(_LEAST_SHARE, _ROUNDINGS * self._eps)
+        expected = self._reference_values()
+        reseeded = self._reference_values(lambda grad: grad.mul_(1 + self._eps), reseed=True)
+        nudged = [self._reference_values(functools.partial(_nudge, by)) for by in (share / 2, -share / 2)]
+        if not np.isfinite([expected, reseeded, *nudged]).all():
+            raise Violation(f"the values of {self._name} are not finite after {STEPS} steps")
+
+        update = np.abs(expected - start).max(axis=1, keepdims=True)
+        noise = float(np.quantile(np.abs(reseeded - expected) / np.where(update > 0, update, np.inf), 0.99))
+        # Twice what half the share gives, so an element that follows its gradient smoothly gains nothing.
+        jump = 2 * np.abs(nudged - expected).max(axis=0)
+        allowed = np.maximum(max(share, _NOISE_MARGIN * noise) * update, jump)
+        allowed += _ROUNDINGS * self._eps * np.abs(expected)
+        if (np.abs(expected - start) <= allowed).all():
+            raise CannotRun("its step cannot be told from none, or from its own noise. Try --set lr=VALUE")
+        return expected, allowed
+
+    def _reference_values(
+        self, disturb: Callable[[Tensor], object] | None = None, *, reseed: bool = False
+    ) -> Array:
+        self._tensors.randomise()
+        if disturb:
+            torch.manual_seed(self._tensors.seed)
+            for grad in self._tensors.grads:
+                disturb(grad)
+        self._train(self._reference, reseed=reseed)
+        return self._values()
+
+    def _train(self, build: Build, *, compiled: bool = False, reseed: bool = False) -> tuple[Optimizer, Call]:
+        tensors = self._tensors
+        torch.manual_seed(tensors.seed + reseed)
+        try:
+            optimizer = build(tensors.params)
             optimizer.step()  # Makes the state, so that one compilation serves all later steps.
-            step: Callable[[], object] = optimizer.step
-            if compiled:
-                step = torch.compile(step)
+            step: Call = torch.compile(optimizer.step) if compiled else optimizer.step
             for _ in range(STEPS - 1):
                 step()
         except KernelUnavailable:
             raise
         except Exception as error:
             cause = str(error).strip().partition("\n")[0].removesuffix(".")
-            raise Unchecked(f"it raised {type(error).__name__}: {cause}") from None
-        if any(param.grad is None for param in self._params):
-            raise Unchecked("its step clears .grad, so repeated steps would have nothing to do")
+            raise CannotRun(f"it raised {type(error).__name__}: {cause}") from None
+        if any(param.grad is None for param in tensors.params):
+            raise CannotRun("its step clears .grad, so repeated steps would have nothing to do")
         return optimizer, step
 
-    def reset(self) -> None:
-        randomise([*self._params, *self._grads()], self._seed)
-
-    def _grads(self) -> list[Tensor]:
-        for param in self._params:
-            if param.grad is None:  # A contender has cleared it.
-                param.grad = torch.empty_like(param)
-        return [param.grad for param in self._params if param.grad is not None]
-
     def _values(self) -> Array:
-        return self._sampler.sample(self._params).reshape(len(self._params), -1)
+        """A row for each tensor."""
+        params = self._tensors.params
+        return self._tensors.sampler.sample(params).reshape(len(params), -1)
+
+    def _full_sized_state(self, optimizer: Optimizer) -> list[list[Tensor]]:
+        params = self._tensors.params
+        states = [getattr(optimizer, "state", {}).get(param, {}) for param in params]
+        columns = ([state.get(key) for state in states] for key in states[0])
+        return [column for column in columns if all(map(_is_laid_out_as, column, params))]
+
+
+def _nudge(share: float, grad: Tensor) -> None:
+    """Move each element by `share` of itself, up or down as the seed decides.
+
+    One whose square underflows, as happens in float16, is instead raised until it does not, or is lost.
+    """
+    number = torch.finfo(grad.dtype)
+    least = number.tiny**0.5 * number.eps**0.5
+    moved = grad.addcmul(grad, torch.empty_like(grad).bernoulli_().sub_(0.5), value=2 * share)
+    grad.copy_(moved.where(grad.abs() >= least, grad.sign() * (least if share > 0 else 0)))
+
+
+def _is_laid_out_as(x: object, param: Tensor) -> bool:
+    if type(x) is not Tensor or (x.shape, x.dtype, x.device) != (param.shape, param.dtype, param.device):
+        return False
+    return x.layout == torch.strided and x.is_contiguous()

@@ -1,45 +1,34 @@
-"""Times each optimizer's first fused step with no kernel built yet. It runs as a process of its own."""
+"""Times each optimizer's first fused step with no kernel built yet."""
 
-import json
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from unittest import mock
 
 import torch
 
 from truestep.bench.suites.workloads import parameters
 from truestep.impl.runtime import kernel_cache
-from truestep.verify.core.errors import CannotRun
-from truestep.verify.optim import registry
+from truestep.verify.optim.registry import Entry
 
 
-def measure(entries: Sequence[registry.Entry], device: str) -> dict[str, float]:
-    """Seconds for the first `step()` on many-small, by optimizer name."""
-    command = [sys.executable, "-m", __name__, device, *(entry.target for entry in entries)]
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    if done.returncode:
-        raise CannotRun(f"Timing the first fused step failed: {done.stderr.strip()[-1000:]}")
-    return dict(json.loads(done.stdout.splitlines()[-1]))
+def measure(entries: Sequence[Entry], device: str) -> dict[str, float]:
+    """Seconds for the first `step()` on many-small, by optimizer name.
+
+    Call it before this process takes any other fused step, since traced rules are kept in memory.
+    """
+    return {entry.name: _first_step(entry, device) for entry in entries}
 
 
-def _first_step(entry: registry.Entry, device: str) -> float:
-    options = {**entry.timed_with, "fused": True}
-    optimizer = entry.cls(parameters("many-small", device=device), **options)
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ[kernel_cache.VARIABLE] = os.environ["TRITON_CACHE_DIR"] = cache
+def _first_step(entry: Entry, device: str) -> float:
+    optimizer = entry.cls(parameters("many-small", device=device), **entry.timed_with, fused=True)
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, {kernel_cache.VARIABLE: cache, "TRITON_CACHE_DIR": cache}),
+    ):
         start = time.perf_counter()
         optimizer.step()
         if device != "cpu":
             torch.cuda.synchronize(device)
         return time.perf_counter() - start
-
-
-if __name__ == "__main__":
-    print(
-        json.dumps(
-            {entry.name: _first_step(entry, sys.argv[1]) for entry in map(registry.find, sys.argv[2:])}
-        )
-    )

@@ -48,9 +48,9 @@ def _from_header(path: Path) -> Iterator[Shape]:
         raise CannotRun(f"There is no file {path}.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            for part in map(file.get_slice, file.offset_keys()):
-                if part.get_dtype().startswith(("F", "BF")):
-                    yield tuple(part.get_shape())
+            for tensor in map(file.get_slice, file.offset_keys()):
+                if tensor.get_dtype().startswith(("F", "BF")):
+                    yield tuple(tensor.get_shape())
     except (safetensors.SafetensorError, OSError) as error:
         raise CannotRun(f"{path} is not a whole safetensors file: {error}.") from None
 

@@ -1,76 +1,105 @@
-"""Holds a contender's step on the workload itself against the oracle, at a sample of every tensor."""
+"""Compares a contender's step on the workload itself with the oracle's, at a sample of every tensor."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from truestep.bench.measure import footprint
+from truestep.bench.measure.harness import Checked
+from truestep.bench.optim.sampler import Sampler
+from truestep.bench.optim.workload import SharedTensors
 from truestep.verify import bounds, oracle
 from truestep.verify.bounds import Array, Precision
-from truestep.verify.core.errors import Violation, blaming
-from truestep.verify.core.evidence import Evidence, flat, real_name
-from truestep.verify.optim.subject import Subject
+from truestep.verify.core.build import Build
+from truestep.verify.core.errors import CannotRun, Violation, blaming
+from truestep.verify.core.evidence import Evidence
+from truestep.verify.optim.registry import Entry
 
 Taken = TypeVar("Taken")
 
-_ENDS = 8
-_INSIDE = 48
-
-
-class Unchecked(Exception):
-    """The bounds are too wide here to tell a step from none."""
-
-
-class Sampler:
-    """Looks at both ends of each tensor, where vector loops go wrong, and at random places between."""
-
-    def __init__(self, params: Sequence[Tensor], seed: int) -> None:
-        rng = np.random.default_rng(seed)
-        places = []
-        for size in (param.numel() for param in params):
-            places.append(np.r_[np.arange(-_ENDS, _ENDS) % size, rng.integers(size, size=_INSIDE)])
-        self._places = torch.from_numpy(np.stack(places)).to(params[0].device)
-        self._rows = self._places.unbind()
-
-    @torch.no_grad()
-    def sample(self, tensors: Iterable[Any]) -> Array:
-        """One tensor for each parameter. A single number is repeated."""
-        pairs = zip(tensors, self._rows, strict=True)
-        return flat(torch.cat([x.take(row) if x.dim() else x.expand(len(row)) for x, row in pairs]))
-
-    def locate(self, at: int) -> str:
-        return f"tensor {at // self._places.shape[1]}, element {int(self._places.view(-1)[at])}"
-
 
 class SpotCheck:
-    def __init__(self, params: Sequence[Tensor], seed: int) -> None:
-        self._params = params
-        sampler = Sampler(params, seed)
-        self._sample, self._locate = sampler.sample, sampler.locate
+    """For the contenders of one optimizer, which share their state too."""
 
-    def step(self, subject: Subject, optimizer: Optimizer, count: int, take: Callable[[], Taken]) -> Taken:
+    def __init__(self, tensors: SharedTensors, entry: Entry, asked: Mapping[str, Any]) -> None:
+        self._tensors, self._oracle = tensors, entry.oracle
+        # Never the contender's own param_groups: one that changed an option would agree with itself.
+        self._options = {**entry.defaults, **asked}
+        by_size = sorted(tensors.params, key=Tensor.numel)
+        self._few = by_size[:: max(1, len(by_size) // 4)][:4]
+        self._few_sampler = Sampler(self._few, tensors.seed)
+        self.state: dict[str, list[Tensor]] = {}
+        self._starts: dict[str, float] = {}
+
+    def check(self, build: Build, rounding: Literal["once", "each"], *, count_calls: bool) -> Checked:
+        """Check a first step on a few tensors, and then a second one on all, which is also profiled."""
+        params, precision = self._tensors.params, Precision(self._tensors.workload.dtype, rounding)
+        try:
+            with blaming("the constructor"):
+                small, optimizer = build(self._few), build(params)
+            self._step(small, self._few, self._few_sampler, 1, precision, small.step)
+            self._share_state(small.state.get(self._few[0], {}), optimizer)
+            profiled = functools.partial(
+                footprint.measure, optimizer.step, self._tensors.device, count_calls=count_calls
+            )
+            found = self._step(optimizer, params, self._tensors.sampler, 2, precision, profiled)
+        except (Violation, CannotRun):
+            self._reset()  # It may have left anything in the shared tensors.
+            raise
+        return Checked(optimizer.step, found)
+
+    def _reset(self) -> None:
+        self._tensors.randomise()
+        for key, start in self._starts.items():
+            for tensor in self.state[key]:
+                tensor.fill_(start)
+
+    def _share_state(self, example: Mapping[str, Tensor], optimizer: Optimizer) -> None:
+        """Give the optimizer the shared state, with the keys that a first step has left in `example`."""
+        params = self._tensors.params
+        for key, value in example.items():
+            if key in ("step", *oracle.SCALAR_STATE):
+                column = list(value.repeat(len(params)))
+            elif key in self.state:
+                column = self.state[key]
+            else:
+                self._starts[key] = float(value.flatten()[0])  # Not zero, which is no size for Rprop's steps.
+                column = [x.fill_(self._starts[key]) for x in self._tensors.column(len(self.state))]
+                self.state[key] = column
+            for param, tensor in zip(params, column, strict=True):
+                optimizer.state[param][key] = tensor
+
+    def _step(
+        self,
+        optimizer: Optimizer,
+        params: Sequence[Tensor],
+        sampler: Sampler,
+        count: int,
+        precision: Precision,
+        take: Callable[[], Taken],
+    ) -> Taken:
         """Call `take` for the optimizer's step number `count`."""
-        grad = self._sample(param.grad for param in self._params)
-        state = self._values(optimizer)
-        param = state.pop("param")
-        with blaming(f"step() of {subject}"):
+        # The profiler warns if memory from before it is freed, as that of the step counters may be.
+        held = [dict(optimizer.state.get(param, {})) for param in params]
+        grad = sampler.sample(param.grad for param in params)
+        param, state = sampler.sample(params), _sampled(held, sampler)
+        with blaming("step()"):
             taken = take()
-        seen = self._values(optimizer)
-        precision = Precision(real_name(self._params[0].dtype), subject.rounding)
-        options: Mapping[str, Any] = optimizer.param_groups[0]
-        expected = oracle.step(subject.entry.oracle, param, grad, state, options, count, precision)
-        Evidence().judge(seen, expected, self._locate, "the oracle")
+        after = [optimizer.state.get(param, {}) for param in params]
+        seen = {"param": sampler.sample(params), **_sampled(after, sampler)}
+        expected = oracle.step(self._oracle, param, grad, state, self._options, count, precision)
+        Evidence().judge(seen, expected, sampler.locate, "the oracle")
         for key, values in seen.items():
             if (broken := np.flatnonzero(~np.isfinite(values))).size:
-                raise Violation(f"{key!r} of {self._locate(int(broken[0]))} is {values[broken[0]]}")
+                raise Violation(f"{key!r} of {sampler.locate(int(broken[0]))} is {values[broken[0]]}")
         if not (bounds.share(param, expected["param"]) > bounds.LIMIT).any():
-            raise Unchecked(f"in {precision.dtype}, the bounds cannot tell this step from none")
+            raise CannotRun(f"in {precision.dtype}, the bounds cannot tell this step from none")
         return taken
 
-    def _values(self, optimizer: Optimizer) -> dict[str, Array]:
-        states = [optimizer.state.get(param, {}) for param in self._params]
-        values = {key: self._sample(state[key] for state in states) for key in states[0] if key != "step"}
-        return {"param": self._sample(self._params), **values}
+
+def _sampled(states: Sequence[Mapping[str, Tensor]], sampler: Sampler) -> dict[str, Array]:
+    return {key: sampler.sample(state[key] for state in states) for key in states[0] if key != "step"}

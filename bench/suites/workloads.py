@@ -73,7 +73,8 @@ def randomise(tensors: Iterable[Tensor], seed: int) -> None:
         if tensor.numel() <= _PERIOD or not tensor.is_contiguous():
             tensor.uniform_(-0.05, 0.05, generator=generator)
             continue
-        first, *others = tensor.view(-1).split(_PERIOD)
+        first, others = tensor.view(-1).tensor_split([_PERIOD])
         first.uniform_(-0.05, 0.05, generator=generator)
-        for piece in others:
-            piece.copy_(first[: len(piece)])
+        whole, rest = others.tensor_split([len(others) // _PERIOD * _PERIOD])
+        whole.view(len(whole) // _PERIOD, _PERIOD).copy_(first)
+        rest.copy_(first[: len(rest)])

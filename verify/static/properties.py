@@ -25,7 +25,7 @@ def matches_autograd(script: Script, evidence: Evidence) -> None:
     for name, right in eager.values.items():
         seen = found.get(name)
         error = bounds.REORDERING_ERROR * eager.largest
-        _compare(
+        compare(
             evidence, name, torch.zeros_like(right) if seen is None else seen, right, error, "eager autograd"
         )
     evidence.moved += any(eager.values[name].any() for name in eager.results)
@@ -57,7 +57,7 @@ def matches_differences(script: Script, evidence: Evidence) -> None:
             slope = torch.zeros_like(near) if grad is None else (grad * direction).sum()
             # Doubling the step shows the truncation error, where that is above what is allowed for.
             error = bounds.DIFFERENCE_ERROR * largest**2 + float((near - far).abs())
-            _compare(evidence, f"the slope that {out} gives", slope, near, error, "a finite difference")
+            compare(evidence, f"the slope that {out} gives", slope, near, error, "a finite difference")
             sloped |= bool(slope)
     evidence.moved += sloped
 
@@ -101,13 +101,11 @@ def trains_as_eagerly(case: tuple[str, bool, str, int], evidence: Evidence) -> N
         ours, theirs = {"the loss": seen, **model.state_dict()}, {"the loss": right, **twin.state_dict()}
         for name, value in ours.items():
             error = bounds.REORDERING_ERROR * step * max(1.0, float(value.abs().max()))
-            _compare(evidence, f"after step {step}, {name}", value, theirs[name], error, "eager training")
+            compare(evidence, f"after step {step}, {name}", value, theirs[name], error, "eager training")
     evidence.moved += not any(torch.equal(x, first[name]) for name, x in model.state_dict().items())
 
 
-def _compare(
-    evidence: Evidence, what: str, seen: Tensor, right: Tensor, error: float, reference: str
-) -> None:
+def compare(evidence: Evidence, what: str, seen: Tensor, right: Tensor, error: float, reference: str) -> None:
     if seen.shape != right.shape:
         raise Violation(f"{what} has shape {list(seen.shape)}, where {reference} has {list(right.shape)}")
     expected = bounds.Bounded(flat(right), np.full(right.numel(), error))

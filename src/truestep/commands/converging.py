@@ -1,10 +1,10 @@
-"""The training part of `run` and `converge`."""
+"""The training stage of `run` and `converge`."""
 
 from argparse import Namespace
 from typing import Any
 
-from truestep.bench.converge import runs, trial
-from truestep.bench.optim import contenders
+from truestep.bench.converge import curves, runs
+from truestep.bench.optim import targets, timings
 from truestep.impl import optim
 from truestep.reports import console
 from truestep.verify import components
@@ -18,24 +18,26 @@ class Convergence:
     """Made before the long work starts, to find what is wrong with the request."""
 
     def __init__(self, options: Namespace, device: str) -> None:
-        short = options.command == "run"
-        steps = trial.SHORT if short else options.steps or trial.USUAL
+        brief = options.command == "run"
+        steps = curves.BRIEF_STEPS if brief else options.steps or curves.USUAL_STEPS
         if steps % runs.TURN:
             raise CannotRun(f"--steps must be a multiple of {runs.TURN}, and not {steps}.")
         if others := [text for text in options.targets if components.named_by(Target.parse(text))]:
             raise CannotRun(f"converge trains with optimizers, and {others[0]} is none.")
         fixed = request.assignments(options.set)
-        self._fields = contenders.fields([f"{optim.__name__}:AdamW"] if short else options.targets, fixed)
-        against = contenders.fields([options.against], {}) if options.against else [None]
+        self._targets = targets.load(
+            [f"{optim.__name__}:{timings.EXAMPLE}"] if brief else options.targets, fixed
+        )
+        against = targets.load([options.against], {}) if options.against else [None]
         if len(against) != 1:
             raise CannotRun(f"--against needs one class, and {options.against} has {len(against)}.")
-        self._trial = trial.Trial(steps, device, options.seed, against[0])
-        self._threads = 1 if short else options.threads
+        self._comparison = curves.CurveComparison(steps, device, options.seed, against[0])
+        self._threads = 1 if brief else options.threads
         self.found: list[dict[str, Any]] = []
         """The "convergence" of a result file, which after Ctrl-C has the targets that were finished."""
 
     def run(self) -> None:
         with console.progress("converge") as progress, using_threads(self._threads):
-            for done, field in enumerate(self._fields):
-                progress(field.name, done, len(self._fields))
-                self.found.append(self._trial.run(field))
+            for done, target in enumerate(self._targets):
+                progress(target.name, done, len(self._targets))
+                self.found.append(self._comparison.run(target))

@@ -6,8 +6,7 @@ import torch
 import truestep
 from truestep import cli
 from truestep.bench.components import embedding, training
-from truestep.bench.optim import sweep
-from truestep.bench.optim.comparison import Effort
+from truestep.bench.measure import harness
 from truestep.bench.suites import embedding as suite
 from truestep.bench.suites import logged, lookups, models, programs
 from truestep.bench.suites import training as tracking
@@ -24,7 +23,7 @@ def _small(monkeypatch):
             monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(lookups, "DIMS", (8,))
     monkeypatch.setattr(fbgemm, "installed", lambda: False)
-    monkeypatch.setattr(sweep, "CAREFUL", Effort(0.01, 2))
+    monkeypatch.setattr(harness, "CAREFUL", harness.Effort(0, 1))
     lookups.batches.cache_clear()
     yield
     lookups.batches.cache_clear()

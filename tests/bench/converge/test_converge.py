@@ -5,14 +5,15 @@ import pytest
 
 import truestep
 from truestep import cli
-from truestep.bench.converge import model, trial
+from truestep.bench.converge import curves, model
+from truestep.verify.optim.registry import ENTRIES
 
 SOURCE = '''
 import torch
 
 
 class Mine(torch.optim.Optimizer):
-    """AdamW, rounded otherwise than torch's. Its foreach path has whatever fault is asked for."""
+    """AdamW, rounded differently from torch's. Its foreach back end has whatever fault is asked for."""
 
     def __init__(
         self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-7, weight_decay=0.1, foreach=False, fault=""
@@ -80,10 +81,11 @@ class Hasty(torch.optim.AdamW):
 
 @pytest.fixture
 def converge(tmp_path, monkeypatch):
-    """On a narrower model. Returns the status and the one target's result."""
+    """On a smaller model. Returns the status and the one target's result."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(model, "WIDTH", 32)
-    monkeypatch.setattr(trial, "USUAL", 20)
+    for name, value in {"WIDTH": 32, "LAYERS": 1, "CONTEXT": 8}.items():
+        monkeypatch.setattr(model, name, value)
+    monkeypatch.setattr(curves, "USUAL_STEPS", 20)
     Path("mine.py").write_text(SOURCE)
 
     def run(*arguments):
@@ -94,7 +96,14 @@ def converge(tmp_path, monkeypatch):
     return run
 
 
-def test_every_built_in_path_agrees(converge, entry):
+@pytest.mark.parametrize(
+    "entry",
+    [
+        pytest.param(x, id=x.name, marks=[] if x.name in ("AdamW", "Lion") else pytest.mark.deep)
+        for x in ENTRIES
+    ],
+)
+def test_every_built_in_back_end_agrees(converge, entry):
     status, found = converge(entry.target)
     assert status == 0, found["reason"]
     assert [x["contender"] for x in found["runs"] if x["counts"]] == [
@@ -104,7 +113,7 @@ def test_every_built_in_path_agrees(converge, entry):
     assert all(x["held_out_losses"][-1] < x["held_out_losses"][0] for x in found["runs"])
 
 
-def test_an_optimizer_that_rounds_otherwise_agrees_and_reaches_the_reports(converge, capsys):
+def test_an_optimizer_that_rounds_differently_agrees_and_reaches_the_reports(converge, capsys):
     status, found = converge("mine.py:Mine", "--against", "torch.optim:AdamW")
     assert (status, [x["verdict"] for x in found["runs"]]) == (0, ["pass"] * 3)
     run = found["runs"][-1]
@@ -127,17 +136,17 @@ def test_an_optimizer_that_rounds_otherwise_agrees_and_reaches_the_reports(conve
         "late nan",
     ],
 )
-def test_a_planted_fault_parts_and_gets_no_time(converge, fault):
+def test_a_planted_fault_diverges_and_gets_no_time(converge, fault):
     status, found = converge("mine.py:Mine", "--set", f"fault={fault!r}")
     assert (status, [x["verdict"] for x in found["runs"]]) == (1, ["pass", "fault"])
-    assert found["reason"].startswith("Mine foreach parts from Mine loop: at step")
+    assert found["reason"].startswith("Mine foreach diverges from Mine loop: at step")
     assert (found["runs"][1]["seconds"], found["runs"][1]["speedup"]) == (None, None)
 
 
 @pytest.mark.parametrize(
     ("arguments", "status", "said"),
     [
-        (["mine.py:Alone"], 3, "one path and no reference"),
+        (["mine.py:Alone"], 3, "one back end and no reference"),
         (["mine.py:Alone", "--against", "torch.optim:SGD"], 0, ""),
         (["mine.py:Alone", "--set", "sign=1"], 1, "worse at every learning rate"),
         (["mine.py:Alone", "--set", "sign=0"], 3, "falls only by 0.0%"),
@@ -145,8 +154,8 @@ def test_a_planted_fault_parts_and_gets_no_time(converge, fault):
         (["mine.py:Renamed", "--against", "torch.optim:AdamW"], 0, ""),
         (["mine.py:Undecayed"], 0, ""),
         (["mine.py:Noisy", "--set", "lr=0.1"], 3, "its own random draws"),
-        (["mine.py:Hasty"], 3, "parts from its base class, torch.optim:AdamW"),
-        (["mine.py:Hasty", "--against", "torch.optim:AdamW"], 1, "parts from torch:AdamW loop"),
+        (["mine.py:Hasty"], 3, "diverges from its base class, torch.optim:AdamW"),
+        (["mine.py:Hasty", "--against", "torch.optim:AdamW"], 1, "diverges from torch:AdamW loop"),
         (["mine.py:Mine", "--set", "fault='raises'"], 3, "it raised RuntimeError at step 0"),
         (["torch.optim:SparseAdam"], 3, "dense gradients"),
     ],

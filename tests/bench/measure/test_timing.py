@@ -33,16 +33,16 @@ class Machine:
 
 
 def test_each_contender_gets_its_own_time_and_enough_samples():
-    timings = Machine().time(quick=0.001, slow=2.0)
-    assert [timings[name].median for name in ("quick", "slow")] == pytest.approx([0.001, 2.0])
-    assert (timings["quick"].samples, timings["slow"].samples) == (50, 5)
+    durations = Machine().time(quick=0.001, slow=2.0)
+    assert [durations[name].median for name in ("quick", "slow")] == pytest.approx([0.001, 2.0])
+    assert (durations["quick"].samples, durations["slow"].samples) == (50, 5)
     assert gc.isenabled()
 
 
 def test_a_machine_that_slows_down_midway_slows_both_alike_and_shows_in_the_spread():
-    timings = Machine(slowdown=lambda now: 1 if now < 0.8 else 3).time(one=0.02, other=0.02)
-    assert timings["one"].median == pytest.approx(timings["other"].median)
-    assert (timings["one"].low, timings["one"].high) == pytest.approx((0.02, 0.06))
+    durations = Machine(slowdown=lambda now: 1 if now < 0.8 else 3).time(one=0.02, other=0.02)
+    assert durations["one"].median == pytest.approx(durations["other"].median)
+    assert (durations["one"].low, durations["one"].high) == pytest.approx((0.02, 0.06))
 
 
 def test_a_slow_contenders_samples_are_spread_over_the_whole_run():

@@ -1,5 +1,6 @@
 """`truestep bench` on other people's optimizers and models."""
 
+import functools
 import json
 import struct
 import textwrap
@@ -8,8 +9,8 @@ import pytest
 import torch
 
 from truestep import cli
-from truestep.bench.optim import shapes, sweep
-from truestep.bench.optim.comparison import Effort
+from truestep.bench.measure import harness
+from truestep.bench.optim import shapes
 from truestep.verify.core.errors import CannotRun
 
 OPTIMIZERS = """
@@ -67,7 +68,7 @@ OPTIMIZERS = """
 def bench(tmp_path, monkeypatch, capsys):
     (tmp_path / "mine.py").write_text(textwrap.dedent(OPTIMIZERS))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sweep, "CAREFUL", Effort(0, 1))
+    monkeypatch.setattr(harness, "CAREFUL", harness.Effort(0, 1))
 
     def run(*arguments, workload="mine.py:model"):
         status = cli.main(["bench", *arguments, "--workload", workload, "--threads", "1"])
@@ -89,7 +90,7 @@ def bench(tmp_path, monkeypatch, capsys):
         ("Clears", "float32", 3, "untested"),
     ],
 )
-def test_a_path_gets_a_time_only_if_it_agrees_with_the_plainest(bench, name, dtype, status, verdict):
+def test_a_back_end_gets_a_time_only_if_it_agrees_with_the_simplest(bench, name, dtype, status, verdict):
     found, rows, printed = bench(f"mine.py:{name}", "--dtype", dtype)
     assert (found, [x["verdict"] for x in rows.values()]) == (status, ["pass", "pass", verdict])
     assert (rows["mine.py fused"]["seconds"] is None) == (verdict != "pass")
@@ -100,10 +101,12 @@ def test_a_path_gets_a_time_only_if_it_agrees_with_the_plainest(bench, name, dty
 def test_a_step_that_moves_nothing_is_no_pass(bench):
     status, rows, printed = bench("mine.py:Signs", "--set", "lr=0")
     assert (status, {x["verdict"] for x in rows.values()}) == (3, {"untested"})
-    assert "no path was shown to be correct" in printed
+    assert "no back end was shown to be correct" in printed
 
 
-def test_a_class_of_torchs_meets_the_oracle_and_the_compiler(bench):
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.deep)])
+def test_a_class_of_torchs_meets_the_oracle_and_the_compiler(bench, monkeypatch, compiler):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=compiler))
     status, rows, _ = bench("torch.optim:RMSprop", "--compile", "--set", "centered=True")
     assert status == 0
     assert [name for name in rows if rows[name]["counts"]] == [
@@ -116,7 +119,7 @@ def test_a_class_of_torchs_meets_the_oracle_and_the_compiler(bench):
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon"])
-def test_a_built_in_class_without_an_oracle_is_held_against_torchs(bench, name):
+def test_a_built_in_class_without_an_oracle_is_compared_with_torchs(bench, name):
     status, rows, _ = bench(f"truestep.impl.optim:{name}", workload="mine.py:matrices")
     assert (status, list(rows)[:2]) == (0, ["truestep loop", "truestep foreach"])
     assert all(row["speedup"] for row in rows.values())

@@ -1,39 +1,54 @@
 """Who gets a time, and how the figures relate. No test here depends on how long anything takes."""
 
 import dataclasses
+import os
 
 import pytest
 import torch
 
-from truestep.bench.measure import footprint, streaming
-from truestep.bench.measure.timing import Timing
-from truestep.bench.optim import comparison
-from truestep.bench.optim.comparison import Effort, compare
-from truestep.bench.optim.contenders import contenders
+from truestep.bench.measure import harness
+from truestep.bench.measure.timing import Duration
+from truestep.bench.optim import targets, timings
+from truestep.bench.optim.comparison import comparison
+from truestep.bench.optim.workload import SharedTensors, Workload
 from truestep.impl import optim
-from truestep.verify.core.devices import using_threads
+from truestep.impl.runtime import native
 
 SIZES = (5, 64, 300, 1000, 4096, 20_000)
+QUICKEST_PASS = "bare pass in C, prefetch 256"
 
 
 @pytest.fixture
-def race(param, monkeypatch):
-    """Compares with scripted times: contender i takes i + 1 seconds, and the best bare pass half of one."""
+def timed(monkeypatch):
+    """Lists who is timed. The n-th call takes n seconds, and the best bare pass half of one."""
+    names = []
 
     def scripted(calls, **_):
-        seconds = {key: key + 1.0 if isinstance(key, int) else 0.5 if key == "C" else 0.7 for key in calls}
-        return {key: Timing(value, value, value, 1) for key, value in seconds.items()}
+        names.append(list(calls))
+        seconds = {name: 0.7 if "bare pass" in name else n for n, name in enumerate(calls, 1)} | {
+            QUICKEST_PASS: 0.5
+        }
+        return {name: Duration(*[seconds[name]] * 3, 1) for name in calls}
 
-    def run(entry, dtype=torch.float32):
-        params = [param(0.0, torch.randn(size), size=(size,), dtype=dtype) for size in SIZES]
-        results = compare(contenders(entry, "cpu"), params, Effort(0, 1), seed=0)
-        return {f"{result.library} {result.backend}": result for result in results}
+    monkeypatch.setattr(harness, "take_turns", scripted)
+    return names
 
-    monkeypatch.setattr(comparison, "take_turns", scripted)
+
+def shared(dtype="float32"):
+    return SharedTensors(Workload("test", [(size,) for size in SIZES], dtype, 1), "cpu", 0)
+
+
+@pytest.fixture
+def race(timed):
+    def run(entry, dtype="float32", *, tensors=None, effort=harness.CAREFUL, fixed=None):
+        (target,) = targets.load([entry.target], fixed or {})
+        found = comparison(dataclasses.replace(target, entry=entry), tensors or shared(dtype))
+        return {"{library} {backend}".format(**row.labels): row for row in found.run("cpu", effort, 0)}
+
     return run
 
 
-def test_every_path_of_both_libraries_takes_part(entry, race):
+def test_every_back_end_of_both_libraries_takes_part(entry, race):
     results = race(entry)
     names = ["truestep loop", "truestep foreach", "truestep fused-cpu", "torch loop", "torch foreach"]
     names += ["torch fused"] * (entry.name in ("Adagrad", "Adam", "AdamW", "SGD"))
@@ -41,12 +56,46 @@ def test_every_path_of_both_libraries_takes_part(entry, race):
     assert {result.verdict for result in results.values()} == {"pass"}
 
 
-def test_on_a_large_workload_only_fused_paths_enter(entries):
-    def names(name):
-        return [str(subject) for subject in contenders(entries[name], "cpu", fused_only=True)]
+@pytest.mark.parametrize(
+    ("large", "optimizer", "expected"),
+    [
+        (False, "SGD", "truestep fused-cpu, torch loop, torch foreach, torch fused"),
+        (
+            False,
+            "AdamW",
+            "truestep loop, truestep foreach, truestep fused-cpu, torch loop, torch foreach, torch fused",
+        ),
+        (True, "AdamW", "truestep fused-cpu, torch fused"),
+        (True, "Adadelta", "truestep fused-cpu"),
+    ],
+)
+def test_a_brief_run_leaves_out_the_slow_back_ends(timed, monkeypatch, large, optimizer, expected):
+    monkeypatch.setattr(timings, "_LARGE", sum(SIZES) - large)
+    monkeypatch.setattr(timings.cold_start, "measure", lambda *_: {})
+    chosen = targets.load([f"truestep.impl.optim:{optimizer}"], {})
+    rows = timings.measure(chosen, [shared().workload], device="cpu", effort=harness.BRIEF)["timings"]
+    assert ", ".join(f"{row['library']} {row['backend']}" for row in rows if row["seconds"]) == expected
 
-    assert names("Adam") == ["Adam (fused-cpu)", "torch.optim.Adam (fused-cpu)"]
-    assert names("Adadelta") == ["Adadelta (fused-cpu)"]
+
+def test_the_cold_start_compiles_although_the_kernel_is_cached(entries, race, monkeypatch):
+    race(entries["SGD"])
+    compiled, original, before = [], native._compile, dict(os.environ)
+    monkeypatch.setattr(native, "_compile", lambda source: compiled.append(source) or original(source))
+    assert list(timings.cold_start.measure([entries["SGD"]], "cpu")) == ["SGD"]
+    assert any("momentum_buffer" in source for source in compiled)
+    assert dict(os.environ) == before
+
+
+@pytest.mark.parametrize(("effort", "passes"), [(harness.BRIEF, 1), (harness.CAREFUL, 4)])
+def test_optimizers_share_memory_and_a_brief_run_chooses_its_bare_pass_once(
+    entries, race, timed, effort, passes
+):
+    tensors = shared()
+    for name, columns in (("Rprop", 2), ("SGD", 1), ("Adam", 2)):
+        rows = race(entries[name], tensors=tensors, effort=effort).values()
+        moved = (3 + 2 * columns) * 4 * sum(SIZES)
+        assert {(row.verdict, row.limit_bytes_per_second) for row in rows} == {("pass", moved / 0.5)}
+    assert [sum("bare pass" in name for name in names) for names in timed] == [4, 4, passes]
 
 
 def test_the_figures(entries, race):
@@ -82,11 +131,11 @@ def _raises(self, step):
 @pytest.mark.parametrize(
     "fault", [_does_nothing, _skips_the_end_of_the_largest_tensor, _leaves_nan_everywhere, _raises]
 )
-def test_a_wrong_contender_gets_no_time_and_is_nobodys_baseline(entries, race, fault):
+def test_a_wrong_contender_gets_no_time_and_is_nobodys_peer(entries, race, fault):
     class Peer(torch.optim.SGD):
         def step(self):
             step = torch.optim.SGD.step
-            return fault(self, step) if self.defaults["foreach"] is False else step(self)
+            return step(self) if self.defaults["foreach"] or self.defaults["fused"] else fault(self, step)
 
     results = race(dataclasses.replace(entries["SGD"], peer=Peer))
     wrong = results.pop("torch loop")
@@ -98,7 +147,7 @@ def test_a_wrong_contender_gets_no_time_and_is_nobodys_baseline(entries, race, f
     )
     assert wrong.reason
     assert {result.verdict for result in results.values()} == {"pass"}
-    assert results["truestep loop"].speedup == results["torch foreach"].seconds == 5
+    assert results["truestep loop"].speedup == results["torch foreach"].seconds == 4
 
 
 def test_a_wrong_rule_of_our_own_gets_no_time(entries, race, monkeypatch):
@@ -107,8 +156,18 @@ def test_a_wrong_rule_of_our_own_gets_no_time(entries, race, monkeypatch):
     assert timed == ["torch loop", "torch foreach", "torch fused"]
 
 
+@pytest.mark.parametrize("option", ["lr", "weight_decay"], ids=["asked for", "left at its default"])
+def test_a_contender_that_changes_an_option_gets_no_time(entries, race, monkeypatch, option):
+    original = optim.SGD.add_param_group
+    monkeypatch.setattr(
+        optim.SGD, "add_param_group", lambda self, group: original(self, group | {option: 0.2})
+    )
+    verdicts = [row.verdict for row in race(entries["SGD"]).values()]
+    assert verdicts == ["fault"] * 3 + ["pass"] * 3
+
+
 def test_a_step_too_small_to_see_gets_no_time(entries, race):
-    results = race(dataclasses.replace(entries["SGD"], timed_with={"lr": 1e-30}))
+    results = race(entries["SGD"], fixed={"lr": 1e-30})
     assert {(result.verdict, result.seconds) for result in results.values()} == {("untested", None)}
 
 
@@ -117,33 +176,5 @@ def test_a_step_too_small_to_see_gets_no_time(entries, race):
     reason="the fault was recorded with torch 2.13 on x86",
 )
 def test_torchs_fused_sgd_gets_no_time_in_bfloat16(entries, race):
-    results = race(entries["SGD"], torch.bfloat16)
+    results = race(entries["SGD"], "bfloat16")
     assert [name for name, result in results.items() if result.seconds is None] == ["torch fused"]
-
-
-def test_the_footprint_is_the_peak_and_not_the_sum():
-    def step():
-        for _ in range(3):
-            torch._foreach_add([torch.empty(1000)], 1.0)
-
-    found = footprint.measure(step, "cpu")
-    assert 8000 <= found.peak_extra_bytes < 8100
-    assert found.foreach_calls == 3
-
-
-@pytest.mark.parametrize("threads", [1, 2])
-def test_a_bare_pass_changes_no_value(threads):
-    grads, *written = [[torch.randn(size) for size in (3, 17, 200_001)] for _ in range(3)]
-    before = [tensor.clone() for column in (grads, *written) for tensor in column]
-    with using_threads(threads):
-        for bare_pass in streaming.bare_passes(grads, written).values():
-            bare_pass()
-    assert all(map(torch.equal, before, (tensor for column in (grads, *written) for tensor in column)))
-
-
-def test_a_bare_pass_reaches_every_byte(monkeypatch):
-    monkeypatch.setattr(streaming, "_SOURCE", streaming._SOURCE.replace("= job->zero", "= 255"))
-    grads = [torch.randint(1, 255, (size,), dtype=torch.uint8) for size in (3, 130, 600_001)]
-    written = [[torch.zeros_like(grad) for grad in grads] for _ in range(2)]
-    streaming.bare_passes(grads, written)["C"]()
-    assert all(all(map(torch.equal, grads, column)) for column in written)

@@ -1,8 +1,10 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
 
+from truestep.bench import pytest_suite
 from truestep.bench.suites import cases, step, workloads
 from truestep.verify.optim.registry import ENTRIES
 
@@ -27,6 +29,12 @@ def test_the_seed_decides_the_values():
     assert len(values(1).unique(dim=0)) == 2000
 
 
+@pytest.mark.parametrize("size", [100_004, 200_006, 350_000])
+def test_a_large_tensor_repeats_its_first_values_to_its_end(size):
+    workloads.randomise([tensor := torch.full([size], torch.nan)], 0)
+    assert torch.equal(tensor[100_003:], tensor[:-100_003])
+
+
 def test_the_suites_time_what_the_registry_lists():
     assert {entry.name: entry.timed_with for entry in ENTRIES} == cases.OPTIMIZERS
 
@@ -42,6 +50,14 @@ def test_asv_times_a_steady_step_however_often_it_sets_up():
     assert suite.optimizer.backend().name == "fused-cpu"
 
 
+def test_a_case_of_the_pytest_benchmark_suite_times_the_step_that_it_names():
+    benchmark = mock.Mock(side_effect=lambda step: step())
+    pytest_suite.test_step(benchmark, "many-small", "AdamW", "fused")
+    optimizer = benchmark.call_args.args[0].__self__
+    assert (type(optimizer).__name__, optimizer.backend().name) == ("AdamW", "fused-cpu")
+
+
+@pytest.mark.deep
 def test_the_pytest_benchmark_suite_runs(python):
     chosen = ["-k", "small and AdamW", "--benchmark-disable"]
     run = python("-m", "pytest", "--pyargs", "truestep.bench.pytest_suite", *chosen)

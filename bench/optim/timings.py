@@ -1,0 +1,55 @@
+"""Times every optimizer on every workload that was asked for."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from truestep.bench.measure.harness import Effort
+from truestep.bench.optim import cold_start
+from truestep.bench.optim.comparison import comparison
+from truestep.bench.optim.targets import BenchTarget
+from truestep.bench.optim.workload import SharedTensors, Workload
+from truestep.verify.core.devices import using_threads
+from truestep.verify.core.progress import Progress, silent
+
+EXAMPLE = "AdamW"
+"""The one optimizer that `truestep run` times on every back end and workload, and trains with."""
+_LARGE = 10**8
+"""Elements."""
+
+
+def measure(
+    targets: Sequence[BenchTarget],
+    workloads: Sequence[Workload],
+    *,
+    device: str,
+    effort: Effort,
+    compiled: bool = False,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """The "timings" and "cold_start_seconds" of a result file."""
+    planned = [[x for x in targets if workload.only in (None, x.name)] for workload in workloads]
+    done, total = itertools.count(), 1 + sum(map(len, planned))
+    progress("first step with a cold cache", next(done), total)
+    entries = [target.entry for target in targets if target.entry and target.library == "truestep"]
+    first_steps = cold_start.measure(entries, device)
+    rows = []
+    for workload, chosen in zip(workloads, planned, strict=True):
+        tensors = SharedTensors(workload, device, seed)
+        for target in chosen:
+            progress(f"{target.name} on {workload.name}, {workload.dtype}", next(done), total)
+            fused_only = _fused_only(target, workload) if effort.brief else ()
+            with using_threads(workload.threads):
+                rows += comparison(target, tensors, fused_only=fused_only, compiled=compiled).run(
+                    device, effort, seed
+                )
+        del tensors  # Before the next workload is allocated.
+    return {"timings": [row.as_json() for row in rows], "cold_start_seconds": first_steps}
+
+
+def _fused_only(target: BenchTarget, workload: Workload) -> tuple[str, ...]:
+    """The libraries whose loop and foreach a brief run leaves out."""
+    if workload.elements > _LARGE:
+        return ("truestep", "torch")
+    return () if target.name == EXAMPLE else ("truestep",)
