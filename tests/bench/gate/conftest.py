@@ -3,10 +3,14 @@
 import json
 import subprocess
 import sys
+import venv
+from pathlib import Path
 
+import asv_runner
 import pytest
 
 from truestep import cli
+from truestep.bench.gate import rounds
 
 PACKAGE = """
 import os
@@ -32,8 +36,9 @@ CONFIG = """\ufeff// A comment, and a trailing comma.\r
 
 class Toy:
     def __init__(self, root, environments, capsys):
-        self.root, self._capsys = root, capsys
+        self.root, self.out, self._capsys = root, root.parent / "out", capsys
         self.config = CONFIG.replace("ENVIRONMENTS", json.dumps(str(environments)))
+        self._environment = f"--environment=existing:{environments}/bare/bin/python"
         (root / "benchmarks").mkdir(parents=True)
         self.git("init", "--initial-branch=main")
         self.write({"asv.conf.json": self.config, "install.py": INSTALL, "benchmarks/__init__.py": ""})
@@ -56,11 +61,13 @@ class Toy:
         self.git("add", ".")
         self.git("commit", "--allow-empty", "-m", message)
 
+    def command(self, *arguments):
+        return ["gate", "--out", str(self.out), self._environment, *arguments]
+
     def gate(self, *arguments):
         """The exit status. The output is kept, and so are the cases by name."""
-        self.out = self.root.parent / "out"
         self._capsys.readouterr()
-        status = cli.main(["gate", "--out", str(self.out), *arguments])
+        status = cli.main(self.command(*arguments))
         self.printed, self.error = self._capsys.readouterr()
         print(self.error, file=sys.stderr)  # For the report of a test that fails.
         path = self.out / ("calibration.json" if "--calibrate" in arguments else "gate.json")
@@ -80,11 +87,17 @@ class Toy:
 
 @pytest.fixture(scope="session")
 def environments(tmp_path_factory):
-    return tmp_path_factory.mktemp("asv environments")
+    """With a Python that has asv_runner alone, which reads every installed package's metadata as it loads."""
+    folder = tmp_path_factory.mktemp("asv environments")
+    venv.create(folder / "bare", symlinks=True)
+    (packages,) = folder.glob("bare/lib/*/site-packages")
+    (packages / "asv_runner").symlink_to(Path(asv_runner.__file__).parent)
+    return folder
 
 
 @pytest.fixture
 def toy(tmp_path, environments, monkeypatch, capsys):
     made = Toy(tmp_path / "my-packages project", environments, capsys)
     monkeypatch.chdir(made.root)
+    monkeypatch.setattr(rounds, "_MOST_FORKS", 1)  # A simulated clock has no noise to average.
     return made

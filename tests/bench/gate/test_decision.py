@@ -37,8 +37,9 @@ def test_identical_code_passes_and_a_slowdown_of_the_threshold_is_caught(noise):
     assert slowed["slower"] > 0.97 * slowed.total()
 
 
-def test_great_noise_is_undecided_and_no_alarm():
-    found = verdicts(lambda rng, size: rng.normal(0, 0.5, size), 1, runs=5000)
+@pytest.mark.parametrize("runs", [1500, pytest.param(5000, marks=pytest.mark.deep)])
+def test_great_noise_is_undecided_and_no_alarm(runs):
+    found = verdicts(lambda rng, size: rng.normal(0, 0.5, size), 1, runs=runs)
     assert found["slower"] <= found.total() * decision.RUN_ERROR / 12
     assert found["undecided"] > 0.99 * found.total()
 

@@ -111,7 +111,7 @@ def time_raised(): toy.spend(0.01 / on("head"))
 def time_segfaults(): os.kill(os.getpid(), 11) if on("head") else toy.spend(0.01)
 def time_exits(): os._exit(0) if on("head") else toy.spend(0.01)
 def time_hangs(): time.sleep(999) if on("head") else toy.spend(0.01)
-time_hangs.timeout = 3
+time_hangs.timeout = 2
 def track_nan(): return float("nan") if on("head") else 1
 def track_from_zero(): return int(on("head"))
 
@@ -136,7 +136,7 @@ class Skipped:
         "time_raised": ("failed", "both", "on the base it raises ZeroDivisionError: float division by zero"),
         "time_segfaults": ("failed", "both", "on the head it crashes: Segmentation fault"),
         "time_exits": ("failed", "both", "on the head it exits with status 0"),
-        "time_hangs": ("failed", "both", "on the head it hangs for more than 3 s"),
+        "time_hangs": ("failed", "both", "on the head it hangs for more than 2 s"),
         "track_nan": ("undecided", "both", "on the head it is skipped"),
         "track_from_zero": ("undecided", "both", no_ratio),
         "Skipped.time_it('head')": ("undecided", "both", "on the head it is skipped"),
@@ -160,6 +160,8 @@ def track_a_thread_from_import(): return POOL.submit(int, "1").result(5)
     toy.git("add", "staged.txt")
     toy.write({"benchmarks/added.py": "import toy\ndef track_it(): return toy.NEW"})
     toy.write(package="COST = 0.02; NEW = 1")
+    # As in truestep's own repository, the worker's script is among the files that have changed.
+    monkeypatch.setattr(link, "_SCRIPT", shutil.copy(link._SCRIPT, toy.root))
     monkeypatch.setenv("GIT_DIR", str(toy.root / ".git"))
     monkeypatch.setenv("GIT_INDEX_FILE", str(toy.root / ".git/index"))
     before = files_of(toy.root)
@@ -172,12 +174,6 @@ def track_a_thread_from_import(): return POOL.submit(int, "1").result(5)
     }
     assert toy.cases["added.track_it"]["presence"] == "new"
     assert "keeps its own" in toy.printed
-
-
-def test_a_project_that_holds_the_gates_own_script_passes(toy, monkeypatch):
-    toy.commit(package="COST = 0.01", suite=ONE)
-    monkeypatch.setattr(link, "_SCRIPT", shutil.copy(link._SCRIPT, toy.root))
-    assert toy.gate("HEAD") == 0
 
 
 def test_a_head_that_is_wrong_is_red_and_not_timed(toy):
@@ -212,6 +208,7 @@ def test_what_the_head_drops_or_adds_is_named_whatever_is_checked_out(toy):
     assert {name: x["presence"] for name, x in toy.cases.items()} == {"track_old": "gone", "track_new": "new"}
 
 
+@pytest.mark.deep
 def test_calibration_leaves_the_projects_results_alone(toy):
     toy.commit(package="COST = 0.01", suite=ONE)
     assert toy.gate("--calibrate", "--budget", "1e-9") == 3
@@ -230,7 +227,9 @@ def test_calibration_leaves_the_projects_results_alone(toy):
         (["HEAD", "--config", "gone.json"], {}, "Cannot read gone.json"),
         (["HEAD", "--environment", "nonsense"], {}, "cannot make the environment nonsense"),
         (["HEAD"], {"asv.conf.json": '{"version": 1,\n"repo": }'}, "Cannot read asv.conf.json: <string>:2"),
-        (["HEAD"], {"benchmarks/b.py": "import absent"}, "No module named 'absent'"),
+        pytest.param(
+            ["HEAD"], {"benchmarks/b.py": "import absent"}, "named 'absent'", marks=pytest.mark.deep
+        ),
     ],
 )
 def test_a_request_that_cannot_run_exits_2_with_the_cause(toy, arguments, files, cause):
@@ -265,7 +264,7 @@ def test_benchmarks_that_import_the_working_tree_are_refused(toy):
 
 
 def revisions(base):
-    return repository.resolve(*config.load(None, []), base, None, [])[1]
+    return repository.resolve(*config.load(None, []), base, None, [])
 
 
 def test_a_project_that_names_itself_by_its_address_has_its_working_tree_judged(toy):
@@ -273,12 +272,25 @@ def test_a_project_that_names_itself_by_its_address_has_its_working_tree_judged(
     toy.git("clone", "--bare", ".", "../origin.git")
     remote = f'"dvcs": "git", "repo": "{(toy.root.parent / "origin.git").as_uri()}"'
     toy.write({"asv.conf.json": toy.config.replace('"repo": "."', remote)}, package="COST = 0.02")
-    local = revisions("main")
+    _, local = revisions("main")
     assert local.head.uncommitted
     assert toy.root / "toy.py" in local.changed
     shutil.rmtree(toy.root / ".git")  # Now it is a suite that is kept apart.
-    assert toy.gate("main", "--budget", "1e-9") == 3
-    assert toy.result["base"]["commit"] == toy.result["head"]["commit"] == local.base.commit
+    _, apart = revisions("main")
+    assert (apart.base.commit, apart.head.commit, apart.work_tree) == (
+        local.base.commit,
+        local.base.commit,
+        None,
+    )
+
+
+@pytest.mark.deep
+def test_a_suite_that_is_kept_apart_measures_its_remote_project(toy):
+    for cost in (0.01, 0.02):
+        toy.commit(package=f"COST = {cost}", suite=ONE)
+    shutil.move(toy.root / ".git", origin := toy.root.parent / "origin.git")
+    toy.write({"asv.conf.json": toy.config.replace('"."', f'"{origin.as_uri()}", "dvcs": "git"')})
+    assert toy.gate("main~1") == 1
     assert "not of a checkout here" in toy.printed
 
 
@@ -307,8 +319,9 @@ def test_a_shallow_clone_works_if_it_has_the_base(toy, monkeypatch):
     monkeypatch.chdir(toy.root.parent / "shallow/benchmarks")
     assert toy.gate("HEAD~2") == 2
     assert "shallow clone" in toy.error
-    assert toy.gate("HEAD~1", "--budget", "1e-9") == 3
-    assert toy.result["base"]["commit"] == toy.git("rev-parse", "HEAD~1").strip()
+    repo, found = revisions("HEAD~1")
+    repo.checkout(str(checkout := toy.root.parent / "checkout"), found.base.commit)
+    assert (checkout / "toy.py").read_text().endswith("COST = 0.01")
 
 
 @pytest.mark.parametrize(
@@ -318,7 +331,7 @@ def test_no_worker_outlives_the_gate(toy, tmp_path, number):
     begun = tmp_path / "begun"
     toy.commit(package="", suite=f"import time\ndef time_it(): open({str(begun)!r}, 'w'); time.sleep(999)")
     before = files_of(toy.root)
-    command = [sys.executable, "-m", "truestep", "gate", "HEAD", "--out", tmp_path / "out"]
+    command = [sys.executable, "-m", "truestep", *toy.command("HEAD")]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as gate:
         while not begun.exists() and gate.poll() is None:
             time.sleep(0.05)

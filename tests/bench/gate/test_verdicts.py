@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from truestep.bench.gate import builds, calibration, cases, settings
+from truestep.bench.gate import builds, calibration, cases, pairs, settings
 from truestep.bench.gate.cases import Benchmark, Case, Discovery, Listing
 from truestep.bench.gate.link import Failed, Skipped
 from truestep.bench.gate.outcome import Outcome
@@ -158,6 +159,22 @@ def test_a_settled_case_gets_no_more_pairs():
     slower, same = case(1, 2), case(1, 1, name="other")
     judge(slower, same)
     assert (len(slower.pairs), len(same.pairs)) == (4, 4)
+
+
+def test_the_forks_of_one_interpreter_count_as_one_pair(monkeypatch):
+    clock, values = [0], itertools.count(1)
+
+    def start(side):  # Starting is slow and measuring takes no time, so a round has all eight forks.
+        clock[0] += 1
+        return Worker(side, [])
+
+    def reading(children, seconds, rng):
+        return dict.fromkeys(SIDES, pairs.Reading(next(values), 0, 0))
+
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    monkeypatch.setattr(pairs, "measure", reading)
+    Rounds(start, SETTINGS, REVISIONS).run([measured := case(1, 1)], 600, silent)
+    assert [pair["head"].value for pair in measured.pairs] == [4.5, 12.5, 20.5, 28.5]
 
 
 def test_an_interrupted_run_keeps_what_it_has_decided():
