@@ -39,9 +39,8 @@ def execute(options: Namespace) -> Verdict:
         cases = [result._asdict() for result in results]
         found.append({"file": str(recording.path), "upstream": recording.upstream, "cases": cases})
     if options.json:
-        outputs.write(
-            options.json, json.dumps({"format": 1, "command": "replay", "files": found}, indent=1) + "\n"
-        )
+        stored = {"format": 1, "command": "replay", "files": found}
+        outputs.write(options.json, json.dumps(stored, indent=1) + "\n")
     if total["differs"]:
         return "fault"
     if total["unreadable"]:

@@ -34,12 +34,20 @@ def others(verdicts):
     return {name: verdict for name, verdict in verdicts.items() if verdict != "same"}
 
 
-def test_fbgemms_cases_replay(replay):
-    status, verdicts, shown = replay(recorded("fbgemm_tbe"))
-    flagged = ["rowwise_l2_unshared", "rowwise_decouple_unshared", "rowwise_max_norm"]
-    repaired = [f"{name}_out_of_range" for name in ("sgd", "adagrad", "rowwise")]
-    assert (status, len(verdicts), others(verdicts)) == (0, 54, dict.fromkeys(flagged + repaired, "departs"))
-    assert all(f"{name}: truestep refuses an index" in shown for name in repaired)
+IGNORED = ["rowwise_l2_unshared", "rowwise_decouple_unshared", "rowwise_max_norm"]
+REPAIRED = ["sgd_out_of_range", "adagrad_out_of_range", "rowwise_out_of_range"]
+SAMPLE = [*IGNORED, *REPAIRED, "rowwise_variable_batch_weighted", "adagrad_fp16_weights", "sgd_all_empty"]
+
+
+@pytest.mark.parametrize(("names", "count"), [(SAMPLE, 9), pytest.param([], 54, marks=pytest.mark.deep)])
+def test_fbgemms_cases_replay(replay, names, count):
+    status, verdicts, shown = replay(recorded("fbgemm_tbe", *names))
+    assert (status, len(verdicts), others(verdicts)) == (
+        0,
+        count,
+        dict.fromkeys(IGNORED + REPAIRED, "departs"),
+    )
+    assert all(f"{name}: truestep refuses an index" in shown for name in REPAIRED)
 
 
 def test_a_repaired_offset_departs_too(replay):
