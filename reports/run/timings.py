@@ -17,11 +17,11 @@ _COMPONENTS = {
 
 
 def of_optimizers(results: Results) -> list[Row]:
-    """The "timings", with the keys that a component's have: `case`, `contender` and `baseline`."""
+    """The "timings", with the keys that a component's have: `case` and `contender`."""
     given = results.get("timings", [])
     namesakes = grouped(given, lambda row: row["optimizer"])
     shared = {name for name, own in namesakes.items() if len({row["target"] for row in own}) > 1}
-    rows = [
+    return [
         {
             **row,
             "optimizer": row["target"] if row["optimizer"] in shared else row["optimizer"],
@@ -30,9 +30,6 @@ def of_optimizers(results: Results) -> list[Row]:
         }
         for row in given
     ]
-    torchs = [row for row in reversed(fastest_first(rows)) if row["library"] == "torch" and row["seconds"]]
-    torchs_fastest = {comparison(row): row["contender"] for row in torchs}
-    return [row | {"baseline": row["speedup"] and torchs_fastest[comparison(row)]} for row in rows]
 
 
 def setting(row: Row) -> str:
@@ -78,16 +75,13 @@ def figures(row: Row) -> dict[str, str]:
         "GB/s": f"{rate / 1e9:.1f}" if rate else "",
         "of limit": f"{rate / row['limit_bytes_per_second']:.0%}" if rate else "",
         "extra MB": "" if extra is None else f"{extra / 1e6:.1f}",
+        "foreach calls": str(row["foreach_calls"] or ""),
     }
 
 
 def case_table(rows: Sequence[Row]) -> Table:
     """Every contender of one case."""
-    cells = (
-        {"optimizer": row["optimizer"], **figures(row), "foreach calls": str(row["foreach_calls"] or "")}
-        for row in rows
-    )
-    return table(rows[0]["case"], cells)
+    return table(rows[0]["case"], ({"optimizer": row["optimizer"], **figures(row)} for row in rows))
 
 
 def fused_tables(rows: Sequence[Row]) -> Iterator[Table]:

@@ -99,6 +99,7 @@ class Build:
         row = {"target": "truestep.impl.optim:SGD", "library": library, "backend": backend}
         row |= {"counts": library == "truestep", "verdict": "pass", "reason": None, "foreach_calls": None}
         row |= dict.fromkeys(FIGURES) | dict(zip(FIGURES, figures, strict=False))
+        row["baseline"] = row["speedup"] and "torch foreach"
         return case | row | {"limit_bytes_per_second": 10e9 if figures else None} | keys
 
 

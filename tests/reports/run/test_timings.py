@@ -8,7 +8,10 @@ def race(case, threads=1, **times):
     baseline = min((name for name in times if name != "truestep" and times[name]), key=times.get)
     for name, time in times.items():
         row = {"part": "embedding", "case": case, "threads": threads, "contender": name}
-        row |= {"counts": name == "truestep", "bytes_per_second": None, "peak_extra_bytes": None}
+        row |= {
+            "counts": name == "truestep",
+            **dict.fromkeys(("bytes_per_second", "peak_extra_bytes", "foreach_calls")),
+        }
         row |= dict.fromkeys(("seconds", "seconds_low", "seconds_high"), time)
         if time is None:
             yield row | {"verdict": "fault", "reason": "it is wrong", "baseline": None, "speedup": None}
