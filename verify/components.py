@@ -7,6 +7,8 @@ import importlib
 from collections.abc import Mapping
 from types import ModuleType
 
+from truestep.verify.core.hypothesis_runner import DEPTHS
+from truestep.verify.core.request import Request
 from truestep.verify.core.targets import Target
 
 TARGETS: Mapping[str, str] = {
@@ -21,6 +23,11 @@ def named_by(target: Target) -> str | None:
     return next(
         (name for name, text in TARGETS.items() if str(target) in (text, text.partition(":")[0])), None
     )
+
+
+def effort(request: Request) -> float:
+    """How many examples to draw, as a multiple of the usual number."""
+    return DEPTHS["thorough"] if request.thorough else 1 / request.sample
 
 
 def checks_of(name: str) -> ModuleType:

@@ -20,7 +20,7 @@ from truestep.verify.core.request import Request
 from truestep.verify.core.results import Finding, Result
 from truestep.verify.core.tasks import OWN_PATIENCE, Task
 from truestep.verify.core.worker import Limits
-from truestep.verify.optim import outcomes, registry
+from truestep.verify.optim import machine_code, outcomes, registry
 from truestep.verify.optim.checks import JUDGES, PROPERTIES, Check, Claim, checks_for
 from truestep.verify.optim.outcomes import Outcome
 from truestep.verify.optim.properties import Recording
@@ -35,15 +35,18 @@ def task(entry: Entry, request: Request) -> Task:
     empty = Result(
         entry.target, "its oracle and torch.optim" if entry.peer else "its oracle", properties=names
     )
-    return Task(empty, functools.partial(_examine, empty, request), _death, OWN_PATIENCE)
+    return Task(
+        empty, functools.partial(_examine, empty, request), _death, OWN_PATIENCE, machine_code.warm_up
+    )
 
 
 def _examine(
     result: Result, request: Request, tell: Callable[[Result], None], announce: Callable[[Any], None]
 ) -> None:
     checks = list(checks_for(registry.find(result.target), request.device, request.depth))
-    for _, group in itertools.groupby(run_all(checks, request.seed, announce), lambda x: x.claim.property):
-        outcomes.add(result, list(group))
+    found = run_all(checks, request.seed, announce)
+    for _, alike in itertools.groupby(checks, lambda check: check.claim.property):
+        outcomes.add(result, [next(found) for _ in alike])
         result.finished = len(result.tallies) == len(result.properties)
         tell(result)
 

@@ -3,6 +3,7 @@
 Reproducers that users have stored import `Param` and `Scenario` from here.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -77,7 +78,18 @@ class Scenario:
         return f"{options}; {', '.join(tensors)}{more}; {self.steps} step{'' if self.steps == 1 else 's'}"
 
 
-def draw(kind: str, shape: tuple[int, ...], dtype: torch.dtype, rng: np.random.Generator) -> Tensor:
+@functools.lru_cache(maxsize=16)
+def inputs(params: tuple[Param, ...], dtype: str, steps: int, seed: int) -> list[list[Tensor]]:
+    """The parameters' values, and then each step's gradients. Every back end shares them: do not write."""
+    rng, dtypes = np.random.default_rng(seed), [getattr(torch, x.dtype or dtype) for x in params]
+    kinds = [[x.values for x in params], *[[x.grads for x in params]] * steps]
+    return [
+        [_draw(kind, x.shape, own, rng) for kind, x, own in zip(row, params, dtypes, strict=True)]
+        for row in kinds
+    ]
+
+
+def _draw(kind: str, shape: tuple[int, ...], dtype: torch.dtype, rng: np.random.Generator) -> Tensor:
     """Random values. "mixed" puts ordinary ones beside exact zeros and ones from twelve decades."""
     size = (*shape, 2) if dtype.is_complex else shape
     # In float16 the decades stop where a gradient's square could no longer be stored.

@@ -27,6 +27,10 @@ class Failure(Generic[Example]):
     violation: Violation
 
 
+class _OutOfAttempts(BaseException):
+    """Ends Hypothesis's shrinking. It would take an Exception for another failure of the test."""
+
+
 class Search(Generic[Example]):
     """Tries examples on a test that raises a Violation, counts them, and keeps the latest that failed."""
 
@@ -44,9 +48,11 @@ class Search(Generic[Example]):
         settings = hypothesis.settings(quiet_settings(), max_examples=examples)
 
         def test(example: Example) -> None:
+            if not self._attempts_left:
+                raise _OutOfAttempts
             self._attempt(example)
 
-        with contextlib.suppress(Violation, Flaky, Unsatisfiable):  # Each of these has been recorded.
+        with contextlib.suppress(Violation, Flaky, Unsatisfiable, _OutOfAttempts):  # Each has been recorded.
             hypothesis.seed(seed)(settings(hypothesis.given(strategy)(test)))()
 
     def fails(self, example: Example) -> bool:

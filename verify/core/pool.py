@@ -9,7 +9,6 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, Self
 
-import truestep
 from truestep.impl.runtime import kernel_cache
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.worker import Call, Ended, Limits
@@ -23,6 +22,8 @@ class Job:
     call: Call
     patience: float = 1
     """It may take this many times the pool's time limit."""
+    warm_up: Callable[[], None] | None = None
+    """Runs in the worker before it forks, so that later jobs inherit what it has loaded."""
     told: Any = None
     """The last thing that the task told."""
     ended: Ended | None = None
@@ -59,10 +60,14 @@ class Pool:
             variables = {
                 _INSIDE: "1",
                 "PYTHONHASHSEED": "0",
+                "OMP_WAIT_POLICY": "passive",  # Threads that spin would slow the other workers.
+                # glibc then keeps the memory of freed arrays, and the next ones cause no page faults.
+                "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+                "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
                 "HYPOTHESIS_STORAGE_DIRECTORY": str(kernel_cache.directory() / "hypothesis"),
                 **({"TRITON_INTERPRET": "1"} if self._device == "cpu" else {}),
             }
-            code = _START.format(str(Path(truestep.__file__).parent.parent), theirs.fileno())
+            code = _START.format(str(Path(__file__).parents[3]), theirs.fileno())
             self._workers[ours] = subprocess.Popen(
                 [sys.executable, "-P", "-c", code],
                 stdin=subprocess.DEVNULL,
@@ -83,7 +88,7 @@ class Pool:
                 while waiting and idle:
                     busy[idle[-1]] = job = waiting.pop()
                     limits = replace(self.limits, seconds=self.limits.seconds * job.patience)
-                    idle.pop().send((job.call, limits))
+                    idle.pop().send((job.call, job.warm_up, limits))
                 ready: Any = wait(busy)[0]
                 message = ready.recv()
             except (EOFError, OSError):

@@ -23,6 +23,7 @@ class Task:
     explain_death: Callable[[str, Any, Limits], Finding] | None = None
     """Makes the finding from what the subject did to its process, and the task's last announcement."""
     patience: float = 1
+    warm_up: Callable[[], None] | None = None
 
 
 class TaskQueue:
@@ -30,7 +31,7 @@ class TaskQueue:
 
     def __init__(self, pool: Pool, tasks: Sequence[Task]) -> None:
         self._pool = pool
-        self._jobs = [(task, Job(task.call, task.patience)) for task in tasks]
+        self._jobs = [(task, Job(task.call, task.patience, task.warm_up)) for task in tasks]
 
     def run(
         self, progress: Progress = silent, finished: Callable[[Result], None] = lambda result: None

@@ -4,6 +4,7 @@ A task runs the subject's code, so it may hang, crash, exit or eat memory. The w
 """
 
 import contextlib
+import gc
 import mmap
 import os
 import pickle
@@ -54,10 +55,14 @@ def main(descriptor: int) -> None:
     parent = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):
         sys.path[:] = parent.recv()
-        _warm_up()
+        _set_up_torch()
         while True:
-            call, limits = parent.recv()  # This imports the task's modules, once for all later children.
+            call, warm_up, limits = parent.recv()  # This imports the task's modules, once for all children.
+            if warm_up:
+                warm_up()
+            gc.freeze()  # A child's collector then leaves the inherited objects, and their pages, alone.
             parent.send(supervise(call, limits, parent.send, parent))
+    os._exit(0)  # Unloading torch takes a second, and Triton would report the frozen objects as leaks.
 
 
 def still_alive() -> None:
@@ -66,7 +71,7 @@ def still_alive() -> None:
         _note[:8] = time.monotonic_ns().to_bytes(8)
 
 
-def _warm_up() -> None:
+def _set_up_torch() -> None:
     """What every child would otherwise import for itself. No threaded operation may run before a fork."""
     import torch._dynamo
 

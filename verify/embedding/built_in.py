@@ -99,6 +99,7 @@ def _examine_target(
     cls = getattr(targets.load(named), named.name)
     check = EmbeddingCheck(cls, device=request.device, seed=request.seed, depth=request.depth)
     check._script = functools.partial(report.script, subject, imports=imports, device=request.device)
+    check._draws = not request.quick
     if request.device == "cpu":
         check._limits = request.limits
     check._fill(result, tell)

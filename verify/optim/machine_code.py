@@ -1,5 +1,6 @@
 """Compiles a Triton kernel for real GPUs, and inspects what the interpreter cannot show."""
 
+import contextlib
 import re
 import subprocess
 import tempfile
@@ -23,6 +24,14 @@ CAPABILITIES = (80, 90, 100)
 # Read in PTX. In SASS an exact root or quotient also starts from an approximation, and then refines it.
 _INEXACT = re.compile(r"\b(?:\w+\.approx|div\.full|\w+(?:\.\w+)*\.ftz)[.\w]*")
 _WIDE_ACCESS = r"\b{}\.E(?:\.\w+)*\.128\b"
+
+
+def warm_up() -> None:
+    """Before its first compilation in a process, Triton hashes its own library, which is slow."""
+    with contextlib.suppress(ImportError):
+        from triton.runtime.cache import triton_key
+
+        triton_key()
 
 
 def compiles_well(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:

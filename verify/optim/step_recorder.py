@@ -19,7 +19,7 @@ from truestep.verify.core.devices import using_threads
 from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import flat, real_name
 from truestep.verify.optim.subject import Subject
-from truestep.verify.scenario import Guarded, Scenario, draw
+from truestep.verify.scenario import Guarded, Scenario, inputs
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,10 @@ class Checkpoint:
 class StepRecorder:
     def __init__(self, subject: Subject, scenario: Scenario) -> None:
         self.subject, self.scenario = subject, scenario
-        self._rng = np.random.default_rng(scenario.seed)
+        starts, *self._grads = inputs(scenario.params, scenario.dtype, scenario.steps, scenario.seed)
         self._guards: dict[str, Guarded] = {}
         self._counts = [0] * len(scenario.params)
-        self.params = []
-        for i, spec in enumerate(scenario.params):
-            values = draw(spec.values, spec.shape, getattr(torch, spec.dtype or scenario.dtype), self._rng)
-            self.params.append(self._place(f"tensor {i}", values, spec.layout))
+        self.params = [self._place(f"tensor {i}", starts[i], x.layout) for i, x in enumerate(scenario.params)]
         # A lone group's options go through the constructor, so that both routes are tested.
         lone = len(scenario.groups) == 1
         groups = [{"params": [], **({} if lone else options)} for options in scenario.groups]
@@ -132,7 +129,7 @@ class StepRecorder:
         if step == 1:
             self._disturb_state()
         for i, (spec, param) in enumerate(zip(self.scenario.params, self.params, strict=True)):
-            values = draw(spec.grads, spec.shape, param.dtype, self._rng)
+            values = self._grads[step][i]
             if step in spec.missing:
                 param.grad = None
             elif self.scenario.reuse_grads and param.grad is not None:

@@ -9,7 +9,7 @@ import torch
 
 from truestep.verify import components, report
 from truestep.verify.core.evidence import Evidence
-from truestep.verify.core.hypothesis_runner import DEPTHS, Search
+from truestep.verify.core.hypothesis_runner import Search
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import Result
 from truestep.verify.core.tasks import OWN_PATIENCE, Task
@@ -42,7 +42,7 @@ def examine(request: Request, tell: Callable[[Result], None], announce: object =
                         break
         else:
             smooth = name == "differences"
-            examples = math.ceil((25 if smooth else 75) * DEPTHS[request.depth])
+            examples = math.ceil((25 if smooth else 75) * components.effort(request))
             search.draw(strategies.scripts(smooth=smooth), examples, f"{seed} {name}")
         report.conclude(result, name, search.evidence, search.failure)
         result.finished = len(result.tallies) == len(PROPERTIES)

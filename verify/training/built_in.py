@@ -9,7 +9,7 @@ import torch
 
 from truestep.verify import components, report
 from truestep.verify.core.evidence import Evidence
-from truestep.verify.core.hypothesis_runner import DEPTHS, Search
+from truestep.verify.core.hypothesis_runner import Search
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import Result
 from truestep.verify.core.tasks import OWN_PATIENCE, Task
@@ -37,7 +37,7 @@ def examine(request: Request, tell: Callable[[Result], None], announce: object =
     result = _empty()
     for name, test in PROPERTIES.items():
         search: Search[Any] = Search(test)
-        examples, seed = math.ceil(_EXAMPLES[name] * DEPTHS[request.depth]), f"{request.seed} {name}"
+        examples, seed = math.ceil(_EXAMPLES[name] * components.effort(request)), f"{request.seed} {name}"
         with torch.random.fork_rng(devices=[]):
             if name == "counters":
                 search.failure = counters.search(search.evidence, examples, seed)

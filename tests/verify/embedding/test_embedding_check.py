@@ -74,7 +74,9 @@ def test_a_planted_fault_is_caught_and_named(fault, found, monkeypatch):
     assert any(found in name for name in names), result
 
 
-def test_forgetting_the_state_and_accepting_bad_input_are_caught():
+def test_forgetting_the_state_and_accepting_bad_input_are_caught(monkeypatch):
+    monkeypatch.setattr(check, "_EXAMPLES", {})
+
     class Careless(TableBatchedEmbedding):
         def __init__(self, *arguments, **options):
             super().__init__(*arguments, **options, fused=False, bad_indices="skip")
@@ -86,7 +88,9 @@ def test_forgetting_the_state_and_accepting_bad_input_are_caught():
     assert [x.id for x in result.findings] == ["checkpoint/adagrad", "bad-input"]
 
 
-def test_declining_is_counted_and_is_no_pass():
+def test_declining_is_counted_and_is_no_pass(monkeypatch):
+    monkeypatch.setattr(check, "_EXAMPLES", {"oracle": 10})
+
     def picky(tables, **options):
         if options["pooling"] == "mean":
             raise NotImplementedError
@@ -148,10 +152,13 @@ def test_the_command_checks_a_users_class_and_its_reproducer_follows_the_fix(exi
 
 
 @pytest.mark.skipif(not fbgemm.installed(), reason="FBGEMM is not installed")
-def test_fbgemms_known_cpu_faults_are_found(tmp_path):
-    assert cli.main(["verify", "--embedding", "fbgemm", "--quick", "--out", str(tmp_path)]) == 1
+def test_fbgemms_known_cpu_faults_are_found(tmp_path, exit_status):
+    """And the baseline that the first release wrote for them still accepts each."""
+    stored = ["--baseline", str(Path(__file__).parents[1] / "data" / "baseline-1.txt")]
+    assert cli.main(["verify", "--embedding", "fbgemm", "--quick", "--out", str(tmp_path), *stored]) == 0
     (subject,) = json.loads((tmp_path / "verify.json").read_text())["subjects"]
     found = {finding["id"] for finding in subject["findings"]}
     assert found >= {f"oracle/{x}" for x in ("l2", "decoupled", "max_norm", "bfloat16", "mean+weighted")}
     assert "rounding/float16+stochastic" in found
     assert any("shared-apart" in name for name in found)
+    assert exit_status(next(x["script"] for x in subject["findings"] if x["id"] == "oracle/l2")) == 1

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,8 +57,20 @@ def test_a_planted_fault_is_caught(plant, found, monkeypatch, exit_status):
         patch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
         patch.setattr(built_in, "PROPERTIES", {name: built_in.PROPERTIES[name] for name in sorted(found)})
         plant(patch)
-        built_in.examine(Request(quick=True), (told := []).append)
+        built_in.examine(Request(), (told := []).append)
         findings = told[-1].findings
         assert {finding.property for finding in findings} == found, told[-1]
         assert exit_status(findings[0].script) == 1
     assert exit_status(findings[0].script) == 0
+
+
+@pytest.mark.parametrize(
+    ("plant", "name"),
+    [(detached_results, "autograd"), (detached_results, "differences"), (masks_drawn_again, "training")],
+)
+def test_a_reproducer_of_the_first_release_follows_the_fix(plant, name, monkeypatch, exit_status):
+    script = (Path(__file__).parents[1] / "data" / f"static-{name}.py.txt").read_text()
+    with monkeypatch.context() as patch:
+        plant(patch)
+        assert exit_status(script) == 1
+    assert exit_status(script) == 0

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -71,7 +72,24 @@ def test_a_planted_fault_is_caught_and_reproduced(plant, found, monkeypatch, exi
         patch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
         patch.setattr(built_in, "PROPERTIES", {found: built_in.PROPERTIES[found]})
         plant(patch)
-        built_in.examine(Request(quick=True), (told := []).append)
+        built_in.examine(Request(), (told := []).append)
         (finding,) = told[-1].findings
         assert exit_status(finding.script) == 1
     assert exit_status(finding.script) == 0
+
+
+@pytest.mark.parametrize(
+    ("plant", "name"),
+    [
+        (the_step_is_always_trainings, "counters"),
+        (means_are_unweighted, "aggregates"),
+        (toggling_freezes_nothing, "plain-loop"),
+        (gradients_are_not_saved, "resume"),
+    ],
+)
+def test_a_reproducer_of_the_first_release_follows_the_fix(plant, name, monkeypatch, exit_status):
+    script = (Path(__file__).parents[1] / "data" / f"training-{name}.py.txt").read_text()
+    with monkeypatch.context() as patch:
+        plant(patch)
+        assert exit_status(script) == 1
+    assert exit_status(script) == 0
