@@ -68,6 +68,8 @@ def _speed(optimizers: Sequence[Row], components: Sequence[Row]) -> Answer:
         note = "The shortest time for one step, among the back ends whose result was right."
         winners = {row and row["contender"] for row in map(timings.clearly_fastest, comparisons.values())}
         short = f"{winners.pop()} is fastest" if len(winners) == 1 and all(winners) else "No clear winner"
+        if all(len(rows) == 1 for rows in comparisons.values()):
+            short = "Nothing to compare it with"
     if verdict != "pass":
         short = text.counted(
             verdicts.count(verdict), "wrong result" if verdict == "fault" else "unchecked result"

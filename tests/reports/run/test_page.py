@@ -153,6 +153,11 @@ def test_truesteps_speedup_is_not_credited_to_another_target(make, low, answer):
     assert shown(make.document("bench", timings=rows)).part("<strong", "strong").text == answer
 
 
+def test_a_lone_contender_is_not_called_the_fastest(make):
+    found = make.document("bench", timings=[make.timing("mine", "loop", 1, 1, 1, None, 9e9, counts=True)])
+    assert shown(found).part("<strong", "strong").text == "Nothing to compare it with"
+
+
 def test_a_pass_with_no_reference_says_so_on_the_first_screen(make):
     answers = shown(make.document(subjects=[make.subject(gaps={"half": "refused"})])).part("<nav", "nav")
     assert "3 of 4 properties were tested. It was checked for self-consistency only" in answers.text
