@@ -72,8 +72,9 @@ class NoiseBand:
 
 def allowed_gaps(losses: Array, disturbed: Sequence[Sequence[float] | Array]) -> Array:
     """How far from `losses` a correct run may be at each step, given the losses of disturbed runs."""
-    gaps: Array = np.abs(np.array(disturbed) - losses).max(axis=0)
-    return _MARGIN * np.maximum.accumulate(gaps) + _LOSS_ROUNDINGS * bounds.spacing(losses, "float32")
+    gaps = np.abs(np.array(disturbed) - losses).max(axis=0)
+    largest_so_far: Array = np.maximum.accumulate(gaps)
+    return _MARGIN * largest_so_far + _LOSS_ROUNDINGS * bounds.spacing(losses, "float32")
 
 
 def _decrease(losses: list[float]) -> float:

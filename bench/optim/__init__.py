@@ -1,1 +1,1 @@
-"""Times the paths of any optimizer."""
+"""Times the back ends of any optimizer."""

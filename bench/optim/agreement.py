@@ -42,8 +42,14 @@ class Agreement:
         self.state: list[list[Tensor]] = []
         """The first correct contender's, as far as a bare pass can move it."""
 
-    def check(self, build: Build, *, compiled: bool, count_calls: bool) -> Checked:
+    def check(
+        self, build: Build, *, count_calls: bool, compiled: bool = False, other_library: bool = False
+    ) -> Checked:
+        """A back end of an `other_library` than the reference's is not blamed for the reference's faults."""
         try:
+            if self._expected is None:
+                error = CannotRun if other_library else Violation
+                raise error(f"the values of {self._name} are not finite after {STEPS} steps")
             expected, allowed = self._expected
             self._tensors.randomise()
             optimizer, step = self._train(build, compiled=compiled)
@@ -63,21 +69,22 @@ class Agreement:
             )
 
     @functools.cached_property
-    def _expected(self) -> tuple[Array, Array]:
-        """The reference's values, and how far another back end may be from each."""
+    def _expected(self) -> tuple[Array, Array] | None:
+        """The reference's values and how far another back end may be from each, if they are finite."""
         self._tensors.randomise()
         start = self._values()
         share = max(_LEAST_SHARE, _ROUNDINGS * self._eps)
         expected = self._reference_values()
         reseeded = self._reference_values(lambda grad: grad.mul_(1 + self._eps), reseed=True)
         nudged = [self._reference_values(functools.partial(_nudge, by)) for by in (share / 2, -share / 2)]
-        if not np.isfinite([expected, reseeded, *nudged]).all():
-            raise Violation(f"the values of {self._name} are not finite after {STEPS} steps")
+        if not np.isfinite([expected, reseeded]).all():
+            return None
 
         update = np.abs(expected - start).max(axis=1, keepdims=True)
         noise = float(np.quantile(np.abs(reseeded - expected) / np.where(update > 0, update, np.inf), 0.99))
         # Twice what half the share gives, so an element that follows its gradient smoothly gains nothing.
-        jump = 2 * np.abs(nudged - expected).max(axis=0)
+        # A nudge that breaks the reference, as a zero may, allows nothing.
+        jump = 2 * np.nan_to_num(np.abs(nudged - expected), posinf=0).max(axis=0)
         allowed = np.maximum(max(share, _NOISE_MARGIN * noise) * update, jump)
         allowed += _ROUNDINGS * self._eps * np.abs(expected)
         if (np.abs(expected - start) <= allowed).all():

@@ -44,7 +44,7 @@ def comparison(
     else:
         for owner, builder in builders.items():
             for backend, build in timed_backends(builder, tensors.device).items():
-                check = functools.partial(agreement.check, build, compiled=False)
+                check = functools.partial(agreement.check, build, other_library=owner != library)
                 contenders.append(_contender(target, owner, backend, reference_name, check))
     if compiled and library != "truestep":  # Its steps are kernels already, and stay out of a graph.
         torch.compiler.reset()  # After a few compilations of one function, torch would run it eagerly.

@@ -10,7 +10,7 @@ from truestep.bench.optim import targets
 from truestep.bench.optim.agreement import STEPS, Agreement
 from truestep.bench.optim.comparison import comparison
 from truestep.bench.optim.workload import SharedTensors, Workload
-from truestep.verify.core.errors import Violation
+from truestep.verify.core.errors import CannotRun, Violation
 
 
 class Signs(torch.optim.Optimizer):
@@ -35,7 +35,7 @@ def shared(dtype, shapes=((64,),) * 40, seed=0):
 
 
 def check(tensors, build):
-    return Agreement(tensors, Signs, "the loop").check(build, compiled=False, count_calls=False)
+    return Agreement(tensors, Signs, "the loop").check(build, count_calls=False)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -56,6 +56,30 @@ def test_a_correct_back_end_passes_although_rounding_turns_some_of_its_signs(dty
         ends.append(tensors.sampler.sample(tensors.params))
     assert abs(ends[0] - ends[1]).max() > 0.003, "no sign was turned, so this input shows nothing"
     check(tensors, wide)
+
+
+def test_a_reference_that_only_the_nudge_breaks_still_judges():
+    class Divides(torch.optim.SGD):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                p.data -= self.defaults["lr"] * (p.grad / p.grad.abs())
+
+    tensors = shared("float16")
+    assert 0 < torch.cat(tensors.grads).abs().min() < 2**-12, "no gradient's square underflows"
+    check = functools.partial(Agreement(tensors, Divides, "the loop").check, count_calls=False)
+    check(Divides)
+    with pytest.raises(Violation, match="where the loop has"):
+        check(functools.partial(Divides, lr=0.01))
+
+
+def test_a_reference_that_is_not_finite_is_a_fault_of_its_own_library_alone():
+    (target,) = targets.load(["truestep.impl.optim:Adam"], {"foreach": False})  # torch's eps is 0 in float16.
+    expected = {"truestep": CannotRun, "torch": Violation}
+    contenders = comparison(target, shared("float16", [(16, 24)] * 2)).contenders
+    assert {x.labels["library"] for x in contenders} == expected.keys()
+    for contender in contenders:
+        with pytest.raises(expected[contender.labels["library"]], match="torch loop are not finite"):
+            contender.check()
 
 
 @pytest.mark.parametrize(

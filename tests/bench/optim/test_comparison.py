@@ -77,6 +77,14 @@ def test_a_brief_run_leaves_out_the_slow_back_ends(timed, monkeypatch, large, op
     assert ", ".join(f"{row['library']} {row['backend']}" for row in rows if row["seconds"]) == expected
 
 
+def test_a_workload_may_be_for_one_optimizer_alone(timed):
+    chosen, everyones = targets.load(["torch.optim:SGD", "torch.optim:AdamW"], {}), shared().workload
+    workloads = [everyones, dataclasses.replace(everyones, name="large", only="AdamW")]
+    rows = timings.measure(chosen, workloads, device="cpu", effort=harness.BRIEF)["timings"]
+    found = {(row["workload"], row["optimizer"]) for row in rows}
+    assert found == {("test", "SGD"), ("test", "AdamW"), ("large", "AdamW")}
+
+
 def test_the_cold_start_compiles_although_the_kernel_is_cached(entries, race, monkeypatch):
     race(entries["SGD"])
     compiled, original, before = [], native._compile, dict(os.environ)
