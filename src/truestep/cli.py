@@ -58,15 +58,15 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", "Verify and time everything built in, and write one report.")
     verify = command("verify", "Look for faults in any optimizer. This runs the target's code.")
     bench = command(
-        "bench", "Time any optimizer's paths. A wrong one gets no time. This runs the target's code."
+        "bench", "Time any optimizer's back ends. A wrong one gets no time. This runs the target's code."
     )
     converge = command(
         "converge",
-        "Train a model with each path, and say whether the losses part. This runs the target's code.",
+        "Train a model with each back end, and say whether the losses diverge. This runs the target's code.",
     )
     record = command("record", "Record how optimizers step, before an upgrade.")
-    changes = command("changes", "Say which optimizers step otherwise than in a record, and by how much.")
-    selftest = command("selftest", "Run the verifier on optimizers with planted faults, and on sound ones.")
+    changes = command("changes", "Say which optimizers step differently than in a record, and by how much.")
+    selftest = command("selftest", "Run the verifier on optimizers with planted bugs, and on sound ones.")
     replay = command("replay", "Replay results that were recorded from other projects against the built-ins.")
     replay.add_argument("files", nargs="+", type=Path, metavar="FILE", help="a recordings file")
     run.add_argument(
@@ -112,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--memory", type=_whole(1, 10**4), default=4, metavar="GIB", help="for one subject (default: 4)")
     for each in (verify, selftest):
         each.add_argument(
-            "--shard", type=_shard, default=(1, 1), metavar="I/N", help="take the I-th of N parts, from 1"
+            "--shard", type=_shard, default=(1, 1), metavar="I/N", help="take the I-th of N shards, from 1"
         )
     for each in (verify, record, bench, converge):
         each.add_argument(

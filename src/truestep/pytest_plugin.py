@@ -66,9 +66,8 @@ def _verified_once(marker: pytest.Mark, folder: Path) -> list[Result] | CannotRu
     folder.mkdir(exist_ok=True)
     path = folder / hashlib.sha256(repr((marker.args, marker.kwargs)).encode()).hexdigest()[:16]
     with filelock.FileLock(path.with_suffix(".lock")):
-        found: list[Result] | CannotRun
         if path.exists():
-            found = pickle.loads(path.read_bytes())
+            found: list[Result] | CannotRun = pickle.loads(path.read_bytes())
             return found
         try:
             found = check(*marker.args, **marker.kwargs)
