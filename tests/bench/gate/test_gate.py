@@ -224,6 +224,7 @@ def test_calibration_leaves_the_projects_results_alone(toy):
         ([], {}, "Give the BASE"),
         (["HEAD", "--threshold", "nan"], {}, "not a percentage above 0"),
         (["HEAD"], {"asv.conf.json": '{"version": 1, "repo": ".", "env_dir": null}'}, '"env_dir" must be'),
+        (["HEAD"], {"asv.conf.json": '{"version": 1, "repo": ".", "install_timeout": NaN}'}, "above 0"),
         (["HEAD", "--config", "gone.json"], {}, "Cannot read gone.json"),
         (["HEAD", "--environment", "nonsense"], {}, "cannot make the environment nonsense"),
         (["HEAD"], {"asv.conf.json": '{"version": 1,\n"repo": }'}, "Cannot read asv.conf.json: <string>:2"),

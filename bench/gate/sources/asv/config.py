@@ -1,6 +1,7 @@
 """Finds and reads `asv.conf.json`, with the gate's own section in it."""
 
 import contextlib
+import math
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
@@ -35,6 +36,9 @@ def load(given: Path | None, thresholds: Iterable[str]) -> tuple[settings.Settin
             kind = int | float if isinstance(usual, float) else type(usual)
             if key in _NEEDED and not isinstance(getattr(conf, key), kind):
                 raise ValueError(f'"{key}" must be like {json5.dumps(usual)}')
+        for key in ("install_timeout", "default_benchmark_timeout"):
+            if not 0 < getattr(conf, key) < math.inf:
+                raise ValueError(f'"{key}" must be a number of seconds above 0')
         check, stated = _own_section(data.get("truestep", {}))
     except (OSError, ValueError, RecursionError, UserError) as error:
         raise CannotRun(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
