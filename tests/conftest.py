@@ -41,9 +41,14 @@ def _no_progress_lines():
 
 
 @pytest.fixture(autouse=True)
-def _seeded_on_one_thread():
+def _seeded_on_one_thread_with_torchs_defaults():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    yield
+    if torch.are_deterministic_algorithms_enabled():  # The black-box verifier has run in this process.
+        torch.use_deterministic_algorithms(False)
+        torch.compiler.set_stance("default")
+    torch.set_default_dtype(torch.float32)
 
 
 @pytest.fixture(params=ENTRIES, ids=lambda entry: entry.name)

@@ -5,6 +5,8 @@ import typing
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
+import torch
+
 from truestep.verify.blackbox import tolerance
 from truestep.verify.blackbox.case import InputCase, Shape
 from truestep.verify.blackbox.execution import Completed, Executor, Raised
@@ -29,7 +31,9 @@ class Untestable(Exception):
 
 
 def open_runner(target: Target, request: Request, announce: Announce) -> tuple[ExperimentRunner, InputCase]:
-    """A runner for the subject, and the simplest case in which it moves."""
+    """A runner for the subject, and the simplest case in which it moves. This changes torch's settings."""
+    torch.compiler.set_stance("force_eager")  # A compiled step would compile again for every case.
+    torch.use_deterministic_algorithms(True, warn_only=True)  # Uninitialised memory then reads as NaN.
     try:
         builder = Builder.load(target, request.fixed, request.factory)
     except CannotRun as error:

@@ -74,10 +74,9 @@ def still_alive() -> None:
 def _set_up_torch() -> None:
     """What every child would otherwise import for itself. No threaded operation may run before a fork."""
     import torch._dynamo
+    import torch._inductor.config
 
     torch.set_num_threads(1)
-    torch.compiler.set_stance("force_eager")  # A compiled step would compile again for every case.
-    torch.use_deterministic_algorithms(True, warn_only=True)
 
 
 def supervise(

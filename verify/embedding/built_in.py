@@ -112,7 +112,7 @@ def _inspect(path: str, request: Request) -> Search[tuple[Case, int]]:
     search, seed = Search(test), request.seed
     everything = ("duplicates", "mean", "weighted", "decoupled", "max_norm", "max_gradient", "stochastic")
     for turn, optimizer in enumerate(options.OPTIMIZERS, seed):
-        case = options.configured(strategies.plainest(optimizer, seed), tables=((60, 64), (50, 64)))
+        case = options.configured(strategies.simplest(optimizer, seed), tables=((60, 64), (50, 64)))
         if optimizer == "rowwise_adagrad":
             case = replace(case, batch=8)
             for name in everything:

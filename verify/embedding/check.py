@@ -148,7 +148,7 @@ class EmbeddingCheck:
         if name == "oracle":
             yield from strategies.each_option(optimizers, self._lacks, seed, rotate=quick or self._small)
         for number, optimizer in enumerate(optimizers):
-            plain = strategies.plainest(optimizer, seed)
+            plain = strategies.simplest(optimizer, seed)
             if name == "rounding":
                 for turn, dtype in enumerate(("float16", "bfloat16"), seed):
                     if number == turn % len(optimizers) or not (quick or self._small):

@@ -13,7 +13,7 @@ class Option(NamedTuple):
     used: Callable[[Case], object]
     drop: Callable[[Case], Case]
     add: Callable[[Case], Case]
-    """Meant for the plainest case."""
+    """Meant for the simplest case."""
 
 
 def configured(case: Case, **changes: Any) -> Case:

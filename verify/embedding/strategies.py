@@ -15,21 +15,21 @@ _ROWS = (40, 1, 2, 7, 300, 5000, 70000)
 _MOST_WEIGHTS = 1 << 19
 
 
-def plainest(optimizer: str, seed: int = 0) -> Case:
+def simplest(optimizer: str, seed: int = 0) -> Case:
     return Case(Settings(((60, 8), (50, 8)), (0, 1), optimizer, lr=0.5, eps=0.2), seed=seed)
 
 
 def each_option(
     optimizers: Sequence[str], lacks: Collection[frozenset[str]], seed: int, *, rotate: bool
 ) -> Iterator[Case]:
-    """The plainest cases, and each option alone on them. With `rotate`, the optimizers take turns."""
-    yield from (plain := [plainest(optimizer, seed) for optimizer in optimizers])
+    """The simplest cases, and each option alone on them. With `rotate`, the optimizers take turns."""
+    yield from (plain := [simplest(optimizer, seed) for optimizer in optimizers])
     for turn, option in enumerate(options.OPTIONS.values(), seed):
         offered = [x for x in map(option.add, plain) if not any(y <= options.of(x) for y in lacks)]
         yield from [offered[turn % len(offered)]] if rotate and offered else offered
     for optimizer in optimizers[-1:] if rotate else optimizers:  # Pairs whose two halves scale one term.
         for pair in (("mean", "weighted"), ("mean", "max_gradient"), ("duplicates", "max_gradient")):
-            yield options.OPTIONS[pair[1]].add(options.OPTIONS[pair[0]].add(plainest(optimizer, seed)))
+            yield options.OPTIONS[pair[1]].add(options.OPTIONS[pair[0]].add(simplest(optimizer, seed)))
 
 
 def crowded(optimizer: str, seed: int) -> Case:

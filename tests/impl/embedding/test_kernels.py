@@ -40,7 +40,7 @@ def test_each_vector_width_is_right_and_stays_inside_the_tables(compiler, optimi
         return module
 
     monkeypatch.setenv("CC", compiler)
-    case = strategies.plainest(optimizer)
+    case = strategies.simplest(optimizer)
     for name in ("duplicates", "weighted", "max_norm", "max_gradient", "stochastic", dtype):
         case = options.OPTIONS[name].add(case)
     case = options.configured(case, tables=((9, 3), (5, 147)))

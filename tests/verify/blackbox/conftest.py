@@ -11,14 +11,6 @@ from truestep.verify.core.request import Request
 from truestep.verify.core.targets import Target
 
 
-@pytest.fixture(autouse=True)
-def _as_in_a_worker():
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
-    torch.set_default_dtype(torch.float32)
-
-
 @pytest.fixture
 def examine(monkeypatch):
     """Verifies a target in this process, for the named properties or else for all."""

@@ -33,7 +33,7 @@ def test_each_back_end_passes_and_nothing_is_discarded(path, quick):
 @pytest.mark.parametrize("name", ["oracle", "machine-code"])
 def test_a_built_in_back_ends_reproducer_runs(name, monkeypatch, exit_status):
     pytest.importorskip("triton")
-    case = strategies.plainest("adagrad")
+    case = strategies.simplest("adagrad")
     example = case if name == "oracle" else (case, 90)
     script = report.script(repr(components.TARGETS["embedding"]), name, example, backend=built_in.INTERPRETED)
     assert exit_status(script) == 0
@@ -124,7 +124,7 @@ def test_inexact_machine_code_is_caught(monkeypatch):
         return built_in.build(built_in.INTERPRETED, *arguments, **given)
 
     with pytest.raises(Violation, match=r"sqrt\.approx"):
-        compiles_well(build, "cpu", strategies.plainest("adagrad"), 90, Evidence())
+        compiles_well(build, "cpu", strategies.simplest("adagrad"), 90, Evidence())
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,9 @@ def test_a_crash_or_a_hang_is_a_finding(end, message):
 def test_the_command_checks_a_users_class_and_its_reproducer_follows_the_fix(exit_status, tmp_path):
     source = Path(shutil.copy(planted_embedding.__file__, tmp_path / "mine.py"))
     sound = source.read_text()
-    source.write_text(sound.replace("fault = None", "fault = 'mean unscaled'"))
+    # In deterministic mode, no check could show that a class is not repeatable.
+    guard = "assert not torch.are_deterministic_algorithms_enabled()\n"
+    source.write_text(sound.replace("fault = None", "fault = 'mean unscaled'") + guard)
     assert cli.main(["verify", "--embedding", f"{source}:Plain", "--quick", "--out", str(tmp_path)]) == 1
     (subject,) = json.loads((tmp_path / "verify.json").read_text())["subjects"]
     (finding,) = subject["findings"]
