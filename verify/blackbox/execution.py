@@ -110,7 +110,8 @@ class Executor:
         self._last, launches = (None, []), _Interpreter.launches()
         before = _torch_random_state(), self._other_random_state
         torch.set_default_dtype(torch.float64 if float64_default else torch.float32)
-        record_function, profiler.record_function = profiler.record_function, _not_recorded
+        record_function = profiler.record_function
+        profiler.record_function = _not_recorded  # type: ignore[misc, assignment]
         try:
             results = dict(made["run"](*inputs))
         except KernelUnavailable as error:
@@ -118,7 +119,7 @@ class Executor:
         except Exception as error:
             return _raised(error, source)
         finally:
-            profiler.record_function = record_function
+            profiler.record_function = record_function  # type: ignore[misc]
             torch.set_default_dtype(torch.float32)
             torch.set_grad_enabled(True)
             self._other_random_state = _other_random_state()  # Slow to read, and only a run can change it.

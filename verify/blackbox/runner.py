@@ -61,8 +61,8 @@ class Runner:
 
     def plain(self, case: InputCase, about: str = "in an ordinary run", **changes: Any) -> TrainingRun:
         """The run that builds the optimizer as the case says, and steps it."""
-        fields = {"options": self.options(case), "layout": case.layout, "grad_layout": case.grad_layout}
-        return TrainingRun(about, **fields | changes)
+        fields: dict[str, Any] = {"layout": case.layout, "grad_layout": case.grad_layout}
+        return TrainingRun(about, **{"options": self.options(case), **fields, **changes})
 
     def on_backend(self, case: InputCase, **changes: Any) -> TrainingRun:
         """The plain run, described by its back end."""

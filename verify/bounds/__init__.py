@@ -80,7 +80,7 @@ DIFFERENCE_ERROR = DIFFERENCE_STEP**2 * 1e4 / 6 + 1e3 * 2.0**-53 / DIFFERENCE_ST
 a hundred roundings of values up to 10, divided by h."""
 
 REORDERING_ERROR = 2.0**-53 * 1e3
-"""How far two float64 runs of a short program can part when they add the same terms in another order, as
+"""How far two float64 runs of a short program can differ when they add the same terms in another order, as
 a share of the largest value in it: a hundred roundings, each magnified up to ten times."""
 
 

@@ -308,3 +308,19 @@ def test_a_finding_and_its_reproducer_say_what_was_run_expected_and_seen(examine
         f"Actual: {found.seen}",
     ]
     assert found.script.splitlines()[:4] == [f"# {line}" for line in heading]
+
+
+@pytest.mark.parametrize(("holder", "traits"), [("group", 0), ("self.defaults", 1)])
+def test_an_option_for_all_parameters_is_tried_on_a_single_group(holder, traits, examine, write):
+    norm = 'sum(q.grad.norm() for g in self.param_groups for q in g["params"] if q.grad is not None)'
+    path = write(descent(f'p.sub_(0.1 * p.grad * {holder}["limit"] / {norm})', ", limit=1.0"))
+    findings = examine(f"{path}:Descent", "groups", fixed={"lr": 0.1}).findings
+    assert [x.kind for x in findings] == ["trait"] * traits
+    assert all("is not read from the group" in x.summary for x in findings)
+
+
+def test_a_step_may_label_itself_for_the_profiler(examine, write):
+    record_function = torch.autograd.profiler.record_function
+    update = 'with torch.autograd.profiler.record_function("update"): p.sub_(0.1 * p.grad)'
+    assert examine(f"{write(descent(update))}:Descent", "repeatable").verdict == "pass"
+    assert torch.autograd.profiler.record_function is record_function
