@@ -25,7 +25,7 @@ class Replayed(NamedTuple):
 
 
 class _Named(Struct):
-    name: str
+    name: Any
 
 
 class _Header(Struct):
@@ -67,7 +67,7 @@ class Recording:
     def results(self, device: str = "cpu") -> Iterator[Replayed]:
         """A case that cannot be read does not stop the others."""
         for case in self.cases:
-            name = case["name"]
+            name = str(case["name"])
             try:
                 reasons = self.replayer.replay(parse(case, self.replayer.Recorded), device)
             except KernelUnavailable:

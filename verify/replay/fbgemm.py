@@ -13,7 +13,6 @@ from truestep.verify.core.evidence import flat
 from truestep.verify.embedding import built_in
 from truestep.verify.replay.recorded import Malformed, Numbers, require_close
 
-_OPTIMIZERS = {"EXACT_SGD": "sgd", "EXACT_ADAGRAD": "adagrad", "EXACT_ROWWISE_ADAGRAD": "rowwise_adagrad"}
 _DTYPES = {"FP32": torch.float32, "FP16": torch.float16, "BF16": torch.bfloat16}
 _Dtype: TypeAlias = Literal["FP32", "FP16", "BF16"]
 _REPAIRED = (
@@ -127,8 +126,10 @@ def _on_backend(case: Recorded, final: _Tables, backend: str, device: str) -> bo
         if case.upstream_follows_formula or number == 1:
             what = f"the output of step {number}"
             require_close(what, flat(output).reshape(output.shape), theirs.output, case.tolerance)
-            if weights is not None and weights.grad is not None:
+            if weights is not None:
                 what = f"the per-sample weights' gradient of step {number}"
+                if weights.grad is None:
+                    raise Violation(f"{what} is None")
                 require_close(what, flat(weights.grad), theirs.per_sample_weights_grad, case.tolerance)
 
     for name, tables in (("weights", final.weights), ("state", final.state or [])):
@@ -148,7 +149,7 @@ def _module(case: Recorded, backend: str, device: str) -> Any:
         module = built_in.build(
             backend,
             list(zip(case.rows, case.dims, strict=True)),
-            _OPTIMIZERS[case.optimizer],
+            case.optimizer.removeprefix("EXACT_").lower(),
             case.lr,
             case.eps,
             case.pooling.lower(),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 import torch
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 from torch import Tensor, nn
 
 from truestep.impl.training import Loop, Module
@@ -41,8 +41,8 @@ class _Config(Struct):
     log_every_n_steps: _Positive
     validate: bool
     val: list[_Batch]
-    val_check_interval: _Positive | float | None = None
-    sanity_steps: int = 0
+    val_check_interval: _Positive | float | UnsetType | None = UNSET
+    sanity_steps: int | UnsetType = UNSET
 
 
 class _Upstream(Struct):
@@ -150,9 +150,11 @@ def _run(loop: Loop, module: _Regression, config: _Config, device: str) -> None:
     if not config.validate:
         loop.train(train, **limits)
         return
-    if sanity := config.sanity_steps:
+    sanity, interval = config.sanity_steps, config.val_check_interval
+    if sanity is UNSET or interval is UNSET:
+        raise Malformed("it validates, and `sanity_steps` or `val_check_interval` is missing")
+    if sanity:
         Loop(module, progress_bar=False).evaluate(val, max_steps_per_epoch=None if sanity < 0 else sanity)
-    interval = config.val_check_interval
     if not isinstance(interval, int):  # A fraction of an epoch.
         interval = max(int(len(train) * (interval or 1)), 1)
     when: dict[str, Any] = {"evaluate_every_n_epochs": None}

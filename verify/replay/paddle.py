@@ -24,6 +24,8 @@ _NEEDED = {
 
 
 class _Statement(TypedDict, total=False):
+    """Every key that `script.build` reads. Reading a file drops the others."""
+
     op: Required[str]
     out: str
     outs: list[str]
@@ -32,6 +34,7 @@ class _Statement(TypedDict, total=False):
     value: Any
     stop_gradient: bool
     trainable: bool
+    free: bool
     callbacks: bool | None
     args: list[str]
     targets: list[str]

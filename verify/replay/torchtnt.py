@@ -6,7 +6,7 @@ import itertools
 import warnings
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from truestep.impl.training import Loop, Module, hooks
 from truestep.verify.core.errors import Violation
@@ -21,7 +21,7 @@ class _Upstream(Struct):
     error: str | None = None
     events: list[list[Any]] | None = None
     final: dict[str, list[int]] | None = None
-    last_checkpoint_name: str | None = None
+    last_checkpoint_name: str | UnsetType | None = UNSET
 
 
 class Recorded(Struct):
@@ -88,6 +88,8 @@ def replay(case: Recorded, device: str) -> list[str]:
         raise Violation(f"it raised nothing, where {recorded.error} is recorded")
     if recorded.events is None or recorded.final is None or recorded.final.keys() != _PHASES.keys():
         raise Malformed("it has no `error`, and lacks `events` or a phase's `final` counts")
+    if recorded.last_checkpoint_name is UNSET:
+        raise Malformed("`last_checkpoint_name` is missing")
     if any(len(row) != len(case.event_columns) for row in recorded.events):
         raise Malformed("a row of `events` does not have one value for each of `event_columns`")
     if missing := [key for event in recorder.events for key in event if key not in case.event_columns]:

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from truestep import cli
+from truestep.impl import static
+from truestep.impl.embedding import TableBatchedEmbedding
 from truestep.verify.embedding import built_in
 
 RECORDINGS = Path(__file__).parents[2] / "data" / "recordings"
@@ -61,6 +63,16 @@ def test_an_index_out_of_range_must_be_refused(replay, monkeypatch):
     status, verdicts, shown = replay(recorded("fbgemm_tbe", "sgd_out_of_range"))
     assert (status, verdicts) == (1, {"sgd_out_of_range": "differs"})
     assert "were not refused" in shown
+
+
+def test_per_sample_weights_must_get_their_gradient(replay, monkeypatch):
+    def forward(self, indices, offsets, weights, *more, original=TableBatchedEmbedding.forward):
+        return original(self, indices, offsets, weights.detach(), *more)
+
+    monkeypatch.setattr(TableBatchedEmbedding, "forward", forward)
+    status, _, shown = replay(recorded("fbgemm_tbe", "adagrad_weighted"))
+    assert status == 1
+    assert "gradient of step 1 is None" in shown
 
 
 @pytest.mark.parametrize(
@@ -186,3 +198,31 @@ def test_a_changed_run_of_a_loop_names_its_case(replay, file, name, place, new, 
     values[place[-1]] = new
     status, verdicts, _ = replay(contents)
     assert (status, others(verdicts)) == (1 if verdict == "differs" else 2, {name: verdict})
+
+
+@pytest.mark.parametrize(
+    ("file", "section", "key"),
+    [
+        ("lightning_manual", "config", "sanity_steps"),
+        ("lightning_manual", "config", "val_check_interval"),
+        ("torchtnt_phases", "upstream", "last_checkpoint_name"),
+    ],
+)
+def test_a_missing_value_is_not_guessed(replay, file, section, key):
+    contents = recorded(file)
+    case = next(case for case in contents["cases"] if case[section].get(key))
+    del case[section][key]
+    status, verdicts, shown = replay(contents | {"cases": [case]})
+    assert (status, list(verdicts.values())) == (2, ["unreadable"])
+    assert key in shown
+
+
+def test_a_case_may_be_named_by_a_number_and_have_a_free_batch_size(replay, monkeypatch):
+    contents, shapes, data = recorded("paddle_backward", "default_ones"), [], static.data
+    contents["cases"][0]["name"] = 7
+    contents["cases"][0]["program"][0]["free"] = True
+    monkeypatch.setattr(
+        static, "data", lambda *given, **more: shapes.append(given[1]) or data(*given, **more)
+    )
+    assert replay(contents)[:2] == (0, {"7": "same"})
+    assert shapes[0][0] is None
