@@ -10,7 +10,7 @@ from typing import Any
 
 from truestep.bench.gate import pairs
 from truestep.bench.gate.cases import Case
-from truestep.bench.gate.outcome import CaseOutcome, CaseVerdict, Outcome, failed_on
+from truestep.bench.gate.outcome import CaseOutcome, CaseVerdict, Outcome
 from truestep.bench.gate.revisions import SIDES, Revision, Side
 from truestep.reports import console, text
 
@@ -104,7 +104,7 @@ def _case_json(found: CaseOutcome) -> dict[str, Any]:
         "presence": case.presence,
         "reason": found.reason,
         "broken_by_head": found.verdict is CaseVerdict.BROKEN_BY_HEAD,
-        "failed_on": failed_on(case),
+        "failed_on": case.failed_on,
         "pairs": len(case.pairs),
         "unit": case.unit,
         "version": next((x.version for x in case.benchmarks.values()), None),

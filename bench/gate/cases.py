@@ -37,6 +37,8 @@ class Benchmark:
     unit: str | None = None
     version: str | None = None
     shared_setup: SharedSetup | None = None
+    description: Any = None
+    """The source's own record of it, which only its export reads."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ class Case:
         return "neither" if skipped else self.listed
 
     @property
+    def failed_on(self) -> list[Side]:
+        return [x for x in SIDES if x in self.failures and not isinstance(self.failures[x], Skipped)]
+
+    @property
     def unit(self) -> str | None:
         return next((x.unit for x in self.benchmarks.values()), None)
 
@@ -88,8 +94,8 @@ class Case:
         return [0.0 if base == head else math.log(head / base) for base, head in values]
 
 
-def select(found: Discovery, settings: Settings, wanted: Sequence[re.Pattern[str]]) -> list[Case]:
-    """The cases that match any of `wanted`, or all."""
+def select(found: Discovery, settings: Settings, patterns: Sequence[str]) -> list[Case]:
+    """The cases that match any of the `patterns`, or all."""
     broken = found.working_tree["head"].broken
     if broken and not any(listing.benchmarks for listing in found.working_tree.values()):
         module, error = min(broken.items())
@@ -99,10 +105,10 @@ def select(found: Discovery, settings: Settings, wanted: Sequence[re.Pattern[str
     names |= {module for module in broken if not any(_is_in(name, module) for name in names)}
     if not names:
         raise CannotRun(f"There is no benchmark in {settings.suite}.")
-    for pattern in (*wanted, *(x for x, _ in settings.thresholds)):
+    for pattern in (*patterns, *(x for x, _ in settings.thresholds)):
         if not any(matches(pattern, name) for name in names):
-            raise CannotRun(f"No benchmark matches {pattern.pattern!r}. One of the names is {min(names)}")
-    chosen = [name for name in sorted(names) if not wanted or any(matches(x, name) for x in wanted)]
+            raise CannotRun(f"No benchmark matches {pattern!r}. One of the names is {min(names)}")
+    chosen = [name for name in sorted(names) if not patterns or any(matches(x, name) for x in patterns)]
     return [_case(name, settings.threshold(name), found) for name in chosen]
 
 

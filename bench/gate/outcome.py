@@ -1,7 +1,6 @@
 """What became of each case, and of the run. The table, the JSON and the exit status all come from these."""
 
 import enum
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,9 +8,8 @@ from truestep.bench.gate import decision
 from truestep.bench.gate.builds import Builds, Check
 from truestep.bench.gate.cases import Case
 from truestep.bench.gate.decision import Decision
-from truestep.bench.gate.link import Clash, Skipped
-from truestep.bench.gate.revisions import SIDES, Side
-from truestep.verify.core.results import Verdict
+from truestep.bench.gate.link import Clash
+from truestep.verify.core.results import Verdict, overall
 
 
 class CaseVerdict(enum.Enum):
@@ -65,12 +63,11 @@ class Measurement:
     interrupted: bool = False
     calibration: Calibration | None = None
 
-    @functools.cached_property
+    @property
     def verdict(self) -> Verdict:
-        effects = {x.verdict.effect for x in self.cases} - {None}
-        if "fault" in effects or (self.calibration and self.calibration.red):
+        if self.calibration and self.calibration.red:
             return "fault"
-        return "pass" if effects == {"pass"} else "untested"
+        return overall([x.verdict.effect for x in self.cases if x.verdict.effect])
 
 
 @dataclass(frozen=True)
@@ -83,10 +80,9 @@ class Outcome:
     seconds: float
     notes: Sequence[str]
 
-    @functools.cached_property
+    @property
     def verdict(self) -> Verdict:
-        found = {self.measurement.verdict, self.check.verdict if self.check else "pass"}
-        return "fault" if "fault" in found else "untested" if "untested" in found else "pass"
+        return overall([self.measurement.verdict, self.check.verdict if self.check else "pass"])
 
 
 def settled(case: Case, count: int) -> CaseOutcome | None:
@@ -105,10 +101,6 @@ def last_look(case: Case, count: int) -> CaseOutcome:
     return _measured(case, decision.look(case.log_ratios() or [], case.threshold, count))
 
 
-def failed_on(case: Case) -> list[Side]:
-    return [side for side in SIDES if side in case.failures and not isinstance(case.failures[side], Skipped)]
-
-
 def _measured(case: Case, found: Decision) -> CaseOutcome:
     reason = None
     if found.low is None:
@@ -121,7 +113,7 @@ def _unmeasurable(case: Case) -> CaseOutcome:
         return CaseOutcome(case, CaseVerdict.GONE, "it is gone from the head, or renamed")
     if case.presence == "new" and "head" in case.benchmarks and "head" not in case.failures:
         return CaseOutcome(case, CaseVerdict.NEW, "it is new, and the base cannot run it")
-    failed = failed_on(case)
+    failed = case.failed_on
     if failed == ["head"] and not isinstance(case.failures["head"], Clash):
         verdict = CaseVerdict.BROKEN_BY_HEAD
     elif "head" in failed or (failed and case.presence == "both"):

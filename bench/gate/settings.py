@@ -11,7 +11,7 @@ from typing import TypeAlias
 from truestep.verify.core.errors import CannotRun
 
 DEFAULT_PERCENT = 5.0
-Thresholds: TypeAlias = Sequence[tuple[re.Pattern[str], float]]
+Thresholds: TypeAlias = Sequence[tuple[str, float]]
 """In percent, for the cases that match. The last pattern that matches counts."""
 
 
@@ -39,20 +39,15 @@ class Settings:
 def thresholds(texts: Iterable[str]) -> Thresholds:
     """Reads `PCT` and `PATTERN=PCT`. One with a pattern overrides one without."""
     stated = sorted((text.rpartition("=")[::2] for text in texts), key=lambda x: bool(x[0]))
-    return [(pattern(where), _percent(value)) for where, value in stated]
+    return [(where, _percent(value)) for where, value in stated]
 
 
-def pattern(text: str) -> re.Pattern[str]:
-    """Text that is not a regular expression is matched literally."""
-    try:
-        return re.compile(text)
-    except re.error:
-        return re.compile(re.escape(text))
-
-
-def matches(wanted: re.Pattern[str], case: str) -> bool:
+def matches(pattern: str, case: str) -> bool:
     """A name that is pasted whole matches too, although its brackets mean something else in a pattern."""
-    return wanted.pattern == case or wanted.search(case) is not None
+    try:
+        return pattern == case or re.search(pattern, case) is not None
+    except re.error:  # It is not a regular expression, and is matched literally.
+        return pattern in case
 
 
 def _percent(text: str) -> float:

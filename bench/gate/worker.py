@@ -37,29 +37,33 @@ def _receive(connection: Connection) -> Any:
     return json.loads(connection.recv_bytes())
 
 
-class Stopwatch:
+def _cuda_in_use() -> Any:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def _time(function: Callable[..., Any], arguments: Any, count: int) -> float:
     """Wall time; or the device's, which includes all that it waits for, once torch is using CUDA."""
-
-    def __init__(self) -> None:
-        cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        self.cuda = cuda if cuda is not None and cuda.is_initialized() else None
-
-    def time(self, call: Callable[..., Any], arguments: Any, count: int) -> float:
-        calls = itertools.repeat(None, count)
-        if self.cuda is None:
+    calls, cuda, collecting = itertools.repeat(None, count), _cuda_in_use(), gc.isenabled()
+    gc.disable()  # As timeit does.
+    try:
+        if cuda is None:
             began = time.perf_counter()
             for _ in calls:
-                call(*arguments)
+                function(*arguments)
             return time.perf_counter() - began
-        start, end = (self.cuda.Event(enable_timing=True) for _ in range(2))
-        self.cuda.synchronize()
+        start, end = (cuda.Event(enable_timing=True) for _ in range(2))
+        cuda.synchronize()
         start.record()
         for _ in calls:
-            call(*arguments)
-        self.cuda.synchronize()  # An event waits for one stream only.
+            function(*arguments)
+        cuda.synchronize()  # An event waits for one stream only.
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000
+    finally:
+        if collecting:
+            gc.enable()
 
 
 class Turns:
@@ -107,7 +111,7 @@ class Turns:
         value = float(function(*arguments)) if returns_value else _time(function, arguments, count)
         used = {name: now - before[name] for name, now in self._usage().items()}
         # Only time that is surely within the call, and in which nothing else of it went on.
-        on_host = not returns_value and Stopwatch().cuda is None
+        on_host = not returns_value and _cuda_in_use() is None
         queued = max(0, min(used["queued"], value - used["own_cpu"])) if on_host else 0
         return {**used, "value": value, "queued": queued}
 
@@ -120,16 +124,6 @@ class Turns:
             "cpu": time.process_time() + children.ru_utime + children.ru_stime,
             "own_cpu": time.thread_time(),
         }
-
-
-def _time(function: Callable[..., Any], arguments: Any, count: int) -> float:
-    collecting = gc.isenabled()
-    gc.disable()  # As timeit does.
-    try:
-        return Stopwatch().time(function, arguments, count)
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _move_to(core: int | None) -> None:

@@ -17,6 +17,7 @@ from truestep import cli
 from truestep.bench.gate import link
 from truestep.bench.gate.sources.asv import config, repository
 from truestep.impl import files
+from truestep.reports import console
 
 ROOT = Path(__file__).parents[3]
 STORED = Path(__file__).with_name("data")
@@ -199,6 +200,18 @@ def test_a_full_disk_loses_neither_the_table_nor_an_earlier_file(toy, monkeypatc
     assert earlier.read_text() == '{"cases": []}'
 
 
+def test_a_closed_pipe_loses_no_file(toy, monkeypatch):
+    def print_table(*table):
+        raise BrokenPipeError
+
+    toy.commit(package="COST = 0.01", suite=ONE)
+    monkeypatch.setattr(console, "print_table", print_table)
+    toy.gate("HEAD", "--budget", "1e-9")
+    assert toy.verdicts == {"time_it": "undecided"}
+    assert (toy.out / "gate.md").exists()
+    assert (toy.out / "asv/benchmarks.json").exists()
+
+
 @pytest.mark.deep
 def test_what_the_head_drops_or_adds_is_named_whatever_is_checked_out(toy):
     toy.commit(package="", suite="def track_old(): return 1")
@@ -254,6 +267,14 @@ def test_a_missing_configuration_is_named(toy):
     (toy.root / "asv.conf.json").unlink()
     assert toy.gate("HEAD") == 2
     assert "There is no asv.conf.json" in toy.error
+
+
+def test_a_git_hook_in_a_subfolder_finds_the_configuration(toy, monkeypatch):
+    toy.commit(package="", suite=ONE)
+    monkeypatch.chdir(toy.root / "benchmarks")
+    monkeypatch.setenv("GIT_DIR", str(toy.root / ".git"))  # git would take the subfolder for the top.
+    assert toy.gate("nowhere") == 2
+    assert f"There is no revision 'nowhere' in {toy.root}." in toy.error
 
 
 def test_benchmarks_that_import_the_working_tree_are_refused(toy):

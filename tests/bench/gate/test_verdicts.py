@@ -239,7 +239,7 @@ def listing(*names, **broken):
 def select(tree, before=None, after=None, bench=(), thresholds=()):
     found = Discovery(dict.fromkeys(SIDES, tree), {"base": before or tree, "head": after or tree})
     own = dataclasses.replace(SETTINGS, thresholds=settings.thresholds(thresholds))
-    return {x.name: x for x in cases.select(found, own, list(map(settings.pattern, bench)))}
+    return {x.name: x for x in cases.select(found, own, bench)}
 
 
 def test_what_the_head_drops_or_adds_is_named_whatever_is_checked_out():
@@ -261,6 +261,7 @@ def test_a_module_that_cannot_be_imported_fails_its_own_cases_only():
 def test_patterns_choose_cases_and_thresholds():
     found = select(listing("b.a(1)", "b.c", "b.d"), bench=["b.a(1)", "c$"], thresholds=["c=20", "2.5%"])
     assert {name: x.threshold for name, x in found.items()} == {"b.a(1)": 0.025, "b.c": 0.2}
+    assert list(select(listing("b.a(1)", "b.a(2)"), bench=["a(1"])) == ["b.a(1)"]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from asv.plugin_manager import plugin_manager
 from asv.util import UserError
 
 from truestep.bench.gate import settings
+from truestep.bench.gate.revisions import git
 from truestep.impl.spelling import did_you_mean
 from truestep.verify.core.errors import CannotRun
 
@@ -60,10 +60,9 @@ def _find() -> Path:
     if here := [Path(name) for name in NAMES if Path(name).exists()]:
         return here[0]
     listed = ""
-    with contextlib.suppress(OSError):
-        command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-        command += [f":(top,glob)**/{name}" for name in NAMES]
-        listed = subprocess.run(command, capture_output=True, text=True, errors="surrogateescape").stdout
+    with contextlib.suppress(CannotRun):  # There may be no repository.
+        anywhere = (f":(top,glob)**/{name}" for name in NAMES)
+        listed = git(Path(), "ls-files", "-z", "--cached", "--others", "--exclude-standard", *anywhere)
     found = sorted(set(filter(None, listed.split("\0"))))
     if len(found) > 1:
         raise CannotRun(f"There are several asv configurations: {', '.join(found)}. Choose with --config.")

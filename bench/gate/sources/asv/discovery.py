@@ -1,26 +1,20 @@
-"""Lists the asv benchmarks that each build finds."""
+"""Lists the asv benchmarks that each build finds.
+
+A benchmark's address is asv's name for it, and its index among the combinations of the parameters. Its
+description is as in asv's benchmarks.json.
+"""
 
 import contextlib
 import itertools
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from truestep.bench.gate.cases import Benchmark, Discovery, Listing, SharedSetup
 from truestep.bench.gate.link import Child, Failed, Worker
 from truestep.bench.gate.revisions import SIDES, Side
 from truestep.bench.gate.settings import Settings
 from truestep.verify.core.errors import CannotRun
-
-
-@dataclass(frozen=True)
-class AsvBenchmark(Benchmark):
-    """Its address is asv's name for it, and its index among the combinations of the parameters."""
-
-    description: Mapping[str, Any] = field(default_factory=dict)
-    """As in asv's benchmarks.json."""
 
 
 def discover(
@@ -73,6 +67,6 @@ def _listing(child: Child, default_timeout: float) -> Listing:
             shared = SharedSetup(key, float(each.get("setup_cache_timeout") or timeout))
         for index, values in enumerate(itertools.product(*params)):
             address = (name, index if params else None)
-            benchmark = AsvBenchmark(address, timeout, each.get("unit"), each.get("version"), shared, each)
+            benchmark = Benchmark(address, timeout, each.get("unit"), each.get("version"), shared, each)
             benchmarks[case_name(name, values)] = benchmark
     return Listing(benchmarks, {module: f"raises {error}" for module, error in reply["broken"].items()})

@@ -5,7 +5,7 @@ import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from asv import util
 from asv.benchmarks import Benchmarks
@@ -16,10 +16,8 @@ from asv.runner import BenchmarkResult
 from truestep.bench import hardware
 from truestep.bench.gate.builds import Builds
 from truestep.bench.gate.cases import Case
-from truestep.bench.gate.link import Skipped
 from truestep.bench.gate.revisions import SIDES, Side
 from truestep.bench.gate.sources import Export
-from truestep.bench.gate.sources.asv.discovery import AsvBenchmark
 from truestep.verify.core.errors import CannotRun
 
 
@@ -53,8 +51,7 @@ def export(
 
     def files() -> list[tuple[Path, str]]:
         # Where the sides differ, the head's description counts.
-        described = [cast(AsvBenchmark, x).description for case in cases for x in case.benchmarks.values()]
-        known = {x["name"]: x for x in described}
+        known = {x.description["name"]: x.description for case in cases for x in case.benchmarks.values()}
         try:
             with tempfile.TemporaryDirectory() as scratch:  # asv only serialises to files.
                 util.write_json(f"{scratch}/benchmarks.json", known, Benchmarks.api_version)
@@ -74,23 +71,21 @@ def export(
 
 
 def _results(builds: Builds, side: Side, env: Any, cases: Sequence[Case]) -> Any:
-    revision, params = (
-        builds.revisions.sides[side],
-        {**builds.machine, "python": env.python, **env.requirements},
-    )
+    revision = builds.revisions.sides[side]
+    params = {**builds.machine, "python": env.python, **env.requirements}
     results = Results(
         params, env.requirements, revision.commit, revision.date, env.python, env.name, env.env_vars
     )
     rows: dict[str, tuple[Any, Any]] = {}
     for case in (case for case in cases if side in case.benchmarks):
-        own = cast(AsvBenchmark, case.benchmarks[side])
+        own = case.benchmarks[side]
         benchmark, at = own.description, own.address[1] or 0
         if benchmark["name"] not in rows:
             size = math.prod(map(len, benchmark["params"]))  # What was not measured reads as skipped.
             empty = BenchmarkResult([math.nan] * size, [None] * size, [None] * size, 0, "", None)
             rows[benchmark["name"]] = (benchmark, empty)
         row, values = rows[benchmark["name"]][1], [pair[side].value for pair in case.pairs]
-        if side in case.failures and not isinstance(case.failures[side], Skipped):
+        if side in case.failed_on:
             row.result[at] = None
         elif values and all(map(math.isfinite, values)):
             row.result[at], row.samples[at], row.number[at] = values[0], values, 1  # asv takes the median.
