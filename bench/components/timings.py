@@ -10,17 +10,11 @@ from typing import Any
 from truestep.bench.measure.harness import Checked, Comparison, Contender, Effort
 from truestep.bench.measure.streaming import StreamingLimit
 from truestep.verify.core.devices import using_threads
-from truestep.verify.core.progress import Progress, silent
+from truestep.verify.core.progress import Progress
 
 
 def measure(
-    names: Sequence[str],
-    threads: Sequence[int],
-    *,
-    device: str,
-    effort: Effort,
-    seed: int = 0,
-    progress: Progress = silent,
+    names: Sequence[str], threads: Sequence[int], device: str, effort: Effort, seed: int, progress: Progress
 ) -> list[dict[str, Any]]:
     """The "part_timings" of a result file."""
     rows = []

@@ -114,6 +114,7 @@ class Comparison:
             if limit:
                 row.bytes_per_second = limit.bytes_moved / seconds[name]
                 row.limit_bytes_per_second = limit.bytes_moved / min(seconds[x] for x in limit.passes)
-        if limit and effort.brief:
-            limit.keep_only(min(limit.passes, key=seconds.__getitem__))
+        if limit and effort.brief:  # Later comparisons need time only the quickest.
+            quickest = min(limit.passes, key=seconds.__getitem__)
+            limit.passes = {quickest: limit.passes[quickest]}
         return list(rows.values())

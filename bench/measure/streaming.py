@@ -76,10 +76,6 @@ class StreamingLimit:
             source = torch.empty(self.bytes_moved // 2, dtype=torch.uint8, device=grads[0].device)
             self.passes["device copy"] = functools.partial(torch.empty_like(source).copy_, source.random_())
 
-    def keep_only(self, name: str) -> None:
-        """Once the quickest is known, later comparisons need not time the others."""
-        self.passes = {name: self.passes[name]}
-
 
 def _in_torch(grads: list[Tensor], params: list[Tensor], *state: list[Tensor]) -> None:
     torch._foreach_add_(params, grads, alpha=0)

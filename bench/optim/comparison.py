@@ -17,7 +17,6 @@ from truestep.bench.optim.workload import SharedTensors
 from truestep.impl.optim.choice import FUSED_BY_DEVICE
 from truestep.verify.core import signature
 from truestep.verify.core.build import Builder
-from truestep.verify.optim.registry import Entry
 
 
 def comparison(
@@ -38,9 +37,9 @@ def comparison(
     agreement = Agreement(tensors, reference, reference_name)
 
     contenders: list[Contender] = []
-    spot_check = target.entry and SpotCheck(tensors, target.entry, target.builder.fixed)
-    if target.entry and spot_check:
-        contenders += _against_the_oracle(target, target.entry, spot_check, tensors.device, fused_only)
+    spot_check = SpotCheck(tensors, target.entry, target.builder.fixed) if target.entry else None
+    if spot_check:
+        contenders += _against_the_oracle(target, spot_check, tensors.device, fused_only)
     else:
         for owner, builder in builders.items():
             for backend, build in timed_backends(builder, tensors.device).items():
@@ -61,10 +60,10 @@ def comparison(
 
 
 def _against_the_oracle(
-    target: BenchTarget, entry: Entry, spot_check: SpotCheck, device: str, fused_only: Collection[str]
+    target: BenchTarget, spot_check: SpotCheck, device: str, fused_only: Collection[str]
 ) -> Iterator[Contender]:
     """Both libraries' back ends, whichever of them the target is from."""
-    for library, cls in (("truestep", entry.cls), ("torch", entry.peer)):
+    for library, cls in (("truestep", spot_check.entry.cls), ("torch", spot_check.entry.peer)):
         if cls is None:
             continue
         builder = builder_of(cls, target.builder.fixed)

@@ -26,7 +26,7 @@ class SpotCheck:
     """For the contenders of one optimizer, which share their state too."""
 
     def __init__(self, tensors: SharedTensors, entry: Entry, asked: Mapping[str, Any]) -> None:
-        self._tensors, self._oracle = tensors, entry.oracle
+        self._tensors, self.entry = tensors, entry
         # Never the contender's own param_groups: one that changed an option would agree with itself.
         self._options = {**entry.defaults, **asked}
         by_size = sorted(tensors.params, key=Tensor.numel)
@@ -91,7 +91,7 @@ class SpotCheck:
             taken = take()
         after = [optimizer.state.get(param, {}) for param in params]
         seen = {"param": sampler.sample(params), **_sampled(after, sampler)}
-        expected = oracle.step(self._oracle, param, grad, state, self._options, count, precision)
+        expected = oracle.step(self.entry.oracle, param, grad, state, self._options, count, precision)
         Evidence().judge(seen, expected, sampler.locate, "the oracle")
         for key, values in seen.items():
             if (broken := np.flatnonzero(~np.isfinite(values))).size:

@@ -55,16 +55,11 @@ class Timing:
         """The timings of a result file."""
         found: dict[str, Any] = {}
         with console.progress("bench") as progress:
-            shared = {
-                "device": self._device,
-                "effort": self._effort,
-                "seed": self._options.seed,
-                "progress": progress,
-            }
+            shared = (self._device, self._effort, self._options.seed, progress)
             if self._workloads:
                 found |= timings.measure(
-                    self._targets, self._workloads, compiled=self._options.compile, **shared
+                    self._targets, self._workloads, *shared, compiled=self._options.compile
                 )
             if self._components:
-                found["part_timings"] = component_timings.measure(self._components, self._threads, **shared)
+                found["part_timings"] = component_timings.measure(self._components, self._threads, *shared)
         return found

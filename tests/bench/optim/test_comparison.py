@@ -71,7 +71,7 @@ def test_every_back_end_of_both_libraries_takes_part(entry, race):
 )
 def test_a_brief_run_leaves_out_the_slow_back_ends(timed, monkeypatch, large, optimizer, expected):
     monkeypatch.setattr(timings, "_LARGE", sum(SIZES) - large)
-    monkeypatch.setattr(timings.cold_start, "measure", lambda *_: {})
+    monkeypatch.setattr(timings, "cold_start", lambda *_: 0)
     chosen = targets.load([f"truestep.impl.optim:{optimizer}"], {})
     rows = timings.measure(chosen, [shared().workload], device="cpu", effort=harness.BRIEF)["timings"]
     assert ", ".join(f"{row['library']} {row['backend']}" for row in rows if row["seconds"]) == expected
@@ -89,7 +89,7 @@ def test_the_cold_start_compiles_although_the_kernel_is_cached(entries, race, mo
     race(entries["SGD"])
     compiled, original, before = [], native._compile, dict(os.environ)
     monkeypatch.setattr(native, "_compile", lambda source: compiled.append(source) or original(source))
-    assert list(timings.cold_start.measure([entries["SGD"]], "cpu")) == ["SGD"]
+    assert timings.cold_start(entries["SGD"], "cpu") > 0
     assert any("momentum_buffer" in source for source in compiled)
     assert dict(os.environ) == before
 
