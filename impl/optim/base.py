@@ -146,11 +146,13 @@ class RuleOptimizer(CheckedOptimizer):
                 f"{'capturable' if 'capturable' in group else 'fused'}=True, and take a step beforehand."
             )
         on_device = captured or may_skip or bool(group.get("capturable"))
-        values = self._read(group, stepping=True, on_device=on_device, fused=bool(group.get("fused")))
-        on_device = on_device or not options.PLAIN_TYPES.issuperset(map(type, values.values()))
+        if group.get("fused") and isinstance(lr := group.get("lr"), Tensor) and not lr.is_cpu:
+            on_device = True  # Some classes have no `capturable` argument, and this stands for it.
+        values = self._read(group, stepping=True, on_device=on_device)
         if not on_device and group.get("differentiable"):
+            learned = any(isinstance(x, Tensor) for x in values.values())
             # A scalar of the state may still lead back to an option that was learned earlier.
-            on_device = bool(self._first_program(values).numbers)
+            on_device = learned or bool(self._first_program(values).numbers)
         if (scale := getattr(self, GRAD_SCALE, None)) is not None:
             values[GRAD_SCALE] = scale.reshape(()).double() if on_device else float(scale)
         return values, on_device

@@ -65,8 +65,8 @@ KINDS: Mapping[str, Kind] = {
 # A schedule that ends at zero can round to just below it (LinearLR reaches -1e-17).
 SCHEDULER_ROUNDING = 1e-12
 
-PLAIN_TYPES = frozenset([float, bool, type(None)])
-"""What `read` gives for an option that does not stay a tensor."""
+_PLAIN_TYPES = frozenset([float, bool, type(None)])
+"""What `read` gives for an option that does not stay a tensor. A look-up here is faster than isinstance."""
 
 
 def read(
@@ -76,12 +76,11 @@ def read(
     *,
     stepping: bool = False,
     on_device: bool = False,
-    fused: bool = False,
 ) -> dict[str, Any]:
     """The options `names` of `group` as bools and floats, with tuples split into their items.
 
-    A tensor stays one if it requires grad in a differentiable group, with `on_device`, or with `fused` if it
-    is on a GPU. In the last two cases a GPU's is not checked, since that would wait for it.
+    A tensor stays one if it requires grad in a differentiable group, or with `on_device`. A GPU's is then
+    not checked, since that would wait for it.
     """
     values: dict[str, Any] = {}
     tracked = bool(group.get("differentiable"))
@@ -93,7 +92,7 @@ def read(
         elif name not in group:
             raise ValueError(f"A parameter group has no {name!r}. Is it from another kind of optimizer?")
         elif isinstance(kind, Range):
-            values[name] = _number(name, group[name], kind, tracked, stepping, on_device, fused)
+            values[name] = _number(name, group[name], kind, tracked, stepping, on_device)
         else:
             try:
                 items = list(zip(kind.items(), group[name], strict=True))
@@ -101,12 +100,12 @@ def read(
                 wanted = "a pair of" if len(kind) == 2 else len(kind)
                 raise ValueError(f"Invalid {name}: {group[name]!r}. Pass {wanted} numbers.") from None
             for (item, allowed), value in items:
-                values[item] = _number(item, value, allowed, tracked, stepping, on_device, fused)
+                values[item] = _number(item, value, allowed, tracked, stepping, on_device)
     return values
 
 
 def _number(
-    name: str, value: Any, allowed: Range, tracked: bool, stepping: bool, on_device: bool, fused: bool
+    name: str, value: Any, allowed: Range, tracked: bool, stepping: bool, on_device: bool
 ) -> float | Tensor | None:
     if type(value) in (float, int) and allowed.admits(value, 0.0):  # Nearly always, on every step.
         return float(value)
@@ -116,7 +115,6 @@ def _number(
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}.")
-        on_device = on_device or (fused and not value.is_cpu)
         if learned or on_device:
             kept = (value if learned else value.detach()).reshape(()).to(torch.float64, copy=True)
         if on_device and not value.is_cpu:
@@ -135,7 +133,7 @@ def _number(
 
 def nonzero(options: Mapping[str, Any]) -> tuple[tuple[str, bool], ...]:
     """Which options are on. A tensor always is: it has a derivative even at zero, or cannot be read."""
-    return tuple([(name, type(x) not in PLAIN_TYPES or bool(x)) for name, x in options.items()])
+    return tuple([(name, type(x) not in _PLAIN_TYPES or bool(x)) for name, x in options.items()])
 
 
 def are_off(options: Mapping[str, Any], *names: str) -> bool:
