@@ -80,9 +80,13 @@ def _speed(optimizers: Sequence[Row], components: Sequence[Row]) -> Answer:
 
 def _training(entries: Sequence[Row]) -> Answer:
     verdict, short = _tally(entries)
-    notes = [f"Each back end trained a small transformer for {entries[0]['steps']} steps."]
+    notes = []
+    if all(entry["runs"] for entry in entries):
+        notes.append(f"Each back end trained a small transformer for {entries[0]['steps']} steps.")
     if len(entries) == 1 and verdict == "pass":
-        short, notes = "The loss curves agree", [*notes, convergence.summary(entries[0])]
+        notes.append(convergence.summary(entries[0]))
+        if all(run["verdict"] == "pass" for run in entries[0]["runs"]):  # A peer's may still diverge.
+            short = "The loss curves agree"
     return Answer("Does it train the same?", "training", verdict, short, notes)
 
 

@@ -25,7 +25,6 @@ def render(results: Results) -> str:
         summary=summary,
         findings=findings,
         convergence=convergence,
-        counted=text.counted,
         word_columns=tables.WORD_COLUMNS,
     )
 

@@ -67,6 +67,13 @@ def peers_faults(results: Results) -> list[Problem]:
     return [problem for problem in found if problem.verdict == "fault"]
 
 
+def peers_outcome(results: Results) -> str:
+    if faults := peers_faults(results):
+        return text.counted(len(faults), "fault")
+    unchecked = any(peer["verdict"] == "untested" for peer in results.get("peers", []))
+    return "not everything could be checked" if unchecked else "no fault was found"
+
+
 def names(targets: Iterable[str]) -> str:
     """Short enough for a headline, as in "torch.optim:Adam, AdamW and SGD"."""
     shown, previous = [], None

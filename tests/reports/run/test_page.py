@@ -119,6 +119,25 @@ def test_torchs_faults_stand_apart_from_the_verdict(results, make, trained):
     assert "truestep run --all-torch" in apart
 
 
+@pytest.mark.parametrize(
+    ("verdict", "heading"), [("pass", "no fault was found"), ("untested", "not everything could be checked")]
+)
+def test_torch_is_cleared_only_if_it_was_checked(make, verdict, heading):
+    peer = make.subject(target="torch.optim:SGD", verdict=verdict)
+    whole = shown(make.document("run", subjects=[make.subject()], peers=[peer]))
+    assert whole.part("<h2", "h2").text == f"In torch: {heading}"
+
+
+def test_the_answer_on_training_claims_only_what_happened(make, trained):
+    def answer(entry):
+        return shown(make.document("converge", convergence=[entry])).part("<nav", "nav").text
+
+    assert "The loss curves agree Each back end trained" in answer(trained())
+    assert "It passed Each back end trained" in answer(trained("torch:AdamW fused"))
+    never_ran = trained() | {"verdict": "untested", "reason": "It cannot be built", "runs": []}
+    assert answer(never_ran).endswith("Not decided")
+
+
 def test_every_problem_is_named_at_the_top_and_links_to_its_place(make, trained):
     trait, fault = make.finding("trait", "runs", "A choice"), make.finding("fault", "layout", "It differs")
     idle = make.finding("untested", "runs", "Nothing moved")
