@@ -47,6 +47,7 @@ def test_bad_input_is_named(change, error, message):
         ({"tables": (5, 3)}, "Table 0 must be a pair"),
         ({"tables": [(5, 0)]}, "dim of table 0 must be 1 or more"),
         ({"tables": [(5.0, 2)]}, "rows of table 0 must be a whole number"),
+        ({"feature_table_map": [False]}, r"feature_table_map\[0\] must be a whole number, not False"),
         ({"optimizer": "adam"}, "'sgd', 'adagrad', 'rowwise_adagrad', not 'adam'"),
         ({"lr": -1}, "lr must be"),
         ({"lr": float("nan")}, "lr must be"),
