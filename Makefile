@@ -8,6 +8,9 @@ READY := $(VENV)/.ready
 run: $(READY)
 	$(BIN)/truestep run $(ARGS)
 
+# Threads that spin while they wait would slow the other test process.
+test test-deep: export OMP_WAIT_POLICY = passive
+
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 

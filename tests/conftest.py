@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import signal
 import subprocess
@@ -16,6 +17,14 @@ from truestep.verify.core.results import PROPERTIES, Result, Tally
 from truestep.verify.core.worker import Ended
 from truestep.verify.optim.registry import ENTRIES
 from truestep.verify.optim.subject import FLAGS, Subject
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _imports_left_out_of_collections():
+    """Otherwise each full collection, and Hypothesis asks for many, visits all of torch."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -39,9 +39,10 @@ def test_the_optimizers_load_without_the_tools_that_check_them(python):
     assert run.stdout == "set()\n"
 
 
-def test_what_gpu_check_runs_needs_no_asv(python):
-    absent = ["asv", "json5", "platformdirs", "safetensors", "scipy"]
+def test_what_gpu_check_runs_needs_no_asv(python, tmp_path):
+    (tmp_path / "mine.py").write_text("def model():\n    return [(64, 64)]\n")
+    absent = ["asv", "json5", "msgspec", "platformdirs", "safetensors", "scipy"]
     hidden = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
-    bench = "['bench', 'truestep.impl.optim:Lion', '--workload', 'many-small', '--threads', '1']"
+    bench = "['bench', 'truestep.impl.optim:Lion', '--workload', 'mine.py:model', '--threads', '1']"
     done = python("-c", f"{hidden}; from truestep.cli import main; sys.exit(main({bench}))")
     assert done.returncode == 0, done.stderr

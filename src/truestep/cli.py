@@ -29,11 +29,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         from truestep import commands
         from truestep.impl.errors import KernelUnavailable
-        from truestep.verify.core.errors import CannotRun
+        from truestep.verify.core.errors import CannotRun, is_full_disk
 
         try:
             return _STATUS[commands.execute(options)]
         except (CannotRun, KernelUnavailable) as error:
+            print(f"truestep: {error}", file=sys.stderr)
+        except OSError as error:
+            if not is_full_disk(error):
+                raise
             print(f"truestep: {error}", file=sys.stderr)
     except KeyboardInterrupt:
         print("truestep: interrupted", file=sys.stderr)

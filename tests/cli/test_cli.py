@@ -1,3 +1,4 @@
+import errno
 import functools
 import io
 import json
@@ -13,10 +14,11 @@ import pytest
 import torch
 
 from truestep import cli, commands
-from truestep.commands import verifying
+from truestep.commands import timing, verifying
 from truestep.reports import console
-from truestep.verify import components, runner
+from truestep.verify import components, runner, verification
 from truestep.verify.blackbox import task
+from truestep.verify.core.results import Finding
 from truestep.verify.optim import registry
 
 SGD = "truestep.impl.optim:SGD"
@@ -48,11 +50,11 @@ def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
     assert (ours["target"], ours["verdict"]) == ("truestep.impl.optim:SGD", "pass")
     assert (theirs["target"], theirs["verdict"]) == ("torch.optim:SGD", "fault")
     assert [row["backend"] for row in found["timings"] if row["seconds"]] == [
-        *("loop", "foreach", "fused-cpu"),
+        "fused-cpu",
         *("loop", "foreach", "fused"),
     ]
     assert list(found["cold_start_seconds"]) == ["SGD"]
-    assert [(x["verdict"], x["steps"]) for x in found["convergence"]] == [("pass", 40)]
+    assert [(x["verdict"], x["steps"]) for x in found["convergence"]] == [("pass", 30)]
     assert "Training loss" in Path("new/folder/index.html").read_text()
 
 
@@ -65,6 +67,32 @@ def test_torchs_full_sweep_is_behind_a_flag(flags, count, sample, without_worker
     verifying.Verification(cli._parser().parse_args(["run", *flags])).run()
     assert [x for target, x in samples.items() if target.source == "torch.optim"] == [sample] * count
     assert [x for target, x in samples.items() if target.source != "torch.optim"] == [5] * 15
+
+
+def test_a_later_stage_that_fails_does_not_lose_the_findings(subject, monkeypatch, capsys):
+    def fill_up(self):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    found = verification.Results([subject(Finding("fault", "runs", "It is wrong"))], [], False, None, [])
+    monkeypatch.setattr(verification, "verify", lambda *_: found)
+    monkeypatch.setattr(timing.Timing, "run", fill_up)
+    assert cli.main(["run"]) == 2
+    shown = capsys.readouterr()
+    assert "It is wrong" in shown.out
+    assert shown.err == "truestep: [Errno 28] No space left on device\n"
+    assert json.loads(Path("truestep-out/run.json").read_text())["interrupted"]
+
+
+def test_a_closed_pipe_does_not_change_the_status(subject, monkeypatch):
+    monkeypatch.setattr(
+        verification, "verify", lambda *_: verification.Results([subject()], [], False, None, [])
+    )
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as closed:
+        monkeypatch.setattr(sys, "stdout", closed)
+        assert cli.main(["verify", "pkg.a:One"]) == 0
+    assert Path("truestep-out/verify.json").exists()
 
 
 def test_progress_shows_in_a_log(monkeypatch, capsys):

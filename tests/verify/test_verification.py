@@ -1,5 +1,6 @@
 """The command, `truestep.check` and the pytest plugin see the same faults in a built-in optimizer."""
 
+import errno
 import functools
 import json
 import os
@@ -11,19 +12,28 @@ import truestep
 from truestep import cli, pytest_plugin
 from truestep.impl import optim
 from truestep.verify import components, runner, verification
+from truestep.verify.blackbox.task import task
 from truestep.verify.core import hypothesis_runner, worker
 from truestep.verify.core.pool import Pool
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import PROPERTIES
+from truestep.verify.core.targets import Target
 from truestep.verify.core.tasks import Task, TaskQueue
 from truestep.verify.optim import registry
 from truestep.verify.optim.checks import Check, checks_for
 
 SGD = "truestep.impl.optim:SGD"
+UNLIMITED = worker.Limits(memory_bytes=1 << 40)
 
 
 def ascends(param, grad, state, h):
     return {"param": param + h.lr * grad}
+
+
+def supervised(pool, jobs, heard):
+    """In place of `Pool.run`. The children are forked from this process, and see what a test has patched."""
+    for job in jobs:
+        job.ended = worker.supervise(job.call, pool.limits, functools.partial(setattr, job, "told"))
 
 
 @pytest.fixture(autouse=True)
@@ -81,17 +91,27 @@ def test_a_baseline_accepts_an_oracle_finding_and_no_other(monkeypatch, capsys):
 
 
 def test_a_crash_in_a_built_in_check_is_a_finding_with_a_reproducer(monkeypatch, exit_status):
-    def supervised(pool, jobs, heard):
-        for job in jobs:
-            job.ended = worker.supervise(job.call, pool.limits, functools.partial(setattr, job, "told"))
-
-    queue = TaskQueue(Pool(1, worker.Limits()), [runner.task(registry.find(SGD), Request())])
+    queue = TaskQueue(Pool(1, UNLIMITED), [runner.task(registry.find(SGD), Request())])
     with monkeypatch.context() as patch:
         patch.setattr(Pool, "run", supervised)
         patch.setattr(optim.SGD, "step", lambda self: os._exit(7))
         ((finding,),) = (result.findings for result in queue.run())
     assert (finding.id, finding.seen) == ("oracle/fatal+foreach", "it exits the process, with status 7")
     assert exit_status(finding.script) == 0
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: runner.task(registry.find(SGD), x), lambda x: task(Target.parse(SGD), x)]
+)
+def test_a_full_disk_is_not_blamed_on_the_subject(make, monkeypatch):
+    def fill_up(self):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(optim.SGD, "step", fill_up)
+    monkeypatch.setattr(Pool, "run", supervised)
+    (result,) = TaskQueue(Pool(1, UNLIMITED), [make(Request())]).run()
+    assert result.verdict == "untested"
+    assert result.findings[-1].summary.endswith("here. [Errno 28] No space left on device")
 
 
 def test_shards_split_the_subjects_and_keep_each_ones_tasks(monkeypatch):
@@ -104,6 +124,6 @@ def test_shards_split_the_subjects_and_keep_each_ones_tasks(monkeypatch):
 
 def test_each_subject_is_announced_once_and_whole():
     announced = []
-    request = Request(targets=tuple(map(verification.Target.parse, [SGD, "torch.optim:SGD"])))
+    request = Request(targets=tuple(map(Target.parse, [SGD, "torch.optim:SGD"])))
     results = verification.verify(request, finished=announced.append)
     assert announced == results.subjects[::-1]

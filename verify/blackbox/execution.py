@@ -23,7 +23,7 @@ from torch.autograd import profiler
 
 from truestep.impl.errors import KernelUnavailable
 from truestep.verify.blackbox import program
-from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.errors import CannotRun, is_full_disk
 from truestep.verify.core.evidence import flat
 
 Tensors: TypeAlias = tuple[list[Tensor], list[list[Tensor | None]]]
@@ -117,6 +117,8 @@ class Executor:
         except KernelUnavailable as error:
             raise CannotRun(str(error)) from None
         except Exception as error:
+            if is_full_disk(error):
+                raise
             return _raised(error, source)
         finally:
             profiler.record_function = record_function  # type: ignore[misc]

@@ -1,6 +1,7 @@
 """The two ways in which a check ends early."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 
 from truestep.impl.errors import KernelUnavailable
@@ -18,9 +19,13 @@ class Violation(AssertionError):
         self.expected, self.actual = expected, actual
 
 
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 @contextlib.contextmanager
 def blaming(what: str, *, may_decline: bool = False) -> Iterator[None]:
-    """An error on valid input is a fault, unless the machine lacks a compiler or memory.
+    """An error on valid input is a fault, unless the machine lacks a compiler, memory or disk space.
 
     With `may_decline`, NotImplementedError says that the case does not apply.
     """
@@ -29,6 +34,8 @@ def blaming(what: str, *, may_decline: bool = False) -> Iterator[None]:
     except (KernelUnavailable, MemoryError, Violation):
         raise
     except Exception as error:
+        if is_full_disk(error):
+            raise
         if may_decline and isinstance(error, NotImplementedError):
             from hypothesis.errors import UnsatisfiedAssumption  # Not in every pytest run of every user.
 

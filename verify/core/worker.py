@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 import psutil
 
 from truestep.impl.errors import KernelUnavailable
-from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.errors import CannotRun, is_full_disk
 
 Call: TypeAlias = Callable[[Callable[[Any], None], Callable[[Any], None]], None]
 """Called with `tell`, whose last value is its result, and `announce`, which names what it is about to try."""
@@ -44,7 +44,7 @@ class Ended:
     error: str | None = None
     """Why it could not run."""
     bug: str | None = None
-    """The traceback of an exception that the task did not expect."""
+    """The traceback of an exception that the task did not expect, or the message of a full disk."""
     death: str | None = None
     """What the subject did, to follow "it"."""
     attempt: Any = None
@@ -153,7 +153,7 @@ def _child(call: Call, writer: Connection, note: mmap.mmap) -> None:
         writer.send(Ended(error=str(error)))
     except SystemExit as error:
         status = error.code if isinstance(error.code, int) else int(error.code is not None)
-    except BaseException:
-        writer.send(Ended(bug=traceback.format_exc()))
+    except BaseException as error:
+        writer.send(Ended(bug=str(error) if is_full_disk(error) else traceback.format_exc()))
     finally:
         os._exit(status)

@@ -41,16 +41,17 @@ def execute(options: Namespace) -> Verdict:
 
     if verification:
         found |= verification.run()
+    stopped_by: BaseException | None = KeyboardInterrupt() if found["interrupted"] else None
     try:
-        if timing and not found["interrupted"]:
+        if timing and not stopped_by:
             found |= timing.run()
-        if convergence and not found["interrupted"]:
+        if convergence and not stopped_by:
             found["convergence"] = convergence.found
             convergence.run()
-    except KeyboardInterrupt:
+    except (Exception, KeyboardInterrupt) as error:  # What was found before it is still shown.
         if not (verification or found.get("convergence")):
             raise
-        found["interrupted"] = True
+        found["interrupted"], stopped_by = True, error
     found["verdict"] = overall = verdict.of_results(found)
 
     files = (
@@ -64,8 +65,8 @@ def execute(options: Namespace) -> Verdict:
     finally:
         outputs.write_all(files | {path: functools.partial(render, found) for path, render in wanted[::-1]})
     print(f"Report: {page_path}")
-    if found["interrupted"]:
-        raise KeyboardInterrupt
+    if stopped_by:
+        raise stopped_by
     return overall
 
 

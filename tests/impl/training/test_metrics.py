@@ -216,13 +216,11 @@ def test_memory_does_not_grow_with_the_steps(steps, tmp_path, monkeypatch):
         log_three(log)
 
     monkeypatch.setattr(logged, "log_three", measuring)
-    gc.freeze()  # Otherwise each collection visits all of torch.
     tracemalloc.start()
     try:
         logged.in_the_loop(1001 + steps, tmp_path)
     finally:
         tracemalloc.stop()
-        gc.unfreeze()
     assert held[1] - held[0] < steps  # Less than a byte a step.
 
 

@@ -81,7 +81,7 @@ def test_each_death_is_a_finding_about_its_subject(write, python, tmp_path):
         discovery.resolve(pool, [Target(path)], Request())
         # A worker's size, and not that of this process, which earlier tests may have grown by gigabytes.
         size = max(psutil.Process(worker.pid).memory_info().rss for worker in pool._workers.values())
-        pool.limits = Limits(seconds=8, memory_bytes=size + (1 << 29))
+        pool.limits = Limits(seconds=5, memory_bytes=size + (1 << 29))
         targets = discovery.resolve(
             pool, [Target(write("import os; os.abort()", "early.py")), Target(path)], Request()
         )

@@ -41,7 +41,8 @@ def test_a_built_in_back_ends_reproducer_runs(name, monkeypatch, exit_status):
     assert exit_status(script) == 1
 
 
-def test_an_independent_implementation_passes():
+def test_an_independent_implementation_passes(monkeypatch):
+    monkeypatch.setitem(check._EXAMPLES, "oracle", 20)
     result = EmbeddingCheck(Plain).run()
     assert result.verdict == "pass", result
     assert result.tallies["rounding"].moved == 4

@@ -11,6 +11,7 @@ from truestep.verify.core.evidence import Evidence
 from truestep.verify.core.results import FURTHER_PROPERTIES
 from truestep.verify.optim import large, machine_code
 from truestep.verify.optim.checks import JUDGES, PROPERTIES, checks_for
+from truestep.verify.optim.registry import ENTRIES
 from truestep.verify.optim.subject import FLAGS, Subject
 from truestep.verify.scenario import DTYPES, Param, Scenario
 
@@ -19,12 +20,24 @@ def failures(checks):
     return [f"{x.claim}: {x.reason}\n{x.failure}" for x in runner.run_all(checks, 1) if x.verdict != "pass"]
 
 
-def test_every_check_passes_on_its_fixed_scenarios(entry):
+def test_the_fixed_scenarios_pass(entry):
+    """Back ends know no optimizer by name. So AdamW takes every check, and the others those of their rule.
+
+    CI's `truestep verify --quick` and the deep test below run every check on every optimizer.
+    """
     checks = list(checks_for(entry, depth="quick"))
-    assert failures(checks) == []
     for backend in FLAGS:
         own = [x.claim for x in checks if x.claim.subject.backend == backend]
         assert [claim.dtype for claim in own if claim.property == "oracle"] == list(DTYPES)
+    if entry.name != "AdamW":
+        other_dtype = DTYPES[1 + ENTRIES.index(entry) % (len(DTYPES) - 1)]
+        checks = [
+            dataclasses.replace(check, fixed=[x for x in check.fixed if x.threads == 1])
+            for check in checks
+            if check.claim.dtype in (None, "float32", other_dtype)
+            and check.claim.property not in ("loop", "second derivatives")
+        ]
+    assert failures(checks) == []
 
 
 def test_drawn_scenarios_pass(entries):
