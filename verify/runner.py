@@ -18,7 +18,7 @@ from truestep.verify.core.evidence import Evidence
 from truestep.verify.core.hypothesis_runner import Failure, Search
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import Finding, Result
-from truestep.verify.core.tasks import OWN_PATIENCE, Task
+from truestep.verify.core.tasks import OWN_ALLOWANCE, Task
 from truestep.verify.core.worker import Limits
 from truestep.verify.optim import machine_code, outcomes, registry
 from truestep.verify.optim.checks import JUDGES, PROPERTIES, Check, Claim, checks_for
@@ -36,7 +36,7 @@ def task(entry: Entry, request: Request) -> Task:
         entry.target, "its oracle and torch.optim" if entry.peer else "its oracle", properties=names
     )
     return Task(
-        empty, functools.partial(_examine, empty, request), _death, OWN_PATIENCE, machine_code.warm_up
+        empty, functools.partial(_examine, empty, request), _death, OWN_ALLOWANCE, machine_code.warm_up
     )
 
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, Self
@@ -20,8 +20,8 @@ _START = "import sys; sys.path.append({!r}); from truestep.verify.core.worker im
 @dataclass
 class Job:
     call: Call
-    patience: float = 1
-    """It may take this many times the pool's time limit."""
+    allowance: int = 1
+    """It may take this many times the pool's limits of time and memory."""
     warm_up: Callable[[], None] | None = None
     """Runs in the worker before it forks, so that later jobs inherit what it has loaded."""
     told: Any = None
@@ -87,7 +87,9 @@ class Pool:
             try:
                 while waiting and idle:
                     busy[idle[-1]] = job = waiting.pop()
-                    limits = replace(self.limits, seconds=self.limits.seconds * job.patience)
+                    limits = Limits(
+                        self.limits.seconds * job.allowance, self.limits.memory_bytes * job.allowance
+                    )
                     idle.pop().send((job.call, job.warm_up, limits))
                 ready: Any = wait(busy)[0]
                 message = ready.recv()

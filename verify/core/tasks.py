@@ -10,7 +10,7 @@ from truestep.verify.core.progress import Progress, silent
 from truestep.verify.core.results import Finding, Result, merged
 from truestep.verify.core.worker import Call, Limits
 
-OWN_PATIENCE = 10
+OWN_ALLOWANCE = 10
 """For the checks of truestep's own code, in which one example may compile kernels or fill a GPU."""
 
 
@@ -22,7 +22,7 @@ class Task:
     """It tells a Result after each property, since its process may not live to the next."""
     explain_death: Callable[[str, Any, Limits], Finding] | None = None
     """Makes the finding from what the subject did to its process, and the task's last announcement."""
-    patience: float = 1
+    allowance: int = 1
     warm_up: Callable[[], None] | None = None
 
 
@@ -31,7 +31,7 @@ class TaskQueue:
 
     def __init__(self, pool: Pool, tasks: Sequence[Task]) -> None:
         self._pool = pool
-        self._jobs = [(task, Job(task.call, task.patience, task.warm_up)) for task in tasks]
+        self._jobs = [(task, Job(task.call, task.allowance, task.warm_up)) for task in tasks]
 
     def run(
         self, progress: Progress = silent, finished: Callable[[Result], None] = lambda result: None

@@ -15,7 +15,7 @@ from truestep.verify.core.evidence import Evidence
 from truestep.verify.core.hypothesis_runner import Search
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import Finding, Result
-from truestep.verify.core.tasks import OWN_PATIENCE, Task
+from truestep.verify.core.tasks import OWN_ALLOWANCE, Task
 from truestep.verify.embedding import fbgemm, machine_code, options, strategies
 from truestep.verify.embedding.case import Case
 from truestep.verify.embedding.check import EVIDENCE, PROPERTIES, EmbeddingCheck
@@ -41,7 +41,7 @@ def build(path: str, *arguments: Any, **options: Any) -> TableBatchedEmbedding:
 
 def tasks(request: Request) -> list[Task]:
     return [
-        Task(_empty(path), functools.partial(examine, path, request), patience=OWN_PATIENCE)
+        Task(_empty(path), functools.partial(examine, path, request), allowance=OWN_ALLOWANCE)
         for path in paths(request.device)
     ]
 

@@ -12,7 +12,7 @@ from truestep.verify.core.evidence import Evidence
 from truestep.verify.core.hypothesis_runner import Search
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import Result
-from truestep.verify.core.tasks import OWN_PATIENCE, Task
+from truestep.verify.core.tasks import OWN_ALLOWANCE, Task
 from truestep.verify.static import properties, strategies
 
 PROPERTIES: dict[str, Callable[[Any, Evidence], None]] = {
@@ -23,7 +23,7 @@ PROPERTIES: dict[str, Callable[[Any, Evidence], None]] = {
 
 
 def tasks(request: Request) -> list[Task]:
-    return [Task(_empty(), functools.partial(examine, request), patience=OWN_PATIENCE)]
+    return [Task(_empty(), functools.partial(examine, request), allowance=OWN_ALLOWANCE)]
 
 
 def _empty() -> Result:

@@ -12,7 +12,7 @@ from truestep.verify.core.evidence import Evidence
 from truestep.verify.core.hypothesis_runner import Search
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import Result
-from truestep.verify.core.tasks import OWN_PATIENCE, Task
+from truestep.verify.core.tasks import OWN_ALLOWANCE, Task
 from truestep.verify.training import aggregates, counters, loops
 
 PROPERTIES: dict[str, Callable[[Any, Evidence], None]] = {
@@ -25,7 +25,7 @@ _EXAMPLES = {"counters": 60, "aggregates": 60, "plain-loop": 20, "resume": 30}
 
 
 def tasks(request: Request) -> list[Task]:
-    return [Task(_empty(), functools.partial(examine, request), patience=OWN_PATIENCE)]
+    return [Task(_empty(), functools.partial(examine, request), allowance=OWN_ALLOWANCE)]
 
 
 def _empty() -> Result:
