@@ -33,10 +33,8 @@ def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tenso
         grad = grad.clamp(-limit, limit)
     looked_up: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for table, positions, lengths, bags in _segments(work, grad):
-        indices, each = (
-            work.lookups.indices[positions],
-            _scaled(work, bags, lengths).repeat_interleave(lengths, 0),
-        )
+        indices = work.lookups.indices[positions]
+        each = _scaled(work, bags, lengths).repeat_interleave(lengths, 0)
         if sample_grad is not None:
             sample_grad[positions] = (each * work.weights[table][indices]).sum(1)
         looked_up[table].append((indices, _weighted(work, each, positions)))

@@ -75,17 +75,12 @@ def _kind(name: str, default: object) -> options.Kind:
         )
     if isinstance(default, bool):
         return bool
+    any_number = options.Range(f"{name} value", low=-math.inf)
     if isinstance(default, float | int):
-        return (
-            options.KINDS[name] if name in _NEVER_NEGATIVE else options.Range(f"{name} value", low=-math.inf)
-        )
+        return options.KINDS[name] if name in _NEVER_NEGATIVE else any_number
     if isinstance(default, tuple) and default:
-        part = (
-            options.Range("beta", high=1)
-            if name == "betas"
-            else options.Range(f"{name} value", low=-math.inf)
-        )
-        return {item_name(name, i): part for i in range(len(default))}
+        item = options.Range("beta", high=1) if name == "betas" else any_number
+        return {item_name(name, i): item for i in range(len(default))}
     raise TypeError(
         f"The default of {name} is {default!r}. It must be a bool, a number or a tuple of numbers."
     )

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 from torch.optim import Optimizer
 
 from truestep.impl.static import capture, sizes, tensors
-from truestep.impl.static.core import Core, first_version, name_of
+from truestep.impl.static.core import Core, can_have_gradient, first_version, name_of
 from truestep.impl.static.derive import derive
 from truestep.impl.static.program import Program
 from truestep.impl.static.values import Value, Values, listed, node_of
@@ -55,19 +56,17 @@ def append_backward(
         raise TypeError(f"callbacks takes functions of (program, node), not {wrong[0]!r:.60}.")
     with capture.building(core):
         end = node_of(core, loss, "loss")
-        if not (end.meta["val"].is_floating_point() or end.meta["val"].is_complex()):
+        if not can_have_gradient(end.meta["val"]):
             raise TypeError(f"The loss {name_of(end)} is {end.meta['val'].dtype}, which has no gradient.")
-        excluded, kept = (
-            set(_sources(core, no_grad_set, "no_grad_set")),
-            set(_nodes(core, checkpoints, "checkpoints")),
-        )
+        excluded = set(_sources(core, no_grad_set, "no_grad_set"))
+        kept = set(_nodes(core, checkpoints, "checkpoints"))
         parameters = core.owner._parameters() if parameter_list is None else _parameters(core, parameter_list)
         last = next(reversed(core.graph.nodes))
         found = derive(core, {end: None}, parameters, excluded, differentiable=False, checkpoints=kept)
         pairs = zip(parameters, _named(core, parameters, found), strict=True)
-        result = [(_variable(core, node), grad) for node, grad in pairs if grad is not None]
+        result = [(tensors.lift(core, node.meta["tensor"]), grad) for node, grad in pairs if grad is not None]
         for node in [node for node in core.graph.nodes if last < node] if callbacks else ():
-            with capture.user_code():
+            with torch._C._EnableTorchFunction():  # A callback's torch calls are recorded like any others.
                 for callback in callbacks:
                     callback(core.owner, node)
     return result
@@ -122,16 +121,12 @@ def _parameters(core: Core, values: Any) -> list[fx.Node]:
     return nodes
 
 
-def _variable(core: Core, parameter: fx.Node) -> Variable:
-    return tensors.lift(core, parameter.meta["tensor"])
-
-
 def _seed(core: Core, target: fx.Node, given: Any) -> fx.Node:
     seed = node_of(core, given, "target_gradients")
     ours, theirs = target.meta["val"], seed.meta["val"]
     with core.sizes.inside_torch():  # The second comparison ties two free sizes together.
         alike = list(map(sizes.example, ours.shape)) == list(map(sizes.example, theirs.shape))
-        if not (alike and ours.shape == theirs.shape and (theirs.is_floating_point() or theirs.is_complex())):
+        if not (alike and ours.shape == theirs.shape and can_have_gradient(theirs)):
             raise ValueError(
                 f"The target gradient {name_of(seed)} is {describe(core, theirs)}, but its target "
                 f"{name_of(target)} is {describe(core, ours)}."

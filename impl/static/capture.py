@@ -100,17 +100,10 @@ def building(core: Core) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def user_code() -> Iterator[None]:
-    """Inside `building`, for a callback, whose torch calls are recorded like any others."""
-    with torch._C._EnableTorchFunction():
-        yield
-
-
 def owner(values: Sequence[Any]) -> Core:
     """The program being built: the guard's, or outside any, that of the first Variable."""
     first = next((x for x in values if isinstance(x, Variable)), None)
-    return context.main() if context.guards() or first is None else first._core
+    return context.main() if context.local.guards or first is None else first._core
 
 
 def as_variable(core: Core, tensor: Tensor) -> Variable:

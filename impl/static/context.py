@@ -24,10 +24,6 @@ defaults: list[Pair] = []
 """The pair that all threads share outside any guard."""
 
 
-def guards() -> list[Pair]:
-    return local.guards
-
-
 def in_torchs_module() -> bool:
     """Whether the innermost forward in progress is one that torch wrote."""
     return any(type(x).forward.__module__.startswith("torch.nn.") for x, _ in local.modules[-1:])

@@ -12,6 +12,7 @@ Every operation in the graph is one of ATen's, and changes nothing in place. A n
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
@@ -105,6 +106,15 @@ def name_of(node: fx.Node) -> str:
 def is_stopped(node: fx.Node) -> bool:
     tensor = node.meta.get("tensor")
     return bool(node.meta["stopped"] or (tensor is not None and not tensor.requires_grad))
+
+
+def can_have_gradient(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def maker_of(node: fx.Node) -> Any:
+    """The node of the operation that computes it, which is another for one item of several results."""
+    return node.args[0] if node.target is operator.getitem else node
 
 
 def first_version(node: fx.Node) -> fx.Node:

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from truestep.impl.static import functional, recorder
-from truestep.impl.static.core import Core, ancestors, is_stopped, name_of
+from truestep.impl.static.core import Core, ancestors, is_stopped, maker_of, name_of
 from truestep.impl.static.variable import Variable
 
 _tracing = threading.RLock()
@@ -85,35 +85,26 @@ class _Region:
         outside = [x for x in outside if not isinstance(x.meta["val"], tuple | list)]
         outside += [*filter(None, seeds.values()), *core.size_nodes.values()]
         outside, wanted = list(dict.fromkeys(outside)), set(inputs)
-        computed: list[fx.Node] = []
+        forward: list[tuple[fx.Node, Tensor]] = []
 
         def differentiate(tracked: list[Tensor], plain: list[Any]) -> Any:
-            values, constants = (
-                dict(zip(leaves, tracked, strict=True)),
-                dict(zip(outside, plain, strict=True)),
-            )
-            results = []
+            values = dict(zip(leaves, tracked, strict=True))
+            constants = dict(zip(outside, plain, strict=True))
             for node, own in links.items():
                 if own and "origin" in node.meta:
                     values[node] = values[node.meta["origin"]]
                 elif own and "replaces" in node.meta:  # What reads the copy will read the node.
                     values[node] = values[node.meta["replaces"]].clone()
-                    computed.append(node)
-                    results.append(values[node])
+                    forward.append((node, values[node]))
                 elif own:
                     operands = {x: (values if x in own else constants)[x] for x in node.all_input_nodes}
                     args, kwargs = fx.map_arg((node.args, node.kwargs), operands.__getitem__)
                     value = values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-                    if node.target is not operator.getitem:
-                        items = (
-                            zip(node.meta["items"], value, strict=True)
-                            if "items" in node.meta
-                            else [(node, value)]
-                        )
-                        for item, tensor in items:
-                            if item is not None:
-                                computed.append(item)
-                                results.append(tensor)
+                    if "items" in node.meta:
+                        items = zip(node.meta["items"], value, strict=True)
+                        forward.extend((item, tensor) for item, tensor in items if item is not None)
+                    elif node.target is not operator.getitem:
+                        forward.append((node, value))
                 if node in wanted and not values[node].requires_grad:
                     values[node] = values[node].detach().requires_grad_()
             targets = [node for node in seeds if node in values and values[node].requires_grad]
@@ -126,7 +117,7 @@ class _Region:
                 grads = torch.autograd.grad(
                     ends, starts, given, create_graph=differentiable, allow_unused=True
                 )
-            return [*results, *grads]
+            return [*(tensor for _, tensor in forward), *grads]
 
         with _tracing, core.fakes:
             tracked = [node.meta["val"].detach().requires_grad_() for node in leaves]
@@ -134,8 +125,8 @@ class _Region:
         output = graph.output_node()
         results: Any = output.args[0]
         origins = dict(zip(graph.find_nodes(op="placeholder"), [*leaves, *outside], strict=True))
-        origins |= dict(zip(results, computed, strict=False))
-        output.args = (results[len(computed) :],)
+        origins |= {result: node for result, (node, _) in zip(results, forward, strict=False)}
+        output.args = (results[len(forward) :],)
         return graph, origins
 
 
@@ -196,7 +187,7 @@ class _Recomputed:
 
     def _must_recompute(self, node: fx.Node) -> bool:
         """What follows the last checkpoint is needed at once, and a random draw cannot be repeated."""
-        maker: Any = node.args[0] if node.target is operator.getitem else node
+        maker = maker_of(node)
         repeatable = (
             isinstance(maker.target, torch._ops.OpOverload) and _has_tensors(node) and not _draws(maker)
         )

@@ -91,14 +91,26 @@ class Plan:
         self._check(feeds)
         fetched, losses = self._evaluate(feeds)
         for optimizer in self._optimizers:
-            for param, grad in losses[optimizer][1]:
-                param.grad = grad
-            closure = inspect.signature(optimizer.step).parameters.get("closure")
-            if closure is None or closure.default is not closure.empty:
-                optimizer.step()
-            else:
-                optimizer.step(_Closure(self, optimizer, feeds, losses[optimizer]))
+            self._step(optimizer, feeds, losses[optimizer])
         return fetched
+
+    def _step(self, optimizer: Any, feeds: list[Tensor], first: Any) -> None:
+        unused = [first]
+
+        def evaluate() -> Any:
+            """For an optimizer that evaluates the loss again, as LBFGS does."""
+            loss, grads = unused.pop() if unused else self._evaluate(feeds)[1][optimizer]
+            for param, grad in grads:
+                param.grad = grad
+            return loss.sum()
+
+        for param, grad in first[1]:
+            param.grad = grad
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure is None or closure.default is not closure.empty:
+            optimizer.step()
+        else:
+            optimizer.step(evaluate)
 
     def _evaluate(self, feeds: list[Tensor]) -> tuple[list[Tensor], dict[Any, Any]]:
         """The fetches, and each optimizer's loss and gradients."""
@@ -131,20 +143,6 @@ class Plan:
         if (shapes := tuple(x.shape for x in feeds)) not in self._checked:
             check_shapes(self._core.sizes, dict(zip(self._fed, feeds, strict=True)), self._nodes)
             self._checked.add(shapes)
-
-
-class _Closure:
-    """For an optimizer that evaluates the loss again, as LBFGS does. The first evaluation has been made."""
-
-    def __init__(self, plan: Plan, optimizer: Any, feeds: list[Tensor], first: Any) -> None:
-        self._plan, self._optimizer, self._feeds, self._first = plan, optimizer, feeds, first
-
-    def __call__(self) -> Any:
-        loss, grads = self._first or self._plan._evaluate(self._feeds)[1][self._optimizer]
-        self._first = None
-        for param, grad in grads:
-            param.grad = grad
-        return loss.sum()
 
 
 def _laid_out(grad: Tensor, param: Tensor) -> Tensor:

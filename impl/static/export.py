@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from truestep.impl.static.core import Core, ancestors, name_of
+from truestep.impl.static.core import Core, ancestors, maker_of, name_of
 from truestep.impl.static.sizes import computed
 
 aten = torch.ops.aten
@@ -76,16 +76,14 @@ def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModu
     copied(nodes, sizes, graph, copies)
     for node in filter(_shape_may_differ, nodes):
         _add_check(core, node, copies[node], known)
-    results = [copies[node] for node in fetched]
-    if updates:  # A result may be a view of what is about to be written.
-        results = [
-            graph.call_function(aten.clone.default, (x,)) if _is_view_of(y, updates) else x
-            for x, y in zip(results, fetched, strict=True)
-        ]
-    new = {
-        node: graph.call_function(aten.clone.default, (copies[x],)) if _is_view_of(x, updates) else copies[x]
-        for node, x in updates.items()
-    }
+
+    def kept(node: fx.Node) -> fx.Node:
+        """A result may be a view of what is about to be written."""
+        shared = base_of(node) in updates
+        return graph.call_function(aten.clone.default, (copies[node],)) if shared else copies[node]
+
+    results = list(map(kept, fetched))
+    new = {node: kept(value) for node, value in updates.items()}
     for node, value in new.items():
         graph.call_function(aten.copy_.default, (copies[node], value))
     graph.output(tuple(results))
@@ -105,26 +103,16 @@ def _add_check(core: Core, node: fx.Node, copy: fx.Node, sizes: Mapping[Any, fx.
 
 
 def _shape_may_differ(node: fx.Node) -> bool:
-    maker = node.all_input_nodes[0] if node.target is operator.getitem else node
-    if getattr(maker.target, "overloadpacket", None) not in _BY_SIZE or not isinstance(
-        node.meta["val"], Tensor
-    ):
-        return False
-    return any(isinstance(x, torch.SymInt) for x in maker.all_input_nodes[0].meta["val"].shape)
+    maker = maker_of(node)
+    return (
+        getattr(maker.target, "overloadpacket", None) in _BY_SIZE
+        and isinstance(node.meta["val"], Tensor)
+        and any(isinstance(x, torch.SymInt) for x in maker.all_input_nodes[0].meta["val"].shape)
+    )
 
 
 def base_of(node: fx.Node) -> fx.Node:
     """The node whose memory this one may be a view of."""
-    while getattr(node.target, "is_view", False) or getattr(node.target, "__name__", "") in (
-        "getitem",
-        "_unsafe_view.default",
-    ):
-        parent = node.all_input_nodes[0]
-        if getattr(node.target, "__name__", "") == "getitem" and not getattr(parent.target, "is_view", False):
-            break
-        node = parent
+    while node.target in VIEWS or getattr(maker_of(node).target, "is_view", False):
+        node = node.all_input_nodes[0]
     return node
-
-
-def _is_view_of(node: fx.Node, written: Collection[fx.Node]) -> bool:
-    return base_of(node) in written

@@ -27,7 +27,7 @@ def program_guard(main: Program, startup: Program | None = None) -> Iterator[Non
             raise TypeError(f"{name} must be a Program, not {given!r:.60}.")
     if main is startup:
         raise ValueError("main and startup must be two programs, or every run would start the training anew.")
-    guards = context.guards()
+    guards = context.local.guards
     mode = contextlib.nullcontext() if guards else capture.Capture()
     depth = len(guards)
     guards.append(context.Pair(main._core, context.startup() if startup is None else startup._core))

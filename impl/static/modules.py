@@ -39,12 +39,12 @@ def watched() -> Iterator[None]:
 
 
 def _created(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    if context.guards():
+    if context.local.guards:
         tensors.facts(parameter)
 
 
 def _entered(module: nn.Module, arguments: Any) -> None:
-    if not context.guards():
+    if not context.local.guards:
         return
     if not context.local.modules:
         with torch._C.DisableTorchFunction():

@@ -1,11 +1,12 @@
 """A program as text, with a line for each operation."""
 
-import operator
+from operator import getitem
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from truestep.impl.static.core import Core, is_stopped, name_of
+from truestep.impl.static.tensors import is_parameter
 from truestep.impl.static.variable import describe
 
 
@@ -22,16 +23,10 @@ def listing(core: Core) -> str:
     for node in core.graph.nodes:
         value: Any = node.meta.get("val")
         if node.op != "call_function":
-            lines.append(
-                f"{_kind(node)} {typed(node)}"
-                + "  # stop_gradient" * (is_stopped(node) and _kind(node) in ("data", "parameter"))
-            )
-        elif isinstance(value, Tensor | tuple | list) and node.target is not operator.getitem:
-            items = (
-                [x for x in node.users if x.target is operator.getitem]
-                if isinstance(value, tuple | list)
-                else [node]
-            )
+            stopped = is_stopped(node) and _kind(node) in ("data", "parameter")
+            lines.append(f"{_kind(node)} {typed(node)}{'  # stop_gradient' if stopped else ''}")
+        elif isinstance(value, Tensor | tuple | list) and node.target is not getitem:
+            items = [node] if isinstance(value, Tensor) else [x for x in node.users if x.target is getitem]
             arguments = [*map(text_of, node.args), *(f"{key}={text_of(x)}" for key, x in node.kwargs.items())]
             again = f"  # {name_of(node.meta['origin'])} again" if "origin" in node.meta else ""
             name = str(node.target).removeprefix("aten.").removesuffix(".default")
@@ -45,6 +40,6 @@ def listing(core: Core) -> str:
 def _kind(node: fx.Node) -> str:
     if (tensor := node.meta.get("tensor")) is None:
         return "data"
-    if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
+    if is_parameter(tensor):
         return "parameter"
     return "buffer" if node.meta["state"] else "constant"

@@ -65,11 +65,7 @@ class Program:
 
     def _parameters(self) -> list[fx.Node]:
         nodes = [node for node in self.graph.find_nodes(op="get_attr") if node.meta["state"]]
-        own = [
-            x
-            for x in nodes
-            if isinstance(x.meta["tensor"], torch.nn.Parameter) or x.meta["tensor"].requires_grad
-        ]
+        own = [node for node in nodes if tensors.is_parameter(node.meta["tensor"])]
         return sorted(own, key=lambda node: tensors.facts(node.meta["tensor"]).rank)
 
     def _nodes(self, values: Any, role: str) -> list[fx.Node]:

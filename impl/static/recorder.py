@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.impl.static import functional, tensors
-from truestep.impl.static.core import Core, is_stopped, name_of
+from truestep.impl.static.core import Core, can_have_gradient, is_stopped, name_of
 from truestep.impl.static.sizes import SYMBOLIC, computed
 from truestep.impl.static.variable import Variable, View, describe
 
@@ -152,9 +152,7 @@ def _node(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     )
 
     def stopped(x: Any) -> bool:
-        return cut >= set(sources) or not (
-            isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
-        )
+        return cut >= set(sources) or not can_have_gradient(x)
 
     node = core.add("call_function", op, args, dict(kwargs), val=value, cut=cut, stopped=stopped(value))
     if isinstance(value, tuple | list):

@@ -39,6 +39,10 @@ def facts(tensor: Tensor) -> Facts:
     return found
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or tensor.requires_grad
+
+
 def is_state(tensor: Tensor) -> bool:
     """Whether it is a parameter or a buffer."""
     named = tensor in _facts and facts(tensor).name is not None
@@ -84,10 +88,10 @@ def written(variable: Variable, new: fx.Node, *, statistic: bool) -> None:
     if (node := source(variable)) is None:
         return
     tensor = node.meta["tensor"]
-    if node.meta["state"] or statistic or (context.guards() and not facts(tensor).temporary):
+    if node.meta["state"] or statistic or (context.local.guards and not facts(tensor).temporary):
         variable._core.put(variable._core.updates, node, new)
-    elif tensor._base is not None or not context.guards():
-        where = "is a view of another tensor" if context.guards() else "was made outside program_guard"
+    elif tensor._base is not None or not context.local.guards:
+        where = "is a view of another tensor" if context.local.guards else "was made outside program_guard"
         raise NotImplementedError(
             f"Writing into {variable.name}, which {where}, cannot be recorded. Start from x.new_zeros(...) "
             "for a Variable x, or write it out of place."

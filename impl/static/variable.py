@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from truestep.impl.static.core import Core, is_stopped, name_of
+from truestep.impl.static.core import Core, can_have_gradient, is_stopped, name_of
 
 if TYPE_CHECKING:
     from truestep.impl.static.program import Program
@@ -56,7 +56,7 @@ class Variable(Tensor):
     @stop_gradient.setter
     def stop_gradient(self, stop: bool) -> None:
         fake, tensor = self._node.meta["val"], self._node.meta.get("tensor")
-        if not (stop or fake.is_floating_point() or fake.is_complex()):
+        if not (stop or can_have_gradient(fake)):
             raise TypeError(f"{self.name} is {fake.dtype}, so it can have no gradient.")
         self._node.meta["stopped"] = bool(stop)
         if not stop and tensor is not None:

@@ -9,6 +9,7 @@ from rich import progress
 from rich.console import Console
 
 from truestep.impl.training import validation
+from truestep.impl.training.limits import is_due
 
 if TYPE_CHECKING:
     from truestep.impl.training.loop import Loop
@@ -34,11 +35,11 @@ class Checkpoint:
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def on_train_step_end(self, loop: "Loop") -> None:
-        if self._steps and loop.tracker.step % self._steps == 0:
+        if is_due(loop.tracker.step, self._steps):
             loop.save(self.path)
 
     def on_train_epoch_end(self, loop: "Loop") -> None:
-        if self._epochs and loop.tracker.epoch % self._epochs == 0:
+        if is_due(loop.tracker.epoch, self._epochs):
             loop.save(self.path)
 
     def on_train_end(self, loop: "Loop") -> None:

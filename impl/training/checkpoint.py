@@ -11,6 +11,7 @@ import torch
 
 from truestep.impl import files
 from truestep.impl.training import randomness, validation
+from truestep.impl.training.module import parameters_of
 
 if TYPE_CHECKING:
     from truestep.impl.training.loop import Loop
@@ -110,9 +111,7 @@ def _restore(loop: "Loop", shared: Mapping[str, Any], own: Mapping[str, Any]) ->
 
 
 def _parameters(loop: "Loop") -> list[torch.Tensor]:
-    stepped = (
-        x for optimizer in loop.optimizers for group in optimizer.param_groups for x in group["params"]
-    )
+    stepped = (x for optimizer in loop.optimizers for x in parameters_of(optimizer))
     return list(dict.fromkeys([*loop.module.parameters(), *stepped]))
 
 

@@ -97,23 +97,19 @@ class MetricsFile:
                 for line in lines:
                     yield {name: text for name, text in zip(header, line, strict=False) if text}
             except UnicodeDecodeError:
-                raise _Unreadable(
+                raise ValueError(
                     f"Line {lines.line_num + 1} of {self.path} is not UTF-8. {_REMEDY}"
                 ) from None
             except csv.Error as error:
-                raise _Unreadable(
+                raise ValueError(
                     f"Line {lines.line_num} of {self.path} is not CSV: {error}. {_REMEDY}"
                 ) from None
-
-
-class _Unreadable(ValueError):
-    """A line that this run cannot have written."""
 
 
 def _has_more(rows: Iterator[Mapping[str, str]]) -> bool:
     try:
         return next(rows, None) is not None
-    except _Unreadable:
+    except ValueError:  # A line that cannot be read is still one to keep.
         return True
 
 

@@ -52,8 +52,8 @@ class Module(nn.Module):
             raise ValueError("Only an optimizer from configure_optimizers can be toggled.")
         if self._toggled:
             raise RuntimeError("An optimizer is toggled already. Call untoggle_optimizer first.")
-        own = set(_parameters(optimizer))
-        others = (x for other in self.loop.optimizers for x in _parameters(other))
+        own = set(parameters_of(optimizer))
+        others = (x for other in self.loop.optimizers for x in parameters_of(other))
         self._toggled = optimizer, [x for x in others if x.requires_grad and x not in own]
         for parameter in self._toggled[1]:
             parameter.requires_grad_(False)
@@ -81,7 +81,7 @@ class Module(nn.Module):
         if not gradient_clip_val > 0:
             raise ValueError(f"gradient_clip_val must be above 0, not {gradient_clip_val}.")
         clip = nn.utils.clip_grad_norm_ if gradient_clip_algorithm == "norm" else nn.utils.clip_grad_value_
-        if parameters := [x for x in _parameters(optimizer) if x.grad is not None]:
+        if parameters := [x for x in parameters_of(optimizer) if x.grad is not None]:
             with self.loop.tracker.timed("optimizer"):
                 clip(parameters, gradient_clip_val)
 
@@ -115,5 +115,5 @@ def configured(module: Module) -> tuple[list[Optimizer], list[Any]]:
     return optimizers, schedulers
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [x for group in optimizer.param_groups for x in group["params"]]

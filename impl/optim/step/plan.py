@@ -14,7 +14,7 @@ from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
 from truestep.impl.optim.step import operands, overlap, sharding
 from truestep.impl.optim.step.batch import Batch
-from truestep.impl.optim.step.scalar_state import DeviceScalarState, HostScalarState, ScalarState
+from truestep.impl.optim.step.scalar_state import DeviceScalarState, HostScalarState
 from truestep.impl.tensors import count_dtype
 
 ParamState = dict[str, Any]
@@ -142,7 +142,15 @@ class Plan:
             self.batches.append(Batch(program, lists, traits.backend_for(lists["grad"][0])))
             self._positions.append(positions)
             self._first_lists.append(lists)
-        self.scalar_state = self._scalar_state(numbers, inputs.params)
+
+        # A parameter that is listed twice has one state, and takes two steps in turn, as in torch's loop.
+        place_of = {param: place for place, param in enumerate(state_of)}
+        places = [[place_of[inputs.params[i]] for i in positions] for positions in self._positions]
+        self.scalar_state = (
+            DeviceScalarState(numbers, places, [batch.device for batch in self.batches])
+            if mode.on_device
+            else HostScalarState(numbers, places, self._first_states, self.batches[0].backend.fingerprint)
+        )
 
     def prepare_first(self, inputs: Inputs) -> PreparedStep:
         """The step for the inputs that the plan was made from."""
@@ -184,14 +192,6 @@ class Plan:
             self.scalar_state.write(i, counts)
             calls.append((batch.backend, batch.prepare(all_lists[i]), scalars))
         return calls
-
-    def _scalar_state(self, keys: Sequence[str], params: Sequence[Tensor]) -> ScalarState:
-        # A parameter that is listed twice has one state, and takes two steps in turn, as in torch's loop.
-        place_of = {param: place for place, param in enumerate(dict.fromkeys(params))}
-        members = [[place_of[params[i]] for i in positions] for positions in self._positions]
-        if self.mode.on_device:
-            return DeviceScalarState(keys, members, [batch.device for batch in self.batches])
-        return HostScalarState(keys, members, self._first_states, self.batches[0].backend.fingerprint)
 
     def _gather(
         self, program: Program, positions: list[int], inputs: Inputs, states: Sequence[ParamState]

@@ -1,10 +1,13 @@
 """Keeps the numbers in parameters' state: the step count, and any scalars of the rule's own.
 
 It knows nothing of options or rules. A step reads each batch's numbers from a draft and writes the new ones
-back to it. The state itself changes only in `commit`.
+back to it. The state itself changes only in `commit`. `fits` says whether the same object can go on with
+the states that a later step finds.
+
+`members` has each batch's parameters, as places in `states`. A parameter that is listed twice in a group is
+in two batches, and the second reads what the first has written.
 """
 
-import abc
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,31 +31,7 @@ class Counts(NamedTuple):
     """For each parameter, its row, or its place in those vectors."""
 
 
-class ScalarState(abc.ABC):
-    """`members` has each batch's parameters, as places in `states`. A parameter that is listed twice in a
-    group is in two batches, and the second reads what the first has written."""
-
-    def __init__(self, keys: Sequence[str], members: Sequence[list[int]]) -> None:
-        self._keys, self._members = keys, members
-
-    @abc.abstractmethod
-    def fits(self, states: States) -> bool:
-        """Whether it can go on with these states."""
-
-    @abc.abstractmethod
-    def start_draft(self, states: States) -> None: ...
-
-    @abc.abstractmethod
-    def read(self, batch: int) -> Counts: ...
-
-    @abc.abstractmethod
-    def write(self, batch: int, counts: Counts) -> None: ...
-
-    @abc.abstractmethod
-    def commit(self, states: States) -> None: ...
-
-
-class HostScalarState(ScalarState):
+class HostScalarState:
     """All the numbers in one buffer, so that a thousand of them advance in one operation.
 
     The state's tensors point into it. Each has a storage of its own, so it is saved and copied as
@@ -66,7 +45,7 @@ class HostScalarState(ScalarState):
         states: States,
         fingerprint: type[Fingerprint],
     ) -> None:
-        super().__init__(keys, members)
+        self._keys = keys
         values = np.array([float(x[key]) for key in keys for x in states], f"f{count_dtype().itemsize}")
         self._values = self._draft = values.reshape(len(keys), len(states))
         self._columns: list[Any] = [slice(None)] if len(members) == 1 else list(map(np.array, members))
@@ -109,15 +88,14 @@ class HostScalarState(ScalarState):
         self._installed = True
 
 
-class DeviceScalarState(ScalarState):
+class DeviceScalarState:
     """The numbers stay on the parameters' device and are worked on there, so that the host need not wait, a
     CUDA graph can replay the step, and autograd can follow a learned option."""
 
     def __init__(
         self, keys: Sequence[str], members: Sequence[list[int]], devices: Sequence[torch.device]
     ) -> None:
-        super().__init__(keys, members)
-        self._devices = devices
+        self._keys, self._members, self._devices = keys, members, devices
         self._draft: States = []
 
     def fits(self, states: States) -> bool:

@@ -32,11 +32,9 @@ def aligned(params: Sequence[Any], grads: Sequence[Any]) -> list[Tensor]:
 
 def problem(param: Tensor, others: Mapping[str, Any]) -> str | None:
     """Which of `others`, named for a message, is not spread over the ranks as `param` is."""
+    wanted = (placement(param), param.shape)
     for what, tensor in others.items():
-        if isinstance(tensor, Tensor) and (placement(tensor), tensor.shape) != (
-            placement(param),
-            param.shape,
-        ):
+        if isinstance(tensor, Tensor) and (placement(tensor), tensor.shape) != wanted:
             return f"{what} is not sharded as the parameter is. Shard the model before building the optimizer"
     return None
 
