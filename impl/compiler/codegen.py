@@ -27,7 +27,7 @@ Functions = Mapping[str, str]
 """A format string for each operation that a language does not write as an infix operator."""
 
 
-def c_functions(dtype: torch.dtype) -> Functions:
+def _c_functions(dtype: torch.dtype) -> Functions:
     """On single values. operations.c.jinja defines those that C lacks."""
     suffix = "" if dtype == torch.float64 else "f"
     return {
@@ -40,11 +40,11 @@ def c_functions(dtype: torch.dtype) -> Functions:
     }
 
 
-C_VECTOR_FUNCTIONS: Functions = {"sqrt": "roots({})"}
+_C_VECTOR_FUNCTIONS: Functions = {"sqrt": "roots({})"}
 """On the vectors of formats.c.jinja."""
 
 
-def triton_functions(dtype: torch.dtype) -> Functions:
+def _triton_functions(dtype: torch.dtype) -> Functions:
     functions = {
         "abs": "tl.abs({})",
         "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
@@ -62,15 +62,18 @@ def render(
     template: Path,
     program: Program,
     dtype: torch.dtype,
-    functions: Functions,
     *,
     per_row: Collection[Node] = (),
-    row_functions: Functions | None = None,
+    c_vectors: bool = False,
     **values: Any,
 ) -> str:
-    """The kernel's source. The nodes in `per_row` have one value for a row, and use any `row_functions`."""
-    reserved = [*keyword.kwlist, *_C_WORDS.split(), *templates.words(template)]
-    code = Code(program, functions, per_row, row_functions or functions, reserved)
+    """The kernel's source, in the language that the template's suffix names.
+
+    The nodes in `per_row` have one value for a row. With `c_vectors`, all others are vectors.
+    """
+    plain = _triton_functions(dtype) if ".triton" in template.suffixes else _c_functions(dtype)
+    functions = {x: _C_VECTOR_FUNCTIONS if c_vectors and x not in per_row else plain for x in program.nodes}
+    code = Code(program, functions, per_row, [*keyword.kwlist, *_C_WORDS.split(), *templates.words(template)])
     return templates.render(template, dtype, code=code, title=re.sub(r"\W", "_", program.name), **values)
 
 
@@ -87,13 +90,11 @@ class Code:
     def __init__(
         self,
         program: Program,
-        functions: Functions,
+        functions: Mapping[Node, Functions],
         per_row: Collection[Node],
-        row_functions: Functions,
         reserved: Iterable[str],
     ) -> None:
-        self.program, self.per_row = program, per_row
-        self._functions = {node: row_functions if node in per_row else functions for node in program.nodes}
+        self.program, self._functions, self.per_row = program, functions, per_row
         self._taken = set(reserved)
         self._refuse_missing_functions()
 

@@ -8,9 +8,11 @@ from typing import Any
 import jinja2
 import torch
 
+from truestep.impl.compiler import graph, rounding
 from truestep.impl.tensors import COMPUTE_DTYPE
 
 _SHARED = Path(__file__).parent
+_CONSTANTS = {"reductions": graph.REDUCTIONS, "multipliers": rounding.MULTIPLIERS, "stride": rounding.STRIDE}
 _COMMENT = re.compile(r"/\*.*?\*/|\{#.*?#\}|# [^\n]*", re.DOTALL)
 
 
@@ -18,7 +20,7 @@ def render(template: Path, dtype: torch.dtype, **values: Any) -> str:
     """The source for tensors of `dtype`. A template may include those beside it, and those beside this."""
     stored, compute = (str(x).removeprefix("torch.") for x in (dtype, COMPUTE_DTYPE[dtype]))
     found = _environment(template.parent).get_template(template.name)
-    return found.render(dtype=stored, compute=compute, **values)
+    return found.render(_CONSTANTS, dtype=stored, compute=compute, **values)
 
 
 @functools.cache

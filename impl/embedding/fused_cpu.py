@@ -15,8 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from truestep.impl.compiler import codegen, rounding, templates
-from truestep.impl.compiler.graph import REDUCTIONS
+from truestep.impl.compiler import codegen, templates
 from truestep.impl.compiler.tracing import Program
 from truestep.impl.embedding import rules
 from truestep.impl.embedding.backend import Update, Work
@@ -86,13 +85,9 @@ def backward_source(program: Program, dtype: torch.dtype, dims: tuple[int, ...])
         Path(__file__).with_name("backward.c.jinja"),
         program,
         dtype,
-        codegen.C_VECTOR_FUNCTIONS,
         per_row=rules.per_row(program),
-        row_functions=codegen.c_functions(dtype),
+        c_vectors=True,
         rowwise=rules.ROW_STATE in program.state_keys,
-        reductions=REDUCTIONS,
-        multipliers=rounding.MULTIPLIERS,
-        stride=rounding.STRIDE,
         dims=dims,
     )
 

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from truestep.impl.compiler import codegen, rounding, templates
-from truestep.impl.compiler.graph import REDUCTIONS
+from truestep.impl.compiler import codegen, templates
 from truestep.impl.compiler.tracing import Program
 from truestep.impl.embedding import rules
 from truestep.impl.embedding.backend import Update, Work
@@ -74,12 +73,13 @@ def backward_launches(
     scalars = upload(torch.tensor(values, dtype=grad.dtype, device="cpu"), work.device)
     switches = {"clipped": bool(settings.max_gradient), "wants_sample_grad": sample_grad is not None}
     switches |= {"updates": update is not None, "stochastic": bool(update and update.keys)}
+    written = grad if sample_grad is None else sample_grad  # Without one, the kernel does not touch it.
     launches = []
     for chosen, steps in ((runs[long], _TILE), (runs[~long], 1)):
         if len(chosen):
             tile = _tile(work, grad, steps)
             source = _backward_source(settings.program, work.dtype, **tile, **switches)
-            arguments = (*shared, len(chosen), chosen, order, owners, scalars, _or(sample_grad, grad))
+            arguments = (*shared, len(chosen), chosen, order, owners, scalars, written)
             launches.append(Launch(source, -(-len(chosen) // tile["items"]), arguments))
     return launches
 
@@ -98,11 +98,8 @@ def _shared_arguments(work: Work, update: Update | None, pooled: Tensor) -> tupl
     segment_of_bag = segments.repeat_interleave(segments[:, 2], 0, output_size=count)
     table, first, _, place, stride = segment_of_bag.unbind(1)
     bags = torch.stack([table, place + (torch.arange(count, device=work.device) - first) * stride], dim=1)
-    return tables, bags, lookups.indices, lookups.offsets, _or(work.sample_weights, pooled), pooled
-
-
-def _or(tensor: Tensor | None, unread: Tensor) -> Tensor:
-    return unread if tensor is None else tensor
+    weights = pooled if work.sample_weights is None else work.sample_weights  # Unread if there are none.
+    return tables, bags, lookups.indices, lookups.offsets, weights, pooled
 
 
 def _tile(work: Work, pooled: Tensor, steps: int) -> dict[str, Any]:
@@ -135,12 +132,8 @@ def _backward_source(program: Program, dtype: torch.dtype, **values: Any) -> str
         Path(__file__).with_name("backward.triton.jinja"),
         program,
         dtype,
-        codegen.triton_functions(dtype),
         per_row=rules.per_row(program),
         kernel=triton_runtime.KERNEL,
         rowwise=rules.ROW_STATE in program.state_keys,
-        reductions=REDUCTIONS,
-        multipliers=rounding.MULTIPLIERS,
-        stride=rounding.STRIDE,
         **values,
     )

@@ -33,8 +33,7 @@ class FusedCpu(Fused):
     @functools.cache
     def source(program: Program, dtype: torch.dtype) -> str:
         template = Path(__file__).with_name("kernel.c.jinja")
-        functions = codegen.c_functions(dtype)
-        return codegen.render(template, program, dtype, functions, block=FusedCpu.block, claim=CLAIM)
+        return codegen.render(template, program, dtype, block=FusedCpu.block, claim=CLAIM)
 
     def bind(self, table: Table) -> Launch:
         worker = native.load(self.source(self.program, self.dtype)).work

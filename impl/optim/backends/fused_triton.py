@@ -25,7 +25,6 @@ class FusedTriton(Fused):
             Path(__file__).with_name("kernel.triton.jinja"),
             program,
             dtype,
-            codegen.triton_functions(dtype),
             kernel=triton_runtime.KERNEL,
             block=FusedTriton.block,
             row_words=row_type(program, dtype).itemsize // 8,
