@@ -43,10 +43,8 @@ def _verdicts(data: Mapping[str, Any]) -> Iterator[Result]:
         verdict = subject["verdict"]
         yield Result(f"verify {subject['target']}", _STATUS[verdict], verdict=verdict, note=". ".join(faults))
     for entry in data.get("convergence", []):
-        verdict = entry["verdict"]
-        yield Result(
-            f"converge {entry['target']}", _STATUS[verdict], verdict=verdict, note=entry["reason"] or ""
-        )
+        verdict, note = entry["verdict"], entry["reason"] or ""
+        yield Result(f"converge {entry['target']}", _STATUS[verdict], verdict=verdict, note=note)
 
 
 def _timings(data: Mapping[str, Any]) -> Iterator[Result]:

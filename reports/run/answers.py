@@ -36,8 +36,8 @@ def _correctness(subjects: Sequence[Row], checked: Sequence[Row]) -> Answer:
         passed, whole = sum(row["verdict"] == "pass" for row in checked), checks.cell(checked)
         notes.append(f"{passed:,} of {len(checked):,} checks of the built-in optimizers passed.")
         if whole.verdict == "pass" and whole.error is not None:
-            notes.append(f"The largest error is {whole.text} times what rounding can explain,")
-            notes.append(f"and over {LIMIT:g} is a fault.")
+            largest = f"The largest error is {whole.text} times what rounding can explain"
+            notes.append(f"{largest}, and over {LIMIT:g} is a fault.")
         if any(row["interpreted"] for row in checked):
             notes.append("The Triton kernels did not run on a GPU.")
     elif len(subjects) == 1:

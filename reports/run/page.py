@@ -15,7 +15,6 @@ def render(results: Results) -> str:
     return text.template("run/page.html.jinja").render(
         results=results,
         headline=summary.headline(results),
-        problems=summary.problems(results),
         peers_faults=peers_faults,
         peers_name="torch" if in_torch else "the other contenders",
         answers=list(answers.answers(results)),

@@ -46,11 +46,10 @@ def fastest_first(rows: Sequence[Row]) -> list[Row]:
 
 
 def clearly_fastest(rows: Sequence[Row]) -> Row | None:
-    """The fastest of one comparison, unless its quartiles overlap with those of the next."""
-    timed = fastest_first([row for row in rows if row["seconds"]])
-    return (
-        timed[0] if timed and all(x["seconds_low"] > timed[0]["seconds_high"] for x in timed[1:2]) else None
-    )
+    """The fastest of a comparison with a time, unless its quartiles overlap with those of the next."""
+    best, *others = fastest_first(rows)
+    close = others and others[0]["seconds"] and others[0]["seconds_low"] <= best["seconds_high"]
+    return None if close else best
 
 
 def fused(rows: Sequence[Row]) -> list[Row]:
@@ -127,9 +126,8 @@ def fastest(rows: Sequence[Row]) -> Iterator[str]:
 
 def cold_start(results: Results) -> list[str]:
     times = [f"{name} {seconds:.2f} s" for name, seconds in results.get("cold_start_seconds", {}).items()]
-    return (
-        [f"The first fused step, with no compiled kernel in the cache: {', '.join(times)}."] if times else []
-    )
+    line = f"The first fused step, with no compiled kernel in the cache: {', '.join(times)}."
+    return [line] if times else []
 
 
 def of_components(results: Results) -> Iterator[tuple[Table, list[str]]]:
