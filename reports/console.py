@@ -24,15 +24,8 @@ _CELL_COLOURS = {
 }
 
 
-class _Output(Console):
-    def on_broken_pipe(self) -> None:
-        """Rich would exit with status 1, which here means a fault. The command goes on to its own status."""
-        with contextlib.suppress(SystemExit):
-            super().on_broken_pipe()
-
-
 def output() -> Console:
-    return _Output(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 200)
 
 
 def print_table(

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from truestep import __version__
+from truestep.reports import streams
 
 COULD_NOT_RUN = 2
 _OUT: dict[str, Any] = {
@@ -21,11 +21,11 @@ _OUT: dict[str, Any] = {
 _STATUS = {"pass": 0, "fault": 1, "untested": 3}
 
 
+@streams.lossy("stdout")
+@streams.lossy("stderr")
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     options = _parser().parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A verdict must not be lost to an ASCII locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from truestep import commands
         from truestep.impl.errors import KernelUnavailable

@@ -83,16 +83,41 @@ def test_a_later_stage_that_fails_does_not_lose_the_findings(subject, monkeypatc
     assert json.loads(Path("truestep-out/run.json").read_text())["interrupted"]
 
 
-def test_a_closed_pipe_does_not_change_the_status(subject, monkeypatch):
-    monkeypatch.setattr(
-        verification, "verify", lambda *_: verification.Results([subject()], [], False, None, [])
-    )
+def _closed_pipe():
     reader, writer = os.pipe()
     os.close(reader)
-    with os.fdopen(writer, "w") as closed:
-        monkeypatch.setattr(sys, "stdout", closed)
-        assert cli.main(["verify", "pkg.a:One"]) == 0
-    assert Path("truestep-out/verify.json").exists()
+    return os.fdopen(writer, "w", buffering=1)
+
+
+@pytest.mark.parametrize("name", ["stdout", "stderr"])
+@pytest.mark.parametrize("broken", [_closed_pipe, lambda: None], ids=["pipe", "closed"])
+def test_a_stream_that_cannot_be_written_changes_no_status_and_no_file(name, broken, subject, monkeypatch):
+    def verify(request, progress, show):
+        progress("One", 0, 1)
+        show(subject())
+        return verification.Results([subject()], [], False, None, [])
+
+    def status(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, name, broken())
+            found = cli.main(arguments)
+            getattr(sys, name).close()  # This fails if Python's flush at exit would.
+        return found
+
+    monkeypatch.setattr(verification, "verify", verify)
+    monkeypatch.setattr(console, "LOG_INTERVAL_SECONDS", 0)
+    assert status("verify", "pkg.a:One", "pkg.a:Two") == 0
+    assert json.loads(Path("truestep-out/verify.json").read_text())["verdict"] == "pass"
+    assert status("verify", "--set", "lr") == 2
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's /dev/full")
+@pytest.mark.parametrize(("argument", "status"), [("--version", 0), ("fly", 2)])
+def test_a_full_log_does_not_give_pythons_status_120(argument, status):
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "truestep", argument]
+        variables = os.environ | {"PYTHONUNBUFFERED": ""}
+        assert subprocess.run(command, stdout=full, stderr=full, env=variables).returncode == status
 
 
 def test_progress_shows_in_a_log(monkeypatch, capsys):
