@@ -80,7 +80,10 @@ def _compile(source: str) -> bytes:
             cause = done.stderr.strip()[-1000:] or f"exit status {done.returncode}"
         except OSError as error:
             cause = str(error)
-    raise KernelUnavailable(f"The C compiler ({shlex.join(command)}) built no kernel: {cause}. {_REMEDY}")
+    raise KernelUnavailable(
+        f"The C compiler ({shlex.join(command)}) built no kernel: {cause}. "
+        "Correct that, point CC at another compiler, or pass fused=False."
+    )
 
 
 @functools.cache

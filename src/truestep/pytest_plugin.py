@@ -9,6 +9,7 @@ The marker takes the arguments of `truestep.check`.
 
 import contextlib
 import hashlib
+import inspect
 import os
 import pickle
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from pathlib import Path
 import pytest
 
 from truestep.api import check
-from truestep.impl import files
+from truestep.impl import files, spelling
 from truestep.verify.core import outputs
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.result_file import reproducer_path
@@ -45,6 +46,8 @@ def check_property(
     folder = (folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "truestep"
 
     def run() -> None:
+        if mistake := _mistake(marker):
+            pytest.fail(f"@pytest.mark.truestep: {mistake}", pytrace=False)
         subjects = _verified_once(marker, folder)
         if isinstance(subjects, CannotRun):
             pytest.fail(str(subjects), pytrace=False)
@@ -57,6 +60,19 @@ def check_property(
             pytest.skip(str(verdicts[0][1]) if verdicts else "it does not apply")
 
     return run
+
+
+def _mistake(marker: pytest.Mark) -> str | None:
+    """Why `check` would not take the marker's arguments."""
+    signature = inspect.signature(check)
+    for name in marker.kwargs:
+        if name not in signature.parameters:
+            return f"there is no argument {name!r}.{spelling.did_you_mean(name, signature.parameters)}"
+    try:
+        signature.bind(*marker.args, **marker.kwargs)
+    except TypeError as error:
+        return f"{error}."
+    return None
 
 
 def _verified_once(marker: pytest.Mark, folder: Path) -> list[Result] | CannotRun:

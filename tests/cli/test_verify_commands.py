@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 import truestep
-from truestep import cli
+from truestep import cli, pytest_plugin
 
 MINE = """
 import torch
@@ -113,6 +113,23 @@ def test_mine(check_property):
     assert [name for name, tags in cases.items() if "failure" in tags] == ["test_mine[options]"], run.stdout
     assert (cases["test_mine[layout]"], cases["test_mine[paths]"]) == ([], ["skipped"])
     assert "reproducer: " in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("marker", "message"),
+    [
+        (pytest.mark.truestep("a:B", specc="adam"), "there is no argument 'specc'. Did you mean spec?"),
+        (pytest.mark.truestep(traget="a:B"), "there is no argument 'traget'. Did you mean target?"),
+        (pytest.mark.truestep(spec="adam"), "missing a required argument: 'target'."),
+        (pytest.mark.truestep("a:B", "adam"), "too many positional arguments."),
+    ],
+)
+def test_a_mistake_in_the_marker_gets_one_line(marker, message, request, tmp_path_factory):
+    request.applymarker(marker)
+    run = pytest_plugin.check_property.__wrapped__(request, tmp_path_factory, "runs")
+    with pytest.raises(pytest.fail.Exception) as failure:
+        run()
+    assert (failure.value.msg, failure.value.pytrace) == (f"@pytest.mark.truestep: {message}", False)
 
 
 def test_the_plugin_loads_no_torch(python):

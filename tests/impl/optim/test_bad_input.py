@@ -170,7 +170,7 @@ def test_a_differentiable_leaf_is_refused(param):
     [
         ({"PATH": "", "CC": ""}, "need a C compiler.*apt install gcc"),
         ({"CC": "no-such-cc"}, "CC=no-such-cc was not found.*apt install gcc"),
-        ({"CC": "false"}, r"compiler \(false\) built no kernel: exit status 1"),
+        ({"CC": "false"}, r"compiler \(false\) built no kernel: exit status 1\. Correct that, (?!.*gcc)"),
         ({"CC": "true"}, r"compiler \(true\) built no kernel"),
     ],
 )
