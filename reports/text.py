@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
 _SCALES = {
     "seconds": ((1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")),
@@ -52,6 +53,11 @@ def markdown_table(columns: Sequence[str], rows: Iterable[Iterable[str]]) -> lis
     return [f"| {' | '.join(row)} |" for row in cells]
 
 
+def _breakable(text: str) -> Markup:
+    """HTML in which a line may break between a module, its class and the arguments, or in a long path."""
+    return Markup("<wbr>").join(re.split(r"(?<=:)(?=\w)|(?<=\w)(?=\()|(?<=[\w.]{10}[._])(?=[a-z]{3})", text))
+
+
 @functools.cache
 def template(name: str) -> jinja2.Template:
     """One of this package's HTML templates, which escape all that they are given."""
@@ -62,4 +68,5 @@ def template(name: str) -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["breakable"] = _breakable
     return environment.get_template(name)

@@ -40,8 +40,9 @@ def read(data: Mapping[str, Any]) -> Rows:
 def _verdicts(data: Mapping[str, Any]) -> Iterator[Result]:
     for subject in data.get("subjects", []):
         faults = [x["summary"] for x in subject["findings"] if x["kind"] == "fault" and not x["accepted"]]
-        verdict = subject["verdict"]
-        yield Result(f"verify {subject['target']}", _STATUS[verdict], verdict=verdict, note=". ".join(faults))
+        more = f" (and {text.counted(len(faults) - 1, 'more fault')})" if faults[1:] else ""
+        verdict, note = subject["verdict"], faults[0] + more if faults else ""
+        yield Result(f"verify {subject['target']}", _STATUS[verdict], verdict=verdict, note=note)
     for entry in data.get("convergence", []):
         verdict, note = entry["verdict"], entry["reason"] or ""
         yield Result(f"converge {entry['target']}", _STATUS[verdict], verdict=verdict, note=note)

@@ -61,8 +61,10 @@ class Series:
 
     @property
     def problem(self) -> str | None:
-        """What is wrong in the latest run."""
-        latest, worked = self.latest, np.flatnonzero(self.rows["status"] == "ok")
+        """What is wrong in the latest run. One that left it untested clears nothing."""
+        tested = np.flatnonzero(self.rows["verdict"] != "untested")
+        latest = self.rows.iloc[tested[-1] if len(tested) else -1]
+        worked = np.flatnonzero(self.rows["status"] == "ok")
         if not self.current or (latest["status"] != "failed" and latest["verdict"] != "slower"):
             return None
         if latest["verdict"]:

@@ -100,7 +100,10 @@ def caveats(subjects: Sequence[Row]) -> list[str]:
     """What has not been shown. With few subjects, that includes each property that was not tested."""
     lines = []
     for subject in subjects if len(subjects) <= 3 else ():
-        gaps = [f"{row['property']} ({row['reason']})" for row in subject["properties"] if row["reason"]]
+        reasons = {row["property"]: row["reason"] for row in subject["properties"]}
+        if "oracle" in reasons and reasons.get("reference") == "no reference was given":
+            del reasons["reference"]  # A built-in optimizer needs none.
+        gaps = [f"{name} ({reason})" for name, reason in reasons.items() if reason]
         if gaps and subject["paths"]:
             lines.append(f"Not tested in {subject['target']}: {', '.join(gaps)}.")
     if without_reference(subjects):

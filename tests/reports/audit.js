@@ -40,3 +40,13 @@ window.watchFocus = () => {
   controls[0].focus();
   return controls.length;
 };
+
+// The number of lines over which a word in an element is spread.
+window.linesOf = (selector, word) => {
+  const texts = document.createTreeWalker(document.querySelector(selector), NodeFilter.SHOW_TEXT);
+  while (!texts.nextNode().data.includes(word));
+  const [node, range] = [texts.currentNode, new Range()];
+  range.setStart(node, node.data.indexOf(word));
+  range.setEnd(node, range.startOffset + word.length);
+  return range.getClientRects().length;
+};

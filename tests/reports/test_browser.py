@@ -123,6 +123,19 @@ def test_the_first_screen_names_the_fault_and_leads_to_its_reproducer(visit, run
     assert page.evaluate("getSelection().getRangeAt(0).toString()") == SCRIPT
 
 
+def test_a_phone_cuts_no_figure_and_no_name(visit, results, make, tmp_path):
+    target = "schedulefree:AdamWScheduleFree"
+    found = results() | {"subjects": [make.subject(make.finding("fault", "runs", "Wrong"), target=target)]}
+    (path := tmp_path / "index.html").write_text(run_page.render(found | {"verdict": "fault"}), "utf-8")
+    page = visit(path.as_uri())
+    page.evaluate("openEverything()")
+    hidden = page.locator(".scroll:has(.figures)").evaluate_all(
+        "all => all.map(x => x.scrollWidth - x.clientWidth)"
+    )
+    assert set(hidden) == {0}
+    assert page.evaluate("linesOf('h1', 'AdamWScheduleFree')") == 1
+
+
 def test_the_list_and_a_chart(visit, history_url):
     page = visit(history_url)
     rows = page.locator(".series")

@@ -154,6 +154,22 @@ def test_a_red_gate_is_a_problem_even_if_its_head_is_the_older_commit(history):
     assert "slower: 2×" in history.report()
 
 
+def test_the_first_fault_is_listed_until_a_later_run_passes(history, make):
+    def report_after(day, subject):
+        found = make.document(subjects=[subject])
+        found["environment"]["date"] = f"2026-01-0{day}T00:00:00+00:00"
+        history.write(f"{day}.json", json.dumps(found))
+        return history.report()
+
+    faults = [make.finding("fault", name, f"Wrong {name}") for name in ("paths", "layout", "half")]
+    listed = "| verify pkg.a:One | fault: Wrong paths (and 2 more faults) |"
+    assert "Problems" not in report_after(1, make.subject(verdict="untested"))
+    assert listed in report_after(2, make.subject(*faults))
+    assert listed in report_after(3, make.subject(verdict="untested"))
+    report_after(4, make.subject())
+    assert "Problems" not in report_after(5, make.subject(verdict="untested"))
+
+
 def test_a_file_that_is_named_twice_counts_once(history):
     assert len(truestep.read_results(history.add(1, {"time_x": [[1]]}), history.folder)) == 1
 

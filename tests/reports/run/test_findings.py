@@ -1,6 +1,7 @@
 import re
 from xml.etree import ElementTree
 
+import pytest
 from markdown_it import MarkdownIt
 
 from truestep.reports.run import findings, junit, markdown, page, terminal
@@ -71,3 +72,13 @@ def test_every_output_labels_the_values_alike_and_leaves_out_what_is_empty(make,
 def test_the_markdown_explains_a_fault_that_only_the_timing_found(results):
     text = markdown.render(results(own_timing="fault"))
     assert "**fault** in truestep's SGD: truestep fused-cpu gave a wrong result on resnet50" in text
+
+
+@pytest.mark.parametrize(("other", "said"), [("oracle", False), ("runs", True)])
+def test_a_subject_with_an_oracle_lacks_no_reference(other, said, make):
+    rows = [
+        {"property": other, "reason": None},
+        {"property": "reference", "reason": "no reference was given"},
+    ]
+    lines = findings.caveats([make.subject(properties=rows)])
+    assert ("Not tested in pkg.a:One: reference (no reference was given)." in lines) == said

@@ -10,7 +10,7 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.html, self.tags, self._parts = html, [], []
-        self.feed(html)
+        self.feed(html.replace("<wbr>", ""))
         self.text = " ".join(" ".join(self._parts).split())
 
     def handle_starttag(self, tag, attributes):
