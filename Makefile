@@ -8,8 +8,10 @@ READY := $(VENV)/.ready
 run: $(READY)
 	$(BIN)/truestep run $(ARGS)
 
-# Threads that spin while they wait would slow the other test process.
+# As in verify's workers: waiting threads do not spin, and glibc keeps the memory of freed arrays.
 test test-deep: export OMP_WAIT_POLICY = passive
+test test-deep: export MALLOC_MMAP_THRESHOLD_ = 33554432
+test test-deep: export MALLOC_TRIM_THRESHOLD_ = 134217728
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)

@@ -19,12 +19,19 @@ from truestep.verify.optim.registry import ENTRIES
 from truestep.verify.optim.subject import FLAGS, Subject
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _imports_left_out_of_collections():
-    """Otherwise each full collection, and Hypothesis asks for many, visits all of torch."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps what is imported from the garbage collector. Each full collection would visit all of torch."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton would report frozen objects as leaks.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -43,6 +43,7 @@ def test_what_gpu_check_runs_needs_no_asv(python, tmp_path):
     (tmp_path / "mine.py").write_text("def model():\n    return [(64, 64)]\n")
     absent = ["asv", "json5", "msgspec", "platformdirs", "safetensors", "scipy"]
     hidden = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
+    brief = "from truestep.bench.measure import harness; harness.CAREFUL = harness.Effort(0.01, 1)"
     bench = "['bench', 'truestep.impl.optim:Lion', '--workload', 'mine.py:model', '--threads', '1']"
-    done = python("-c", f"{hidden}; from truestep.cli import main; sys.exit(main({bench}))")
+    done = python("-c", f"{hidden}; {brief}; from truestep.cli import main; sys.exit(main({bench}))")
     assert done.returncode == 0, done.stderr

@@ -60,6 +60,8 @@ class Scenario:
     seed: int = 0
     capability: int | None = None
     """The one GPU architecture to compile for, if not all."""
+    random_directions: bool = False
+    """Whether derivatives are compared along random directions, as gradcheck's `fast_mode` does."""
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Scenario":

@@ -43,13 +43,14 @@ def verify(
     optimizers, component_names = _subjects(request)
     baseline, interrupted = request.baseline, False
     with Pool(request.jobs, request.limits, request.device) as pool:
-        classes = discovery.resolve(pool, optimizers, request) if optimizers else []
+        pool.start(len(optimizers) + len(component_names))  # They import torch while the checks load here.
         # A subject's tasks stay together in one shard.
         by_subject = [
-            [_optimizer_tasks(target, request) for target in classes],
             [components.checks_of(name).tasks(request) for name in component_names],
             [[components.checks_of("embedding").task_for(text, request)] for text in request.embeddings],
         ]
+        classes = discovery.resolve(pool, optimizers, request) if optimizers else []
+        by_subject.insert(0, [_optimizer_tasks(target, request) for target in classes])
         all_targets = [tasks[0].empty.target for kind in by_subject for tasks in kind]
         ours = [{tasks[0].empty.target: tasks for tasks in _shard(kind, request)} for kind in by_subject]
         for_peers = replace(request, quick=request.quick and not request.peers_in_full)

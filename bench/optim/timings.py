@@ -22,7 +22,7 @@ from truestep.verify.optim.registry import Entry
 
 EXAMPLE = "AdamW"
 """The one optimizer that `truestep run` times on every back end and workload, and trains with."""
-_LARGE = 10**8
+_LARGE, _HUGE = 10**7, 10**8
 """Elements."""
 
 
@@ -74,6 +74,7 @@ def cold_start(entry: Entry, device: str) -> float:
 
 def _fused_only(target: BenchTarget, workload: Workload) -> tuple[str, ...]:
     """The libraries whose loop and foreach a brief run leaves out."""
-    if workload.elements > _LARGE:
-        return ("truestep", "torch")
-    return () if target.name == EXAMPLE else ("truestep",)
+    if target.name == EXAMPLE and workload.elements <= _HUGE:
+        return ()
+    torch_fuses = target.entry and target.entry.peer and "fused" in target.entry.defaults
+    return ("truestep", "torch") if torch_fuses or workload.elements > _LARGE else ("truestep",)

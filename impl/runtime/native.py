@@ -26,6 +26,7 @@ FLAGS = (
     "-fno-trapping-math",
     # Without FMA an element's result is the same in a vector body, in a scalar tail and on a GPU.
     "-ffp-contract=off",
+    "-pipe",
     "-fPIC",
     "-shared",
 )

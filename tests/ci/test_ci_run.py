@@ -11,6 +11,8 @@ import pytest
 
 TRUESTEP = f"""#!{sys.executable} -IS
 import json, os, sys
+if sys.argv[1:] == ["verify", "--quick"]:
+    sys.exit(int(os.environ.get("VERIFY_STATUS", 0)))
 print("called:", *sys.argv[1:4])
 status, cases, error = json.loads(os.environ["ANSWERS"])[sys.argv[2] if sys.argv[1] == "gate" else "selftest"]
 if cases is not None:
@@ -101,3 +103,9 @@ def test_a_share_of_the_selftest_is_chosen_by_the_commit_and_must_pass(ci, statu
     green, [(command, _, shard)], commit = ci(selftest=status, commits=status)
     index, count = map(int, shard.split("/"))
     assert (green, command, index) == (False, "selftest", int(commit[:7], 16) % count + 1)
+
+
+@pytest.mark.parametrize("status", ["1", "3"])
+def test_the_built_in_checks_must_pass(ci, status, monkeypatch):
+    monkeypatch.setenv("VERIFY_STATUS", status)
+    assert not ci()[0]

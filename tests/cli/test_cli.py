@@ -17,9 +17,10 @@ from truestep import cli, commands
 from truestep.commands import timing, verifying
 from truestep.reports import console
 from truestep.verify import components, runner, verification
-from truestep.verify.blackbox import task
+from truestep.verify.blackbox import examine, task
 from truestep.verify.core.results import Finding
 from truestep.verify.optim import registry
+from truestep.verify.optim.checks import checks_for
 
 SGD = "truestep.impl.optim:SGD"
 
@@ -29,7 +30,16 @@ def _outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.deep)])
+def test_run_verifies_times_and_reports(whole, entries, request, monkeypatch, capfd):
+    if not whole:
+        request.getfixturevalue("without_workers")
+        monkeypatch.setattr(
+            runner, "checks_for", lambda entry, *_: list(checks_for(entry, depth="quick"))[5:10]
+        )
+        monkeypatch.setattr(
+            examine, "RELATIONS", [x for x in examine.RELATIONS if x.name in ("runs", "layout")]
+        )
     monkeypatch.setattr(registry, "ENTRIES", [entries["SGD"]])
     monkeypatch.setattr(registry, "WITHOUT_ORACLE", ())
     monkeypatch.setattr(components, "TARGETS", {})
@@ -51,7 +61,7 @@ def test_run_verifies_times_and_reports(entries, monkeypatch, capfd):
     assert (theirs["target"], theirs["verdict"]) == ("torch.optim:SGD", "fault")
     assert [row["backend"] for row in found["timings"] if row["seconds"]] == [
         "fused-cpu",
-        *("loop", "foreach", "fused"),
+        "fused",
     ]
     assert list(found["cold_start_seconds"]) == ["SGD"]
     assert [(x["verdict"], x["steps"]) for x in found["convergence"]] == [("pass", 30)]
@@ -206,7 +216,7 @@ def _workers(process):
 @pytest.mark.skipif(
     not Path(f"/proc/self/task/{os.getpid()}/children").exists(), reason="needs Linux's /proc"
 )
-@pytest.mark.parametrize("victim", ["worker", "group"])
+@pytest.mark.parametrize("victim", ["worker", pytest.param("group", marks=pytest.mark.deep)])
 def test_a_killed_worker_or_ctrl_c_is_no_verdict_and_leaves_no_process(victim):
     command = [sys.executable, "-m", "truestep", "verify", SGD, "--jobs", "1"]
     heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.

@@ -55,7 +55,10 @@ def main(descriptor: int) -> None:
     parent = Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):
         sys.path[:] = parent.recv()
+        gc.disable()  # Imports make many objects, and no garbage.
         _set_up_torch()
+        gc.freeze()
+        gc.enable()
         while True:
             call, warm_up, limits = parent.recv()  # This imports the task's modules, once for all children.
             if warm_up:

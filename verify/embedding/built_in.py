@@ -20,7 +20,7 @@ from truestep.verify.embedding import fbgemm, machine_code, options, strategies
 from truestep.verify.embedding.case import Case
 from truestep.verify.embedding.check import EVIDENCE, PROPERTIES, EmbeddingCheck
 from truestep.verify.embedding.driver import Build
-from truestep.verify.optim.machine_code import CAPABILITIES
+from truestep.verify.optim.machine_code import CAPABILITIES, warm_up
 from truestep.verify.oracle.embedding import Settings
 
 INTERPRETED = "fused-triton (interpreted)"
@@ -41,7 +41,9 @@ def build(path: str, *arguments: Any, **options: Any) -> TableBatchedEmbedding:
 
 def tasks(request: Request) -> list[Task]:
     return [
-        Task(_empty(path), functools.partial(examine, path, request), allowance=OWN_ALLOWANCE)
+        Task(
+            _empty(path), functools.partial(examine, path, request), allowance=OWN_ALLOWANCE, warm_up=warm_up
+        )
         for path in paths(request.device)
     ]
 

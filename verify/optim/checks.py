@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hypothesis import strategies as st
 
@@ -81,9 +81,10 @@ def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Itera
             if subject.backend != reference:
                 yield Check(Claim(subject, reference), fixed, drawn, examples(2 * share(subject)))
 
-    for order in ("first derivatives", "second derivatives"):
-        claim = Claim(on["differentiable"], order)
-        yield Check(claim, derivatives.fixed_scenarios(entry), derivatives.scenarios(entry), examples(3))
+    fixed, drawn = derivatives.fixed_scenarios(entry), derivatives.scenarios(entry)
+    yield Check(Claim(on["differentiable"], "first derivatives"), fixed, drawn, examples(3))
+    fixed = [replace(scenario, random_directions=depth == "quick") for scenario in fixed]
+    yield Check(Claim(on["differentiable"], "second derivatives"), fixed, drawn, examples(3))
     for subject in subjects:
         if subject.backend != "differentiable":
             yield Check(Claim(subject, "capturable"), [strategies.replayed(entry)])

@@ -81,10 +81,10 @@ def _check(order: int, subject: Subject, scenario: Scenario, evidence: Evidence)
     with blaming(f"differentiating the steps of {subject}"), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(scenario.seed)
         result = train(*inputs)
-        problem = _mismatch(order, train, inputs)
+        problem = _mismatch(order, train, inputs, scenario.random_directions)
         # Differences across a kink, such as AMSGrad's, say nothing. A fault is still there a little way off.
         nearby = [start, offsets * (1 + 1e-3 * torch.rand(size).to(offsets)), lr]
-        at_kink = problem is not None and _mismatch(order, train, nearby) is None
+        at_kink = problem is not None and _mismatch(order, train, nearby, scenario.random_directions) is None
         at_zero = [
             torch.zeros_like(start, requires_grad=True),
             torch.zeros_like(offsets, requires_grad=True),
@@ -101,7 +101,9 @@ def _check(order: int, subject: Subject, scenario: Scenario, evidence: Evidence)
     evidence.judged += result.numel() * sum(x.numel() for x in inputs)
 
 
-def _mismatch(order: int, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> str | None:
+def _mismatch(
+    order: int, function: Callable[..., Tensor], inputs: Sequence[Tensor], fast: bool
+) -> str | None:
     check = gradcheck if order == 1 else gradgradcheck
     try:
         check(
@@ -111,6 +113,7 @@ def _mismatch(order: int, function: Callable[..., Tensor], inputs: Sequence[Tens
             atol=bounds.DIFFERENCE_ERROR,
             rtol=bounds.DIFFERENCE_ERROR,
             check_undefined_grad=False,
+            fast_mode=fast,
         )
     except GradcheckError as error:
         return "With inputs (start, gradients, lr): " + " ".join(str(error).split())[:400]

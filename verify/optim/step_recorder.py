@@ -21,6 +21,9 @@ from truestep.verify.core.evidence import flat, real_name
 from truestep.verify.optim.subject import Subject
 from truestep.verify.scenario import Guarded, Scenario, inputs
 
+_PIECE = 1 << 13
+"""The oracle takes this many elements at a time, so that its temporaries stay in the cache."""
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -85,9 +88,14 @@ def _oracle_step(
     precision: Precision,
 ) -> dict[str, Bounded]:
     """Back ends that agree bit for bit ask the same question, which is answered once."""
-    state = {key: np.frombuffer(data) for key, data in arrays}
-    param, grad = state.pop("param"), state.pop("grad")
-    return oracle.step(name, param, grad, state, dict(options), count, precision)
+    whole, pieces = {key: np.frombuffer(data) for key, data in arrays}, []
+    for start in range(0, max(whole["param"].size, 1), _PIECE):
+        state = {key: array[start : start + _PIECE] for key, array in whole.items()}
+        param, grad = state.pop("param"), state.pop("grad")
+        pieces.append(oracle.step(name, param, grad, state, dict(options), count, precision))
+    values = _joined([{key: x.value for key, x in piece.items()} for piece in pieces])
+    errors = _joined([{key: x.error for key, x in piece.items()} for piece in pieces])
+    return {key: Bounded(values[key], errors[key]) for key in values}
 
 
 @dataclass(frozen=True)

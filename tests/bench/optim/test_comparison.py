@@ -57,20 +57,22 @@ def test_every_back_end_of_both_libraries_takes_part(entry, race):
 
 
 @pytest.mark.parametrize(
-    ("large", "optimizer", "expected"),
+    ("exceeded", "optimizer", "expected"),
     [
-        (False, "SGD", "truestep fused-cpu, torch loop, torch foreach, torch fused"),
+        ([], "SGD", "truestep fused-cpu, torch fused"),
+        ([], "Adadelta", "truestep fused-cpu, torch loop, torch foreach"),
+        (["_LARGE"], "Adadelta", "truestep fused-cpu"),
         (
-            False,
+            ["_LARGE"],
             "AdamW",
             "truestep loop, truestep foreach, truestep fused-cpu, torch loop, torch foreach, torch fused",
         ),
-        (True, "AdamW", "truestep fused-cpu, torch fused"),
-        (True, "Adadelta", "truestep fused-cpu"),
+        (["_LARGE", "_HUGE"], "AdamW", "truestep fused-cpu, torch fused"),
     ],
 )
-def test_a_brief_run_leaves_out_the_slow_back_ends(timed, monkeypatch, large, optimizer, expected):
-    monkeypatch.setattr(timings, "_LARGE", sum(SIZES) - large)
+def test_a_brief_run_leaves_out_the_slow_back_ends(timed, monkeypatch, exceeded, optimizer, expected):
+    for limit in exceeded:
+        monkeypatch.setattr(timings, limit, sum(SIZES) - 1)
     monkeypatch.setattr(timings, "cold_start", lambda *_: 0)
     chosen = targets.load([f"truestep.impl.optim:{optimizer}"], {})
     rows = timings.measure(chosen, [shared().workload], device="cpu", effort=harness.BRIEF)["timings"]

@@ -1,6 +1,7 @@
 """Whatever a subject does to its process, the other tasks go on."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -77,15 +78,17 @@ def is_gone(pid):
 
 def test_each_death_is_a_finding_about_its_subject(write, python, tmp_path):
     path = write(UNRULY)
-    with Pool(2, Limits()) as pool:
+    with Pool(1, Limits()) as pool:
         discovery.resolve(pool, [Target(path)], Request())
         # A worker's size, and not that of this process, which earlier tests may have grown by gigabytes.
         size = max(psutil.Process(worker.pid).memory_info().rss for worker in pool._workers.values())
-        pool.limits = Limits(seconds=5, memory_bytes=size + (1 << 29))
+        pool.limits = Limits(seconds=4, memory_bytes=size + (1 << 29))
         targets = discovery.resolve(
             pool, [Target(write("import os; os.abort()", "early.py")), Target(path)], Request()
         )
-        early, *dead, sound = TaskQueue(pool, [task(target, Request()) for target in targets]).run()
+        early, *dead, sound = TaskQueue(
+            pool, [task(target, Request(quick=target.name == "Sound")) for target in targets]
+        ).run()
     assert sound.finished
     assert early.findings[0].summary == "It crashes the process: Aborted, as it is imported"
     assert is_gone(int((tmp_path / "pid").read_text()))
@@ -113,12 +116,13 @@ def test_an_interrupted_run_leaves_no_process_and_ctrl_c_keeps_the_results(how, 
         command,
         cwd=tmp_path,
         stdout=subprocess.DEVNULL,
+        start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         while process.poll() is None and not (tmp_path / "pid").exists():
             time.sleep(0.1)
         family = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(how)
+        os.killpg(process.pid, how)  # As a terminal does.
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline and not all(is_gone(member.pid) for member in family):
         time.sleep(0.1)

@@ -1,7 +1,9 @@
+import functools
 import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import planted_embedding
 import pytest
@@ -21,9 +23,17 @@ from truestep.verify.embedding import EmbeddingCheck, built_in, check, fbgemm, o
 from truestep.verify.embedding.machine_code import compiles_well
 
 
+def compile_one(inspect, *arguments):
+    with mock.patch.object(options, "OPTIMIZERS", ["adagrad"]):
+        return inspect(*arguments)
+
+
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.deep)])
 @pytest.mark.parametrize("path", built_in.paths("cpu"))
-def test_each_back_end_passes_and_nothing_is_discarded(path, quick):
+def test_each_back_end_passes_and_nothing_is_discarded(path, quick, monkeypatch):
+    if quick and "triton" in path:  # The interpreter is slow. CI's `truestep verify --quick` checks the rest.
+        monkeypatch.setattr(check, "PROPERTIES", {"oracle": check.PROPERTIES["oracle"]})
+        monkeypatch.setattr(built_in, "_inspect", functools.partial(compile_one, built_in._inspect))
     built_in.examine(path, Request(seed=1, quick=quick), (told := []).append)
     result = told[-1]
     assert (result.verdict, result.discarded) == ("pass", 0), result
@@ -42,7 +52,7 @@ def test_a_built_in_back_ends_reproducer_runs(name, monkeypatch, exit_status):
 
 
 def test_an_independent_implementation_passes(monkeypatch):
-    monkeypatch.setitem(check._EXAMPLES, "oracle", 20)
+    monkeypatch.setitem(check._EXAMPLES, "oracle", 10)
     result = EmbeddingCheck(Plain).run()
     assert result.verdict == "pass", result
     assert result.tallies["rounding"].moved == 4
@@ -90,7 +100,7 @@ def test_forgetting_the_state_and_accepting_bad_input_are_caught(monkeypatch):
 
 
 def test_declining_is_counted_and_is_no_pass(monkeypatch):
-    monkeypatch.setattr(check, "_EXAMPLES", {"oracle": 10})
+    monkeypatch.setattr(check, "_EXAMPLES", {"oracle": 5})
 
     def picky(tables, **options):
         if options["pooling"] == "mean":

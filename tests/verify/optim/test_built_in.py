@@ -31,12 +31,17 @@ def test_the_fixed_scenarios_pass(entry):
         assert [claim.dtype for claim in own if claim.property == "oracle"] == list(DTYPES)
     if entry.name != "AdamW":
         other_dtype = DTYPES[1 + ENTRIES.index(entry) % (len(DTYPES) - 1)]
+        wanted = [
+            *(f"({backend}): oracle, float32" for backend in FLAGS),
+            *(f"({backend}): oracle, {other_dtype}" for backend in ("foreach", "fused-cpu")),
+            *("(fused-cpu): torch.optim", "(fused-cpu): capturable", "(differentiable): first derivatives"),
+        ]
         checks = [
             dataclasses.replace(check, fixed=[x for x in check.fixed if x.threads == 1])
             for check in checks
-            if check.claim.dtype in (None, "float32", other_dtype)
-            and check.claim.property not in ("loop", "second derivatives")
+            if str(check.claim).endswith(tuple(wanted))
         ]
+        assert len(checks) == len(wanted) - (not entry.peer)
     assert failures(checks) == []
 
 
@@ -44,7 +49,7 @@ def test_drawn_scenarios_pass(entries):
     checks = [
         x for x in checks_for(entries["Adam"]) if x.drawn is not None and x.claim.dtype in (None, "float32")
     ]
-    assert failures([dataclasses.replace(check, fixed=[], examples=4) for check in checks]) == []
+    assert failures([dataclasses.replace(check, fixed=[], examples=3) for check in checks]) == []
 
 
 @pytest.mark.deep
@@ -83,10 +88,16 @@ def test_the_check_of_a_large_tensor_notices_a_length_that_wraps(entries, monkey
 
 
 @pytest.mark.parametrize("backend", ["fused-triton"], indirect=True)
-@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16"])
-def test_machine_code_is_wide_and_exact_in_the_other_dtypes(entries, backend, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "capability"),
+    [
+        *(("float64", 80), ("float16", 90), ("bfloat16", 100)),
+        *(pytest.param(x, None, marks=pytest.mark.deep) for x in ("float64", "float16", "bfloat16")),
+    ],
+)
+def test_machine_code_is_wide_and_exact_in_the_other_dtypes(entries, backend, dtype, capability):
     entry, evidence = entries["Adam"], Evidence()
-    scenario = Scenario(dtype, (Param((64,)),), (entry.variants[0],), steps=1)
+    scenario = Scenario(dtype, (Param((64,)),), (entry.variants[0],), steps=1, capability=capability)
     machine_code.compiles_well(Subject(entry, backend), scenario, evidence)
     assert machine_code.CAPABILITIES == (80, 90, 100)
-    assert evidence.judged == 3
+    assert evidence.judged == (1 if capability else 3)

@@ -140,9 +140,8 @@ def test_a_wrong_lowering_is_caught(mistake, entries, monkeypatch):
     mistake.plant(monkeypatch)
     monkeypatch.setattr(foreach, "schedule", functools.cache(foreach_schedule.schedule.__wrapped__))
     monkeypatch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
-    (check,) = (
-        x for x in checks_for(entries[mistake.caught_by.split()[0]]) if str(x.claim) == mistake.caught_by
-    )
+    entry = entries[mistake.caught_by.split()[0]]
+    (check,) = (x for x in checks_for(entry, depth="quick") if str(x.claim) == mistake.caught_by)
     outcome = runner.run(check)
     assert outcome.verdict == "fault"
     assert any(words in outcome.reason for words in mistake.says.split("|")), outcome.reason
