@@ -8,11 +8,13 @@ import pprint
 from collections.abc import Callable
 from typing import Any
 
-from truestep.verify.core.errors import Violation
+from truestep.verify.core import worker
+from truestep.verify.core.errors import CannotRun, Violation
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.core.hypothesis_runner import Failure
 from truestep.verify.core.results import Finding, Result
 
+_GONE = "The fault is gone."
 _SCRIPT = '''"""Exits 1 while the fault is there, and 0 once it is fixed."""
 
 {imports}
@@ -22,7 +24,7 @@ raise SystemExit(truestep.reproduce({arguments}))
 '''
 
 
-def script(subject: str, name: str, example: Any, imports: str = "", **options: str) -> str:
+def script(subject: str, name: str, example: Any, imports: str = "", **options: Any) -> str:
     """A reproducer. `subject` is source code, which may use a name that `imports` binds."""
     arguments = [subject, repr(name), "example", *(f"{key}={value!r}" for key, value in options.items())]
     return _SCRIPT.format(
@@ -76,5 +78,15 @@ def reproduce(test: Callable[..., None], *arguments: Any) -> int:
     except Violation as violation:
         print(violation)
         return 1
-    print("The fault is gone.")
+    print(_GONE)
     return 0
+
+
+def in_a_child(attempt: Callable[[], int]) -> int:
+    """Runs a reproducer whose fault was a crash or a hang. Returns an exit status."""
+    told: list[int] = []
+    ended = worker.supervise(lambda tell, announce: tell(attempt()), worker.Limits(), told.append)
+    if not (told or ended.death):
+        raise CannotRun(ended.error or ended.bug)
+    print(f"It {ended.death}." if ended.death else "It returns, with a wrong result." if told[0] else _GONE)
+    return 1 if ended.death else told[0]

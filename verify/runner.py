@@ -86,7 +86,7 @@ def run_all(
         search: Search[Scenario] = Search(functools.partial(test, claim))
         for scenario in check.fixed:
             if search.fails(seeded := dataclasses.replace(scenario, seed=seed)):
-                _reduce(search, seeded)
+                _reduce(search, seeded, simplify=claim.property in JUDGES)
                 break
         if check.drawn is not None:
             search.draw(check.drawn, check.examples, f"{seed} {claim}")
@@ -118,8 +118,11 @@ def _test(claim: Claim, scenario: Scenario, evidence: Evidence, shared: dict[str
         JUDGES[claim.property](recording, evidence)
 
 
-def _reduce(search: Search[Scenario], scenario: Scenario) -> None:
-    """Hypothesis cannot shrink a fixed scenario that failed, so drop what tensors and steps can go."""
+def _reduce(search: Search[Scenario], scenario: Scenario, *, simplify: bool) -> None:
+    """Hypothesis cannot shrink a fixed scenario that failed, so drop what tensors and steps can go.
+
+    With `simplify`, drop options and elements too.
+    """
     width = len(scenario.params)
     while width := width // 2:
         for start in reversed(range(0, len(scenario.params), width)):
@@ -127,5 +130,24 @@ def _reduce(search: Search[Scenario], scenario: Scenario) -> None:
             if kept and search.fails(smaller := dataclasses.replace(scenario, params=kept)):
                 scenario = smaller
     for steps in range(1, scenario.steps):
-        if search.fails(dataclasses.replace(scenario, steps=steps)):
+        if search.fails(smaller := dataclasses.replace(scenario, steps=steps)):
+            scenario = smaller
             break
+    while simplify and (simpler := next(filter(search.fails, _simpler(scenario)), None)):
+        scenario = simpler
+
+
+def _simpler(scenario: Scenario) -> Iterator[Scenario]:
+    """The scenario with one option fewer, or with one tensor cut short."""
+    for index in sorted({param.group for param in scenario.params}):
+        options = scenario.groups[index]
+        for name in options:
+            if not (name == "momentum" and options.get("nesterov")):  # That would not be valid.
+                groups = list(scenario.groups)
+                groups[index] = {key: value for key, value in options.items() if key != name}
+                yield dataclasses.replace(scenario, groups=tuple(groups))
+    for index, param in enumerate(scenario.params):
+        if len(param.shape) == 1 and param.shape[0] > 4:
+            params = list(scenario.params)
+            params[index] = dataclasses.replace(param, shape=(4,))
+            yield dataclasses.replace(scenario, params=tuple(params))

@@ -1,5 +1,6 @@
 """The public functions. Each imports what it needs only when it is called."""
 
+import functools
 import inspect
 import os
 import sys
@@ -59,15 +60,23 @@ def check(
 
 
 def reproduce(
-    target: TargetLike, property: str, example: Any, *, backend: str | None = None, device: str = "cpu"
+    target: TargetLike,
+    property: str,
+    example: Any,
+    *,
+    backend: str | None = None,
+    device: str = "cpu",
+    isolated: bool = False,
 ) -> int:
-    """Check one property on one example in this process. Returns 1 if it fails, and otherwise 0.
+    """Check one property on one example. Returns 1 if it fails, and otherwise 0.
 
     Reproducers call this. `target` names something built in, or is "fbgemm" or a class of embeddings.
+    With `isolated` it runs in a child process, so that a crash or a hang gives 1 too.
     """
-    from truestep.verify import verification
+    from truestep.verify import report, verification
 
-    return verification.reproduce(target, property, example, backend, device)
+    attempt = functools.partial(verification.reproduce, target, property, example, backend, device)
+    return report.in_a_child(attempt) if isolated else attempt()
 
 
 def read_results(*paths: str | os.PathLike[str]) -> "pd.DataFrame":

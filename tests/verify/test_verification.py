@@ -91,11 +91,13 @@ def test_a_baseline_accepts_an_oracle_finding_and_no_other(monkeypatch, capsys):
 
 
 def test_a_crash_in_a_built_in_check_is_a_finding_with_a_reproducer(monkeypatch, exit_status):
+    monkeypatch.setattr(worker, "Limits", lambda: UNLIMITED)  # This process may have grown by gigabytes.
     queue = TaskQueue(Pool(1, UNLIMITED), [runner.task(registry.find(SGD), Request())])
     with monkeypatch.context() as patch:
         patch.setattr(Pool, "run", supervised)
         patch.setattr(optim.SGD, "step", lambda self: os._exit(7))
         ((finding,),) = (result.findings for result in queue.run())
+        assert exit_status(finding.script) == 1
     assert (finding.id, finding.seen) == ("oracle/fatal+foreach", "it exits the process, with status 7")
     assert exit_status(finding.script) == 0
 

@@ -81,12 +81,19 @@ class Evidence:
         if worst > bounds.LIMIT:
             at = int(np.nanargmax(shares))
             found, wanted, bound = float(actual[at]), float(expected.value[at]), expected.error[at]
+            shown, should = _told_apart(found, wanted)
             raise Violation(
-                f"{locate(at)} is {found!r}, where {reference} has {wanted!r}: "
+                f"{locate(at)} is {shown}, where {reference} has {should}: "
                 f"the error is {abs(found - wanted):.3g} and its bound {bound:.3g}",
-                f"{wanted!r}, give or take {bound:.3g} of rounding",
-                f"{locate(at)} is {found!r}",
+                f"{should}, give or take {bound:.3g} of rounding",
+                f"{locate(at)} is {shown}",
             )
+
+
+def _told_apart(a: float, b: float) -> tuple[str, str]:
+    """Two numbers, with a few more digits than it takes to see that they differ."""
+    digits = next((n for n in range(2, 15) if f"{a:.{n}g}" != f"{b:.{n}g}"), 15) + 2
+    return f"{a:.{digits}g}", f"{b:.{digits}g}"
 
 
 def flat(tensor: Tensor) -> Array:

@@ -32,6 +32,7 @@ EVIDENCE = "a float64 oracle and stock PyTorch"
 _EXAMPLES = {"oracle": 60, "torch": 10, "repeatable": 5, "checkpoint": 5}
 _TORCH_LACKS = ["rowwise_adagrad", "l2", "decoupled", "max_norm", "variable-batch", "feature_requires_grad"]
 _TORCH_LACKS += ["mean+weighted", "empty-batch"]
+_RETURNS = "the step returns"
 _MOST_FAULTS = 8
 """Of those that only drawn cases show, for each property."""
 
@@ -60,7 +61,7 @@ class EmbeddingCheck:
         self._lacks = _combinations(lacks) | _combinations(getattr(build, "lacks", ()))
         if not self._optimizers(self._lacks):
             raise CannotRun("It lacks every optimizer, so there is nothing to check.")
-        self._script: Callable[[str, Case], str] | None = None
+        self._script: Callable[..., str] | None = None
         """Writes the reproducer for a property and a case, if reproducers are wanted."""
         self._small = False
         """Whether to keep to few and small cases, for a subject that is slow on each."""
@@ -186,7 +187,8 @@ class EmbeddingCheck:
         if all(attempt(other) for other in others if allowed(other)):
             trigger -= {case.settings.optimizer}
         opening = f"With {' and '.join(sorted(trigger))}, " if trigger else ""
-        script = self._script(name, case) if self._script else None
+        fatal = {"isolated": True} if failure.violation.expected == _RETURNS else {}
+        script = self._script(name, case, **fatal) if self._script else None
         return trigger, report.fault(name, failure, opening, trigger=tuple(sorted(trigger)), script=script)
 
     @staticmethod
@@ -208,7 +210,7 @@ def _isolated(test: Callable[[Evidence], None], evidence: Evidence, limits: work
     told: list[tuple[Evidence, Exception | None]] = []
     ended = worker.supervise(call, limits, told.append)
     if ended.death:
-        raise Violation(f"it {ended.death}", "the step returns", f"it {ended.death}")
+        raise Violation(f"it {ended.death}", _RETURNS, f"it {ended.death}")
     if not told:
         raise RuntimeError(ended.bug)
     counted, error = told[0]

@@ -83,9 +83,10 @@ def _faults(outcomes: Sequence[Outcome]) -> list[Finding]:
 
 def fault(claim: Claim, failure: Failure[Scenario], *trigger: str) -> Finding:
     subject, scenario = claim.subject, failure.example
-    script = report.script(
-        repr(subject.entry.target), claim.property, scenario, backend=subject.backend, device=subject.device
-    )
+    options: dict[str, Any] = {"backend": subject.backend, "device": subject.device}
+    if "fatal" in trigger:
+        options["isolated"] = True
+    script = report.script(repr(subject.entry.target), claim.property, scenario, **options)
     return report.fault(
         claim.property,
         failure,

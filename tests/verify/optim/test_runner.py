@@ -84,6 +84,17 @@ def test_a_fault_is_shrunk_and_located(claim, monkeypatch, drawn):
         )
 
 
+def test_a_finding_keeps_only_the_option_that_it_needs(claim, monkeypatch):
+    rule = optim.SGD._rule
+
+    def wrong_with_dampening(param, grad, state, h):
+        return rule(param, 2 * grad if h.dampening else grad, state, h)
+
+    monkeypatch.setattr(optim.SGD, "_rule", wrong_with_dampening)
+    outcome = runner.run(Check(claim, [strategies.every_option(claim.subject.entry, "float32")]))
+    assert outcome.failure.example.describe() == "dampening=0.3; float32 [4]; 1 step"
+
+
 def test_a_scenario_is_recorded_once_for_all_its_judges(entries, monkeypatch):
     recorded = []
     monkeypatch.setattr(
@@ -118,7 +129,7 @@ def test_a_finding_has_its_values_and_a_reproducer_that_follows_the_fix(claim, m
     assert re.findall(r"^(?:from|import) .*", finding.script, re.MULTILINE) == ["import truestep"]
     assert (finding.kind, finding.id) == ("fault", "oracle")
     assert finding.summary.endswith("2 checks, on loop, foreach")
-    assert finding.input == "default options; float32 [500]; 1 step"
+    assert finding.input == "default options; float32 [4]; 1 step"
     assert finding.seen in finding.summary
     assert f"the oracle has {finding.right.partition(',')[0]}:" in finding.summary
 
