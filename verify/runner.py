@@ -86,7 +86,7 @@ def run_all(
         search: Search[Scenario] = Search(functools.partial(test, claim))
         for scenario in check.fixed:
             if search.fails(seeded := dataclasses.replace(scenario, seed=seed)):
-                _reduce(search, seeded, simplify=claim.property in JUDGES)
+                _reduce(search, seeded, simplify=claim.property in (*JUDGES, "capturable"))
                 break
         if check.drawn is not None:
             search.draw(check.drawn, check.examples, f"{seed} {claim}")
