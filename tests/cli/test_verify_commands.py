@@ -1,7 +1,9 @@
 """Someone else's optimizer, through the command line, the function and the pytest plugin."""
 
+import importlib.util
 import json
 import resource
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,6 +11,7 @@ import pytest
 
 import truestep
 from truestep import cli, pytest_plugin
+from truestep.verify.blackbox import examine
 
 MINE = """
 import torch
@@ -100,9 +103,8 @@ def test_a_misspelt_argument_is_refused(without_workers, capsys):
 
 
 def test_the_plugin_gives_a_test_for_each_property_under_xdist(python):
-    Path("test_mine.py").write_text(f"""import pytest
-{MINE}
-@pytest.mark.truestep(target=Forgetful)
+    Path("test_mine.py").write_text("""import pytest
+@pytest.mark.truestep(target="mine.py:Forgetful")
 def test_mine(check_property):
     check_property()
 """)
@@ -138,6 +140,15 @@ def test(check=None):
     assert "truestep.pytest_plugin" in sys.modules and "torch" not in sys.modules
 """)
     assert python("-m", "pytest", "test_nothing.py").returncode == 0
+
+
+def test_a_class_is_checked_by_its_file(without_workers, monkeypatch, tmp_path):
+    monkeypatch.setattr(examine, "RELATIONS", [x for x in examine.RELATIONS if x.name == "options"])
+    spec = importlib.util.spec_from_file_location("own_optimizers", tmp_path / "mine.py")
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    (result,) = truestep.check(module.Forgetful)
+    assert (result.target, result.verdict) == (f"{tmp_path}/mine.py:Forgetful", "fault")
 
 
 def test_a_class_that_no_worker_could_import_is_refused():

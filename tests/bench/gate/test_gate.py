@@ -347,7 +347,8 @@ def test_a_shallow_clone_works_if_it_has_the_base(toy, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.deep), signal.SIGTERM, signal.SIGKILL]
+    "number",
+    [signal.SIGKILL, *(pytest.param(x, marks=pytest.mark.deep) for x in (signal.SIGINT, signal.SIGTERM))],
 )
 def test_no_worker_outlives_the_gate(toy, tmp_path, number):
     begun = tmp_path / "begun"

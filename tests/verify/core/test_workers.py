@@ -76,13 +76,14 @@ def is_gone(pid):
         return True
 
 
-def test_each_death_is_a_finding_about_its_subject(write, python, tmp_path):
+@pytest.mark.parametrize("then_fix", [False, pytest.param(True, marks=pytest.mark.deep)])
+def test_each_death_is_a_finding_about_its_subject(then_fix, write, python, tmp_path):
     path = write(UNRULY)
     with Pool(1, Limits()) as pool:
         discovery.resolve(pool, [Target(path)], Request())
         # A worker's size, and not that of this process, which earlier tests may have grown by gigabytes.
         size = max(psutil.Process(worker.pid).memory_info().rss for worker in pool._workers.values())
-        pool.limits = Limits(seconds=4, memory_bytes=size + (1 << 29))
+        pool.limits = Limits(seconds=3, memory_bytes=size + (1 << 29))
         targets = discovery.resolve(
             pool, [Target(write("import os; os.abort()", "early.py")), Target(path)], Request()
         )
@@ -104,11 +105,12 @@ def test_each_death_is_a_finding_about_its_subject(write, python, tmp_path):
 
     (tmp_path / "reproducer.py").write_text(dead[2].findings[-1].script)
     assert python("reproducer.py").returncode == 1
-    write(UNRULY.replace("sys.exit(0)", "pass"))
-    assert python("reproducer.py").returncode == 0
+    if then_fix:
+        write(UNRULY.replace("sys.exit(0)", "pass"))
+        assert python("reproducer.py").returncode == 0
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.deep)])
 def test_an_interrupted_run_leaves_no_process_and_ctrl_c_keeps_the_results(how, write, tmp_path):
     path = write(UNRULY)
     command = [sys.executable, "-m", "truestep", "verify", f"{path}:Exits", f"{path}:Hangs", "--jobs", "1"]

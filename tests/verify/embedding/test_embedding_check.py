@@ -52,7 +52,7 @@ def test_a_built_in_back_ends_reproducer_runs(name, monkeypatch, exit_status):
 
 
 def test_an_independent_implementation_passes(monkeypatch):
-    monkeypatch.setitem(check._EXAMPLES, "oracle", 10)
+    monkeypatch.setattr(check, "_EXAMPLES", {"oracle": 10})
     result = EmbeddingCheck(Plain).run()
     assert result.verdict == "pass", result
     assert result.tallies["rounding"].moved == 4

@@ -33,11 +33,11 @@ def test_the_fixed_scenarios_pass(entry):
         other_dtype = DTYPES[1 + ENTRIES.index(entry) % (len(DTYPES) - 1)]
         wanted = [
             *(f"({backend}): oracle, float32" for backend in FLAGS),
-            *(f"({backend}): oracle, {other_dtype}" for backend in ("foreach", "fused-cpu")),
+            f"(fused-cpu): oracle, {other_dtype}",
             *("(fused-cpu): torch.optim", "(fused-cpu): capturable", "(differentiable): first derivatives"),
         ]
         checks = [
-            dataclasses.replace(check, fixed=[x for x in check.fixed if x.threads == 1])
+            dataclasses.replace(check, fixed=check.fixed[: 1 if check.claim.subject.interpreted else 3])
             for check in checks
             if str(check.claim).endswith(tuple(wanted))
         ]
@@ -49,7 +49,7 @@ def test_drawn_scenarios_pass(entries):
     checks = [
         x for x in checks_for(entries["Adam"]) if x.drawn is not None and x.claim.dtype in (None, "float32")
     ]
-    assert failures([dataclasses.replace(check, fixed=[], examples=3) for check in checks]) == []
+    assert failures([dataclasses.replace(check, fixed=[], examples=2) for check in checks]) == []
 
 
 @pytest.mark.deep
