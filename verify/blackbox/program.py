@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.wording import sentence
+from truestep.verify.core import build_helpers
 from truestep.verify.core.build import Recipe
 from truestep.verify.core.literals import literal
 
@@ -16,6 +17,7 @@ Needs: TypeAlias = Literal["backward", "gradients", "closure", "graph", "sparse"
 gradients that have a graph, or sparse ones."""
 
 HELPERS: Mapping[str, str] = {
+    **build_helpers.HELPERS,
     "draw": '''
 def draw(shape, dtype):
     """Random values, none of them near zero."""

@@ -16,8 +16,9 @@ from torch.optim import Optimizer
 
 from truestep.verify.core import signature as signatures
 from truestep.verify.core import targets
-from truestep.verify.core.literals import Code, keywords
-from truestep.verify.core.signature import Signature
+from truestep.verify.core.build_helpers import HELPERS
+from truestep.verify.core.literals import Code, keywords, literal
+from truestep.verify.core.signature import GROUP, Signature
 from truestep.verify.core.targets import Target
 
 Build: TypeAlias = Callable[[Sequence[Tensor]], Optimizer]
@@ -40,10 +41,27 @@ class Recipe:
     """The statement that a schedule-free optimizer needs before its first step."""
 
     def construct(self, groups: str, options: Mapping[str, Any]) -> str:
-        """Statements that bind `optimizer`."""
-        listed = f", {keywords(options)}" if options else ""
+        """Statements that bind `optimizer`. `groups` is an expression for a list of tensors or of dicts."""
+        arguments = {name: x for name, x in options.items() if not name.startswith(GROUP)}
+        if keys := _group_keys(options):
+            groups = f"with_keys({groups}, {keywords(keys)})"
+        listed = f", {keywords(arguments)}" if arguments else ""
         call = self.build.replace("{arguments}", groups).replace("{options}", listed)
         return f"optimizer = {call}\n{self.train_mode}".strip()
+
+    def add_group(self, params: str, options: Mapping[str, Any]) -> str:
+        """One line that adds the tensors to an `optimizer` that was built with these options."""
+        return f"optimizer.add_param_group({group(params, _group_keys(options))})"
+
+
+def group(params: str, options: Mapping[str, Any]) -> str:
+    """An expression for one parameter group, with these options or keys of its own."""
+    own = "".join(f', "{name.removeprefix(GROUP)}": {literal(x)}' for name, x in options.items())
+    return f'{{"params": {params}{own}}}'
+
+
+def _group_keys(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(GROUP): x for name, x in options.items() if name.startswith(GROUP)}
 
 
 @dataclass(frozen=True)
@@ -105,7 +123,7 @@ class Builder:
             names["factory"] = _loaded(self.factory)
         # By reference, since not every value can be written as a literal.
         spelt = {key: x if isinstance(x, Code) else Code(f"options[{key!r}]") for key, x in options.items()}
-        exec(self.recipe.construct("params", spelt), names)
+        exec("\n".join([*HELPERS.values(), self.recipe.construct("params", spelt)]), names)
         optimizer: Optimizer = names["optimizer"]
         return optimizer
 

@@ -13,6 +13,7 @@ from truestep.verify.core.baseline import Baseline
 from truestep.verify.core.devices import usable_device
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.literals import Code, literal
+from truestep.verify.core.signature import GROUP
 from truestep.verify.core.targets import Target
 from truestep.verify.core.worker import Limits
 
@@ -88,7 +89,7 @@ def assignments(texts: Iterable[str]) -> dict[str, Any]:
     found = {}
     for text in texts:
         name, equals, value = (part.strip() for part in text.partition("="))
-        if not (equals and value and name.isidentifier()):
+        if not (equals and value and _is_option(name)):
             raise CannotRun(f"--set {text!r} is not of the form NAME=VALUE.")
         words = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
         try:
@@ -97,6 +98,10 @@ def assignments(texts: Iterable[str]) -> dict[str, Any]:
             dtype = getattr(torch, value.removeprefix("torch."), None) if value.startswith("torch.") else None
             found[name] = dtype if isinstance(dtype, torch.dtype) else value
     return found
+
+
+def _is_option(name: str) -> bool:
+    return name.removeprefix(GROUP).isidentifier()
 
 
 def _single(text: str | None) -> Target | None:
@@ -111,7 +116,7 @@ def _writable(name: str, value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return Code(value)
     try:
-        if name.isidentifier() and (isinstance(value, float) or ast.literal_eval(literal(value)) == value):
+        if _is_option(name) and (isinstance(value, float) or ast.literal_eval(literal(value)) == value):
             return value
     except (ValueError, SyntaxError):
         pass

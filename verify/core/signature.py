@@ -12,6 +12,9 @@ from torch.optim import Optimizer
 
 from truestep.verify.core.literals import Code
 
+GROUP = "group."
+"""An option named `group.KEY` is no argument of the constructor, but a key in every parameter group."""
+
 _PATH_FLAG = re.compile(
     r"(use_|enable_)?(for_?each|fused?|triton|multi_?tensor|differentiable|capturable|vectori[sz]ed|batched)"
     r"(_kernels?|_ops|_step|_apply|_map)?"
@@ -108,7 +111,7 @@ def is_path_flag(name: str) -> bool:
 def accepts(cls: Callable[..., Any], name: str) -> bool:
     """Whether the constructor could take the keyword."""
     own = inspect.signature(cls).parameters.values()
-    return any(x.name == name or x.kind is x.VAR_KEYWORD for x in own)
+    return name.startswith(GROUP) or any(x.name == name or x.kind is x.VAR_KEYWORD for x in own)
 
 
 def _parameters(cls: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from truestep.verify.core.build import Builder
+from truestep.verify.core.build_helpers import HELPERS
 from truestep.verify.core.targets import Target
 
 SOURCE = """
@@ -84,3 +85,14 @@ def test_each_back_end_gets_its_flag_and_values_that_have_no_literal(load):
 def test_an_obstacle_names_the_argument(load):
     assert load("Scheduled").obstacle("--set") == "its constructor needs schedule. Use --set"
     assert "no argument 'beta'" in load("Plain", beta=1).obstacle("--set")
+
+
+@pytest.mark.parametrize(
+    "groups", ["params[:2]", '[{"params": params[:1]}, {"params": params[1:2], "rank": 5}]']
+)
+def test_a_group_key_reaches_every_group_and_not_the_constructor(load, groups):
+    recipe, options = load("Plain").recipe, {"total_steps": 1, "group.rank": 2}
+    names = {"sys": sys, "importlib": importlib, "params": [torch.ones(2) for _ in range(3)]}
+    lines = [recipe.construct(groups, options), recipe.add_group("params[2:]", options)]
+    exec("\n".join([*HELPERS.values(), recipe.imports, *lines]), names)
+    assert [x["rank"] for x in names["optimizer"].param_groups] == ([2, 5, 2] if "{" in groups else [2, 2])

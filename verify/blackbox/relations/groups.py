@@ -13,6 +13,7 @@ from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment, TrainingRun
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.independence import Alone
+from truestep.verify.core.build import group
 from truestep.verify.core.literals import literal
 from truestep.verify.core.signature import CONVENTIONAL
 
@@ -97,7 +98,7 @@ class OwnOption(_OfGroups):
         assert case.under_test
         name, value = case.under_test
         last = len(case.shapes) - 1
-        own = f'{{"params": params[{last}:], "{name}": {literal(value)}}}'
+        own = group(f"params[{last}:]", {name: value})
         everywhere = self.runner.plain(
             case.but(options={**case.options, name: value}), "with the option given to the constructor"
         )
@@ -170,7 +171,8 @@ class Scheduled(_OfGroups):
         name, value = case.under_test
         new = tuple(round(0.8 * x, 6) for x in value) if isinstance(value, tuple) else value / 2
         steady = self.runner.plain(case.but(options={name: value}), f"with {name} unchanged")
-        change = f'if step == {case.at}:\n    optimizer.param_groups[0]["{name}"] = {literal(new)}'
+        change = f"if step == {case.at}:\n    for group in optimizer.param_groups:\n"
+        change += f'        group["{name}"] = {literal(new)}'
         changed = steady.but(about=f"with {name} changed after step {case.at}", before=change)
         return steady, changed, self.runner.plain(case.but(options={name: new}))
 
@@ -224,7 +226,8 @@ class AddedLater(_OfGroups):
     def experiment(self, case: InputCase) -> Experiment | None:
         if len(case.shapes) < 2:
             return None
-        add = f'if step == {case.at}:\n    optimizer.add_param_group({{"params": params[1:]}})'
+        add = self.runner.driver.add_group("params[1:]", self.runner.options(case))
+        add = f"if step == {case.at}:\n    {add}"
         actual = self.runner.plain(
             case, "with the second group from add_param_group", groups="params[:1]", before=add
         )
