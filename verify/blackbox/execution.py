@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import importlib.util
 import io
 import os
@@ -11,6 +12,7 @@ import re
 import sys
 import textwrap
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,6 +68,8 @@ class Raised:
     """Whether the subject, or torch, said on purpose that it does not take this."""
     in_constructor: bool
     in_subject: bool
+    unsupported: bool = False
+    """Whether the refusal says that a feature is lacking, rather than that the input is wrong."""
 
     @property
     def place(self) -> str:
@@ -77,7 +81,7 @@ class Executor:
     """The namespace of a subject's experiments."""
 
     def __init__(self) -> None:
-        modules = (copy, importlib, io, os, random, sys, torch)
+        modules = (copy, gc, importlib, io, os, random, sys, torch, weakref)
         self.names: dict[str, Any] = {module.__name__: module for module in modules}
         exec(_compiled("\n".join(program.HELPERS.values())), self.names)
         self._imported: set[str] = set()
@@ -191,14 +195,14 @@ def _raised(error: Exception, source: str) -> Raised:
     deliberate = bool(re.match(r"(if .*: *)?(raise|assert)\b", line) and (str(error) or "cuda" in line))
     message = " ".join(re.sub(r"\b0x[0-9a-f]+|\x1b\[[\d;]*m", "", str(error)).split())
     message = "".join(x if x.isprintable() else repr(x)[1:-1] for x in message)
+    unsupported = isinstance(error, NotImplementedError | ImportError) or bool(_UNSUPPORTED.search(message))
     return Raised(
         f"{type(error).__name__}: {textwrap.shorten(message, 200, placeholder=' …')}".rstrip(": "),
         site,
-        deliberate
-        or isinstance(error, NotImplementedError | ImportError)
-        or bool(_UNSUPPORTED.search(message)),
+        deliberate or unsupported,
         own_line.startswith("optimizer = "),
         bool(theirs),
+        unsupported,
     )
 
 

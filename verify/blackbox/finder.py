@@ -180,12 +180,12 @@ class FaultFinder:
         in_any_run = isinstance(plainly, Crashed) and plainly.error.site == error.site
         trigger = case.features if in_any_run else _features(relation, case)
         doing = "the step" if in_any_run else relation.doing
-        unusual_input = (relation.may_crash and not in_any_run) or "complex" in trigger
+        excused = error.refusal or error.in_constructor if in_any_run else relation.excuses(case, error)
         if in_any_run and self._runs_under_a_scheduler(case):
             summary = sentence(f"{condition(case)}the step needs a scheduler: {error.message}")
             self.report(Finding("untested", relation.name, summary, cause=place))
             return False
-        if error.refusal or error.in_constructor or unusual_input or not self._source.certain(case):
+        if excused or "complex" in trigger or not self._source.certain(case):
             if not (error.refusal and trigger <= case.options.keys()):  # Options that do not go together.
                 what = "is refused" if error.refusal else "raises, but the input may not be valid"
                 summary = sentence(f"{condition(case)}{doing} {what}: {error.message}")

@@ -49,6 +49,20 @@ def reseed(seed):
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(seed)
 """,
+    "set_lr": '''
+def set_lr(group, lr):
+    """As torch's schedulers do it: a tensor is changed in place."""
+    if torch.is_tensor(group["lr"]):
+        group["lr"].fill_(lr)
+    else:
+        group["lr"] = lr
+''',
+    "uncoalesced": '''
+def uncoalesced(g):
+    """A sparse gradient that names each row twice, as that of an embedding may."""
+    rows = torch.arange(len(g), device=g.device).flip(0).repeat(2)
+    return torch.sparse_coo_tensor(rows[None], g[rows] / 2, g.shape, check_invariants=True)
+''',
     "results": '''
 def results(optimizer, params):
     """The parameters and their state, by name."""
@@ -60,7 +74,7 @@ def results(optimizer, params):
     return found
 ''',
 }
-MODULES = ("copy", "importlib.util", "io", "os", "random", "subprocess", "sys")
+MODULES = ("copy", "gc", "importlib.util", "io", "os", "random", "subprocess", "sys", "weakref")
 
 _PROMISE = "Exits 1 while the fault is there, and 0 once it is fixed."
 _ASSIGN = """
@@ -92,6 +106,11 @@ class Driver(Recipe):
     size: float = 1.0
     """A magnitude of parameters at which its updates can be seen."""
     device: str = "cpu"
+
+    @property
+    def step(self) -> str:
+        """The call that takes a step."""
+        return "optimizer.step(closure)" if self.needs == "closure" else "optimizer.step()"
 
 
 @dataclass(frozen=True)
@@ -125,6 +144,8 @@ class TrainingRun:
     """Whether the body ignores the inputs, and returns values that were worked out for them."""
     again: bool = False
     """Whether to run it even if the same code has been run before."""
+    seed: int = 0
+    """Of the global generators, for a subject that draws random numbers."""
 
     def but(self, **changes: Any) -> "TrainingRun":
         return replace(self, **changes)
@@ -149,6 +170,8 @@ class Experiment:
     """For one run alone: any finite result will do."""
     float64_default: bool = False
     imports: str = ""
+    compiled: bool = False
+    """Whether a run lets torch.compile work, which does not go together with tracing lines."""
 
     @property
     def runs(self) -> list[TrainingRun]:
@@ -197,6 +220,11 @@ def function(name: str, code: str, about: str = "", arguments: str = "starts, gr
     return f"def {name}({arguments}):\n" + textwrap.indent(comment + code, "    ")
 
 
+def block(opening: str, *statements: str) -> str:
+    """A compound statement, such as an `if`, without its colon in `opening`."""
+    return f"{opening}:\n" + textwrap.indent(_joined(list(statements)), "    ")
+
+
 def parameter(run: TrainingRun, value: str) -> str:
     """Code that makes a parameter of `value`. A differentiable step refuses a leaf that requires grad."""
     return value if run.options.get("differentiable") else f"torch.nn.Parameter({value})"
@@ -215,7 +243,7 @@ def _training(run: TrainingRun, case: InputCase, driver: Driver, seeded: bool) -
         head.append(f"gradients = [[{unless_missing('x', run.convert)} for x in row] for row in gradients]")
     head += [f"params = [{parameter(run, laid_out(run.layout, 'x'))} for x in starts]", run.first]
     if seeded:
-        head.append("reseed(0)")
+        head.append(f"reseed({run.seed})")
     builder = replace(driver, build=run.build) if run.build else driver
     head += [builder.construct(run.groups, run.options), "for step in range(len(gradients)):"]
 
@@ -229,9 +257,8 @@ def _training(run: TrainingRun, case: InputCase, driver: Driver, seeded: bool) -
         assign = _CLOSURE.format(sign=sign, backward=calls.get(driver.needs, "loss.backward()"))
     loop = [run.before, run.assign or assign]
     if seeded:
-        loop.append("reseed(step)")
-    step = "optimizer.step(closure)" if driver.needs == "closure" else "optimizer.step()"
-    loop += [run.step or step, run.after]
+        loop.append(f"reseed({run.seed} + step)" if run.seed else "reseed(step)")
+    loop += [run.step or driver.step, run.after]
     return "\n".join([_joined(head), textwrap.indent(_joined(loop), "    "), run.finish.strip()])
 
 

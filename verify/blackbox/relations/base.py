@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CaseSource
+from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.core.request import Request
@@ -45,6 +46,12 @@ class Relation:
     def __init__(self, cases: CaseSource, request: Request) -> None:
         self.source, self.runner, self.base, self.request = cases, cases.runner, cases.base, request
 
+    @property
+    def optimizer(self) -> Any:
+        """The subject after an ordinary run. Other relations see the same object, so it is only read."""
+        ran = self.runner.run(self.base)
+        return ran.optimizer if isinstance(ran, Completed) else None
+
     def inapplicable(self) -> str | None:
         """Why the subject has nothing that this could test."""
         return None
@@ -63,6 +70,10 @@ class Relation:
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         """What a confirmed difference means, if not a fault."""
         return None
+
+    def excuses(self, case: InputCase, error: Raised) -> bool:
+        """Whether an error that only this relation's run raises is no fault."""
+        return self.may_crash or error.refusal or error.in_constructor
 
     def remark(self, case: InputCase, agreement: Agreed) -> Explanation | None:
         """Something worth knowing about a case that passed."""
