@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from truestep.reports.run import coverage
 from truestep.reports.run.tables import Row, Table, table
 
 _ORDER = ("fault", "accepted", "trait", "untested")
@@ -79,6 +80,7 @@ def overview(title: str, subjects: Sequence[Row]) -> Table:
                 "faults": f"{labels.count('fault')}{accepted}",
                 "traits": str(labels.count("trait")),
                 "properties tested": f"{tested} of {len(subject['properties'])}",
+                "lines reached": coverage.share(subject),
                 "back ends": ", ".join(subject["paths"]),
                 "evidence": subject["evidence"] if tested else "none",
             }

@@ -1,7 +1,7 @@
 """The findings as Markdown, for a pull request or a job summary."""
 
 from truestep.reports import text
-from truestep.reports.run import findings, summary
+from truestep.reports.run import coverage, findings, summary
 from truestep.reports.run.tables import Results
 
 
@@ -19,6 +19,8 @@ def render(results: Results) -> str:
         if problem.anchor in ("speed", "training"):  # The others are findings.
             who, what = text.markdown(summary.names(problem.targets)), text.markdown(problem.what)
             lines.append(f"- **{problem.verdict}** in {who}: {what}")
+    for line in coverage.notes(subjects):
+        lines += [f"- {text.markdown(line.strip())}"] if line[0] == " " else ["", text.markdown(line), ""]
     for note in [*results.get("stale", []), *findings.caveats(subjects), summary.machine(results)]:
         lines += ["", text.markdown(note)]
     return "\n".join(lines) + "\n"

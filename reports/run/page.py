@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from truestep.reports import text
-from truestep.reports.run import answers, checks, convergence, findings, summary, tables, timings
+from truestep.reports.run import answers, checks, convergence, coverage, findings, summary, tables, timings
 from truestep.reports.run.tables import Results, Row, grouped
 from truestep.verify.bounds import LIMIT
 
@@ -23,6 +23,7 @@ def render(results: Results) -> str:
         components=list(timings.of_components(results)),
         summary=summary,
         findings=findings,
+        coverage=coverage,
         convergence=convergence,
         word_columns=tables.WORD_COLUMNS,
     )

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from truestep.reports import text
 from truestep.reports.console import COLOURS, output, print_table
-from truestep.reports.run import checks, convergence, findings, summary, timings
+from truestep.reports.run import checks, convergence, coverage, findings, summary, timings
 from truestep.reports.run.tables import WORD_COLUMNS, Results, Table, grouped
 
 
@@ -24,7 +24,7 @@ def show(results: Results, *, brief: bool) -> None:
             if cause.label == "fault" or not brief:
                 _print_cause(console, cause)
         shown.append(findings.overview("Verdicts", subjects))
-        notes += [*results.get("stale", []), *findings.caveats(subjects)]
+        notes += [*results.get("stale", []), *coverage.notes(subjects), *findings.caveats(subjects)]
     if peers := results.get("peers"):
         shown.append(findings.overview("torch.optim, for comparison", peers))
         notes.append("torch.optim's faults are in the report, and do not count toward the verdict.")

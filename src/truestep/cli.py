@@ -80,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.set_defaults(embedding=[])
     run.set_defaults(targets=[], thorough=False, shard=(1, 1), set=[], factory=None, against=None, spec=None)
+    run.set_defaults(require_coverage=0.0)
     run.set_defaults(quick=True, baseline=None, accept=None, junit=None, markdown=None, compile=False)
     for each in (record, changes, selftest):
         each.set_defaults(device="cpu")
@@ -143,6 +144,13 @@ def _parser() -> argparse.ArgumentParser:
         help="check this class as table-batched embeddings, or FBGEMM's with `fbgemm`; repeatable",
     )
     add("--spec", metavar="NAME", help="compare with an oracle, such as adamw, lion or sgd")
+    add(
+        "--require-coverage",
+        type=_percentage,
+        default=0.0,
+        metavar="PCT",
+        help="an optimizer is untested, and does not pass, if less of its step's lines ran",
+    )
     add("--baseline", type=Path, metavar="FILE", help="accepted faults, which do not fail the run")
     add("--accept", metavar="REASON", help="add the faults that are found to the baseline")
     add("--junit", type=Path, metavar="FILE", help="default: DIR/verify.xml")
@@ -202,6 +210,13 @@ def _seconds(text: str) -> float:
         if 0 < float(text) <= 10**6:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0, up to a million")
+
+
+def _percentage(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%"))) <= 100 and not 0 < share < 1:
+            return share
+    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage from 1 to 100, such as 90")
 
 
 def _whole(least: int, most: int) -> Callable[[str], int]:

@@ -35,12 +35,22 @@ class InputCase:
     at: int = 0
     """The step at which a relation acts, for example by saving a checkpoint."""
     seed: int = 0
+    region_options: Mapping[str, Any] = field(default_factory=dict)
+    """Options that open further code. A relation that chooses `options` leaves these as they are."""
+    region: tuple[tuple[str, str], ...] = ()
+    """What its driver does to open further code, each as a feature's name and in words."""
+    shape_matters: bool = False
+    """Whether its shapes were chosen to open further code, and so are part of a trigger."""
 
     def but(self, **changes: Any) -> "InputCase":
         return replace(self, **changes)
 
     def without(self, option: str) -> "InputCase":
-        return self.but(options={name: value for name, value in self.options.items() if name != option})
+        options, region_options = (
+            {name: value for name, value in each.items() if name != option}
+            for each in (self.options, self.region_options)
+        )
+        return self.but(options=options, region_options=region_options)
 
     def dtype_of(self, index: int) -> str:
         return self.dtypes[index % len(self.dtypes)]
@@ -62,6 +72,8 @@ class InputCase:
             "0-d": () in self.shapes,
             "one-element": 1 in sizes,
             "long-list": len(sizes) > 8,
+            "large": self.shape_matters and max(sizes) > 64,
+            "many-dimensions": self.shape_matters and max(map(len, self.shapes)) > 2,
             "zero-param": self.size == 0,
             "zero-grad": self.grad_size == 0 or self.some_zeros,
             "tiny-grad": 0 < self.grad_size < 1,
@@ -78,7 +90,7 @@ class InputCase:
     @property
     def named_features(self) -> set[str]:
         """The features that the optimizer itself names: its options and its back end."""
-        names = set(self.options)
+        names = {*self.options, *self.region_options, *(name for name, _ in self.region)}
         if self.under_test:
             names.add(self.under_test[0])
         if self.backend:
@@ -90,7 +102,7 @@ class InputCase:
         count = len(self.shapes)
         yield self.but(backend=None)
         yield self.but(options={})
-        yield from map(self.without, self.options)
+        yield from map(self.without, [*self.options, *self.region_options])
         for steps in sorted({1, 2, 3, self.steps // 2, self.steps * 7 // 8} - {0}):
             if steps < self.steps:
                 kept = tuple(pair for pair in self.missing if pair[0] < steps)

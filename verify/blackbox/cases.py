@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import math
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import hypothesis
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from truestep.verify.blackbox.case import InputCase, Shape
 from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import ExperimentRunner
+from truestep.verify.core.signature import CONVENTIONAL
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -21,6 +24,10 @@ DRAWN = 8
 """The number of random cases."""
 INTERPRETED = 8
 """A back end in Triton's interpreter gets one in this many of the cases with several options."""
+NARROW = 2
+"""With the number of regions added: each gets one in so many of the long cases and the mixtures."""
+LONG_RUN = 4
+"""In a region whose runs take this many times as long, only torch's own options are varied."""
 HEAVY = 120
 """Operations in a step of two small tensors. Adam takes about 30."""
 
@@ -50,11 +57,26 @@ class OddValues(NamedTuple):
     huge: InputCase
 
 
+@dataclass(frozen=True)
+class Region:
+    """How a source's input differs from the simplest, so that further code of the subject runs."""
+
+    kinds: frozenset[str] = frozenset()
+    """Such as "size", "dtype" or an option's name. The simplest input has none."""
+    guessed: frozenset[str] = frozenset()
+    """The features that may not be valid input."""
+    length: float = 1.0
+    """How many times as long a run takes, for its sizes and its number of steps."""
+
+
 class CaseSource:
     def __init__(self, runner: ExperimentRunner, base: InputCase, *, thorough: bool, sample: int = 1) -> None:
         self._sample = sample
         self.runner, self.base, self.thorough = runner, base, thorough
         self.known = runner.signature.options
+        self.region, self.root = Region(), self
+        self.regions: list[CaseSource] = []
+        """In the root, the sources of those that have been found."""
         self.backends: list[str | None] = [None]
         """Those that can take a step here."""
         self.refused_backends: dict[str, Raised] = {}
@@ -65,10 +87,27 @@ class CaseSource:
             else:
                 self.backends.append(name)
 
+    def within(self, runner: ExperimentRunner, base: InputCase, region: Region) -> "CaseSource":
+        """The source of a region's cases. It mixes fewer options."""
+        source = CaseSource(runner, base, thorough=self.thorough, sample=self._sample)
+        source.region, source.root = region, self.root
+        source.known = {
+            name: option
+            for name, option in self.known.items()
+            if name not in base.region_options and (region.length < LONG_RUN or name in CONVENTIONAL)
+        }
+        return source
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.root is not self and not self.thorough
+
     @functools.cached_property
     def weight(self) -> int:
         """How many times the usual work a step is. Operations are counted and not timed, so that the same
         seed gives the same result."""
+        if self.region.length > 2:
+            return round(self.root.weight * self.region.length)
         most = max(self.runner.operation_log(self.base, backend).operations for backend in self.backends)
         return 1 if self.thorough else min(1 + most // (2 * HEAVY), 20)
 
@@ -84,11 +123,12 @@ class CaseSource:
         chance = random.Random(0)
         for i, case in enumerate(cases):
             slow = len(case.options) > 1 and not self.thorough and self.runner.interprets(case)
-            drawn = i < len(self.backends) or (
-                chance.random() * self._sample * self.weight * (INTERPRETED if slow else 1) < 1
-            )
+            rarity = self._sample * self.weight * (INTERPRETED if slow else 1)
+            if self.is_narrow and (case.options or case.backend or case.steps > 50):
+                rarity *= NARROW + len(self.root.regions)
+            drawn = i < len(self.backends) or chance.random() * rarity < 1
             brief = case.steps <= 3 and len(case.shapes) <= 4 and not (case.options or case.backend)
-            if drawn or (brief and self._sample == 1):
+            if drawn or (brief and self._sample == 1 and self.region.length < 20):
                 yield case
 
     def accepts(self, options: Options) -> bool:
@@ -101,7 +141,10 @@ class CaseSource:
 
     def certain(self, case: InputCase) -> bool:
         """Whether all its option values are known to be valid, and not only guessed."""
-        return all(self.known[name].certain for name in case.features if name in self.known)
+        known = self.runner.signature.options
+        return self.region.guessed.isdisjoint(case.features) and all(
+            known[name].certain for name in case.features - case.region_options.keys() if name in known
+        )
 
     @functools.cached_property
     def settings(self) -> dict[str, list[Options]]:
@@ -140,6 +183,8 @@ class CaseSource:
 
     @property
     def option_pairs(self) -> list[Options]:
+        if self.is_narrow:
+            return []
         pairs: list[Options] = [
             {**one, **other} for one, other in itertools.combinations(self.single_options[1:], 2)
         ]
@@ -154,6 +199,8 @@ class CaseSource:
 
     @property
     def all_options(self) -> list[Options]:
+        if self.is_narrow:
+            return self.few_options
         return _distinct([*self.single_options, *self.option_combinations])
 
     def cross(
@@ -166,7 +213,12 @@ class CaseSource:
             yield case.but(backend=backend, options=chosen)
 
     def sized(self, elements: int) -> Shape:
-        """A shape that the subject takes."""
+        """A shape that the subject takes, and that lies in the region."""
+        if self.base.shape_matters:
+            first, *others = shape = self.base.shapes[-1]
+            if "size" not in self.region.kinds or elements > math.prod(shape):
+                return (max(first, -(-elements // math.prod(others))), *others) if elements > 40 else shape
+            return shape
         return (elements,) if any(len(shape) == 1 for shape in self.base.shapes) else (elements // 4 + 1, 4)
 
     @property
@@ -219,7 +271,8 @@ class CaseSource:
     @property
     def long_list(self) -> InputCase:
         """More tensors than fit one kernel launch."""
-        count = 330 if self.thorough else 10 if self.heavy else 130
+        count = 330 if self.thorough else 10 if self.heavy or self.is_narrow else 130
+        count = max(3, int(count / self.region.length))
         return self.base.but(steps=2, shapes=(self.sized(4),) * count)
 
     @property
@@ -234,6 +287,8 @@ class CaseSource:
     @functools.cached_property
     def drawn(self) -> list[InputCase]:
         """Mixtures of options, shapes, dtypes, sizes and missing gradients, which depend on the seed."""
+        if self.is_narrow:
+            return []
         least_dims = min(map(len, self.base.shapes))
         shape = st.lists(
             st.integers(2, 6), min_size=least_dims, max_size=max(map(len, self.base.shapes))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from truestep.verify.blackbox.cases import CaseSource
 from truestep.verify.blackbox.finder import FaultFinder
+from truestep.verify.blackbox.reach.stage import Reach
 from truestep.verify.blackbox.relations import (
     agreement,
     complex_values,
@@ -72,7 +73,7 @@ RELATIONS: tuple[type[Relation], ...] = (
 def examine(target: Target, request: Request, tell: Callable[[Result], None], announce: Announce) -> None:
     """`tell` gets the result so far after every property, since the process may not live to the next."""
     warnings.simplefilter("ignore")
-    subject = Result(str(target))
+    subject = Result(str(target), required_coverage=request.require_coverage)
     try:
         runner, base = open_runner(target, request, announce)
     except Untestable as reason:
@@ -81,15 +82,18 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
         return
     cases = CaseSource(runner, base, thorough=request.thorough, sample=request.sample)
     subject.paths = list(map(runner.backend_name, cases.backends))
-    finder = FaultFinder(cases, subject.add)
+    finder, reach = FaultFinder(cases, subject.add), Reach(cases, request)
     for name in PROPERTIES:
-        tally, reasons = Tally(required=name == "reference" and bool(request.spec or request.against)), []
-        for relation in (kind(cases, request) for kind in RELATIONS if kind.name == name):
-            reasons.append(_inapplicable(relation))
-            if reasons[-1] is None:
-                finder.check(relation, tally)
+        tally = Tally(required=name == "reference" and bool(request.spec or request.against))
+        reasons = [_check(finder, kind(cases, request), tally) for kind in RELATIONS if kind.name == name]
+        if name == "runs":
+            reach.search(finder, tally)
+        for region in reach.regions:
+            kinds = (kind for kind in RELATIONS if kind.name == name and kind.in_regions)
+            reasons += [_check(finder.within(region), kind(region, request), tally) for kind in kinds]
         if all(reasons):
             tally.inapplicable = max(map(str, reasons), key=len, default="it was left out")
+        subject.coverage = reach.coverage()
         subject.tallies[name] = tally
         subject.finished = len(subject.tallies) == len(PROPERTIES)
         if name == "reference" and (wanted := request.spec or request.against):
@@ -97,11 +101,20 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
                 finder.report(Finding("untested", name, f"It could not be compared with {wanted}: {gap}"))
             else:
                 subject.evidence = f"the {wanted} oracle" if request.spec else str(wanted)
+        if subject.finished and (gap := subject.coverage_gap()):
+            finder.report(Finding("untested", "runs", gap, cause="coverage"))
         tell(subject)
         if request.first_fault and subject.verdict == "fault":
             return
         if name == "repeatable" and finder.always_fails(name, soundness.Repeatable):
             return  # Every other property compares two runs.
+
+
+def _check(finder: FaultFinder, relation: Relation, tally: Tally) -> str | None:
+    """Checks the relation, or returns why it does not apply."""
+    if (reason := _inapplicable(relation)) is None:
+        finder.check(relation, tally)
+    return reason
 
 
 def _inapplicable(relation: Relation) -> str | None:

@@ -25,6 +25,7 @@ from torch.autograd import profiler
 
 from truestep.impl.errors import KernelUnavailable
 from truestep.verify.blackbox import program
+from truestep.verify.blackbox.reach.tracer import LineTracer
 from truestep.verify.core.errors import CannotRun, is_full_disk
 from truestep.verify.core.evidence import flat
 
@@ -84,6 +85,7 @@ class Executor:
         modules = (copy, gc, importlib, io, os, random, sys, torch, weakref)
         self.names: dict[str, Any] = {module.__name__: module for module in modules}
         exec(_compiled("\n".join(program.HELPERS.values())), self.names)
+        self.tracer = LineTracer()
         self._imported: set[str] = set()
         self._last: tuple[Any, list[Tensor]] = (None, [])
         self._other_random_state = _other_random_state()
@@ -107,7 +109,9 @@ class Executor:
         exec(_compiled(code.replace("torch.manual_seed", "torch.default_generator.manual_seed")), names)
         return names["starts"], names["gradients"]
 
-    def run(self, source: str, inputs: Tensors, *, float64_default: bool = False) -> Completed | Raised:
+    def run(
+        self, source: str, inputs: Tensors, *, float64_default: bool = False, watched: bool = True
+    ) -> Completed | Raised:
         """`source` defines the function `run`."""
         made: dict[str, Callable[..., Mapping[str, Tensor]]] = {}
         exec(_compiled(source), self.names, made)
@@ -117,7 +121,8 @@ class Executor:
         record_function = profiler.record_function
         profiler.record_function = _not_recorded  # type: ignore[misc, assignment]
         try:
-            results = dict(made["run"](*inputs))
+            with self.tracer.watching() if watched else contextlib.nullcontext():
+                results = dict(made["run"](*inputs))
         except KernelUnavailable as error:
             raise CannotRun(str(error)) from None
         except Exception as error:

@@ -1,5 +1,6 @@
 """Compares the runs of an experiment, and says how it came out."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -12,11 +13,10 @@ from torch import Tensor
 
 from truestep.verify.blackbox import tolerance
 from truestep.verify.blackbox.case import InputCase
-from truestep.verify.blackbox.execution import Completed, Executor, Raised, Tensors
-from truestep.verify.blackbox.program import Driver, Experiment
-from truestep.verify.blackbox.runner import Announce, Runner
+from truestep.verify.blackbox.execution import Completed, Raised, Tensors
+from truestep.verify.blackbox.program import Experiment
+from truestep.verify.blackbox.runner import Runner
 from truestep.verify.core.evidence import flat
-from truestep.verify.core.signature import Signature
 
 PARAMETERS = r"^parameter \d+$"
 
@@ -55,9 +55,9 @@ Outcome: TypeAlias = Agreed | Differed | Crashed | None
 
 
 class ExperimentRunner(Runner):
-    def __init__(self, executor: Executor, signature: Signature, driver: Driver, announce: Announce) -> None:
-        super().__init__(executor, signature, driver, announce)
-        self.first_differences: list[tuple[InputCase, Differed]] = []
+    @functools.cached_property
+    def first_differences(self) -> list[tuple[InputCase, Differed]]:
+        return []
 
     def twice(self, case: InputCase) -> Experiment:
         again = self.plain(case, "in the second run", again=True)

@@ -5,6 +5,8 @@ shrunk. What is left of the case is the fault's *trigger*, and later cases avoid
 show the same cause again, and hide any other behind it.
 """
 
+import copy
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -27,6 +29,7 @@ MARGINAL = 4
 """A difference of so few tolerances comes and goes with the input, so its trigger says little."""
 MOST_FAULTS = 4
 """For one relation. Beyond this they are mostly one cause in several forms."""
+_TOO_SLOW = "The work of its step grows quickly with a tensor's size, so the largest tensors were left out"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class _Known:
     trigger: frozenset[str]
     scope: type[Relation] | str | None
     """The relation or the property whose cases must avoid it, or None for all."""
+    only_in_regions: bool = False
 
 
 class FaultFinder:
@@ -44,6 +48,12 @@ class FaultFinder:
         self._doubtful_sites: set[str] = set()
         self._reported: set[str] = set()
 
+    def within(self, region: CaseSource) -> "FaultFinder":
+        """A finder for a region. It shares with this one what has been found."""
+        finder = copy.copy(self)
+        finder._source, finder._runner = region, region.runner
+        return finder
+
     def report(self, finding: Finding) -> None:
         key = finding.cause or f"{finding.kind} {finding.summary}"
         if finding.kind == "fault" or key not in self._reported:
@@ -51,7 +61,7 @@ class FaultFinder:
             self._add(replace(finding, cause=key))
 
     def check(self, relation: Relation, tally: Tally) -> None:
-        for finding in relation.observations():
+        for finding in relation.observations() if self._source.root is self._source else ():
             self.report(finding)
         faults, seen = 0, set()
         for proposed in self._source.thinned(relation.cases()) if relation.thins else relation.cases():
@@ -65,15 +75,19 @@ class FaultFinder:
 
     def always_fails(self, name: str, *relations: type[Relation]) -> bool:
         """Whether the property fails even in the simplest case."""
-        return any(not x.trigger and x.scope in (name, *relations) for x in self._known)
+        return any(
+            not (x.trigger or x.only_in_regions) and x.scope in (name, *relations) for x in self._known
+        )
 
     def _avoiding_known(self, relation: Relation, case: InputCase) -> InputCase | None:
         """The case without the options that trigger a known finding, or None if more than options do."""
         for known in self._known:
+            if known.only_in_regions and self._source.root is self._source:
+                continue
             if known.scope in (None, type(relation), relation.name) and known.trigger <= _features(
                 relation, case
             ):
-                if not (options := sorted(known.trigger & case.options.keys())):
+                if not (options := sorted(known.trigger & {*case.options, *case.region_options})):
                     return None
                 return self._avoiding_known(relation, case.without(options[-1]))
         return case
@@ -82,6 +96,9 @@ class FaultFinder:
         """Whether the case led to a new fault."""
         if "bfloat16" in case.used_dtypes and self._runner.interprets(case):
             return False  # The interpreter's bfloat16 is wrong.
+        if not self._runner.affordable(case):
+            self.report(Finding("untested", relation.name, _TOO_SLOW, cause=_TOO_SLOW))
+            return False
         experiment = relation.experiment(case)
         outcome = self._runner.judge(experiment)
         if experiment is None or not (isinstance(outcome, Agreed) or relation.applies(case)):
@@ -122,7 +139,7 @@ class FaultFinder:
     def _note(self, relation: Relation, case: InputCase, explanation: Explanation) -> None:
         if explanation.general:
             case = self._shrunk(case, lambda x: self._means(relation, x, explanation), only_features=True)
-            self._known.append(_Known(_features(relation, case), type(relation)))
+            self._avoid(_features(relation, case), type(relation))
         opening = condition(case) if explanation.general else on_backend(case)
         self.report(
             Finding(
@@ -150,7 +167,7 @@ class FaultFinder:
         trigger = _features(relation, case)
         self._remember(relation, case, trigger)
         if outcome.gap < MARGINAL * outcome.tolerance:
-            self._known.append(_Known(trigger & {case.backend, relation.feature}, type(relation)))
+            self._avoid(trigger & {case.backend, relation.feature}, type(relation))
         option = keywords(dict([case.under_test])) if case.under_test else ""
         wrong = relation.fault.format(option=option, backend=self._runner.backend_name(None))
         finding = entries.differing(self._runner, relation.name, wrong, experiment, outcome, trigger)
@@ -186,7 +203,8 @@ class FaultFinder:
             self.report(Finding("untested", relation.name, summary, cause=place))
             return False
         if excused or "complex" in trigger or not self._source.certain(case):
-            if not (error.refusal and trigger <= case.options.keys()):  # Options that do not go together.
+            bad_mix = error.refusal and trigger <= {*case.options, *case.region_options}
+            if not bad_mix:
                 what = "is refused" if error.refusal else "raises, but the input may not be valid"
                 summary = sentence(f"{condition(case)}{doing} {what}: {error.message}")
                 self.report(Finding("untested", relation.name, summary, cause=place))
@@ -205,11 +223,18 @@ class FaultFinder:
 
     def _remember(self, relation: Relation, case: InputCase, trigger: frozenset[str]) -> None:
         if relation.merges_options and case.under_test:
-            self._known.append(_Known(trigger - {case.under_test[0]}, type(relation)))
-            self._known.append(_Known(trigger - case.options.keys() | {case.under_test[0]}, type(relation)))
-        self._known.append(_Known(trigger, None if trigger else relation.name))
+            self._avoid(trigger - {case.under_test[0]}, type(relation))
+            self._avoid(trigger - case.options.keys() | {case.under_test[0]}, type(relation))
+        self._avoid(trigger, None if trigger else relation.name)
         if "eps" in trigger:  # A large eps and tiny gradients are one condition.
-            self._known.append(_Known(trigger - {"eps"} | {"tiny-grad"}, relation.name))
+            self._avoid(trigger - {"eps"} | {"tiny-grad"}, relation.name)
+
+    def _avoid(self, trigger: frozenset[str], scope: type[Relation] | str | None) -> None:
+        """A fault in one region is taken to have the same cause as its like in another."""
+        in_region = self._source.root is not self._source
+        self._known.append(_Known(trigger, scope, in_region))
+        if in_region and (rest := trigger - self._source.base.features):
+            self._known.append(_Known(rest, scope, only_in_regions=True))
 
     def _shrunk(
         self, case: InputCase, fails: Callable[[InputCase], bool], *, only_features: bool = False
@@ -224,7 +249,8 @@ class FaultFinder:
                     else smaller.features - {"float64"} <= case.features
                 )
                 if fewer and repr(smaller) not in tried and sum(tried.values()) < SHRINK_STEPS:
-                    tried[repr(smaller)] = max(smaller.steps + self._runner.driver.delay, 20)
+                    large = max(map(math.prod, smaller.shapes)) // 2000
+                    tried[repr(smaller)] = max(smaller.steps + self._runner.driver.delay + large, 20)
                     yield smaller
 
         while smaller := next(filter(fails, candidates()), None):

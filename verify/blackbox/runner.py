@@ -1,20 +1,24 @@
 """Carries out a subject's runs, each once."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 
 from truestep.verify.blackbox import program, tolerance
-from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.case import InputCase, Shape
 from truestep.verify.blackbox.execution import Completed, Executor, Raised, Tensors, uses_interpreter
 from truestep.verify.blackbox.program import Driver, Experiment, TrainingRun
 from truestep.verify.core.signature import Signature
 
 KEPT = 600
 """How many inputs, and how many results of runs, are kept for later experiments."""
+MOST_WORK = 3e8
+"""In one step, as `OperationLog` counts it. That is about a third of a second."""
+_SMALL = 2048
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,21 @@ class _Program:
 
 
 class Runner:
-    def __init__(self, executor: Executor, signature: Signature, driver: Driver, announce: Announce) -> None:
+    def __init__(
+        self, executor: Executor, signature: Signature, driver: Driver, announce: Announce, kept: int = KEPT
+    ) -> None:
         self.executor, self.signature, self.driver = executor, signature, driver
-        self._announce = announce
-        self._inputs = functools.lru_cache(KEPT)(executor.inputs)
-        self._recalled = functools.lru_cache(KEPT)(self._execute)
+        self._announce, self._kept = announce, kept
+        self._inputs = functools.lru_cache(kept)(executor.inputs)
+        self._recalled = functools.lru_cache(kept)(self._execute)
+        self._watched: set[object] = set()
         self._logs: dict[str, tolerance.OperationLog] = {}
+
+    def changed(self, driver: Driver, length: float) -> Self:
+        """Another runner for the subject, whose runs are `length` times as long or as large."""
+        return type(self)(
+            self.executor, self.signature, driver, self._announce, max(3, int(self._kept / length))
+        )
 
     def backend_name(self, backend: str | None) -> str:
         return backend or next(iter(self.signature.paths))
@@ -57,7 +70,7 @@ class Runner:
     def options(self, case: InputCase) -> dict[str, Any]:
         """All the arguments that the case gives to the constructor."""
         flags = self.signature.paths[self.backend_name(case.backend)]
-        return {**self.signature.given, **case.options, **flags}
+        return {**self.signature.given, **case.region_options, **case.options, **flags}
 
     def plain(self, case: InputCase, about: str = "in an ordinary run", **changes: Any) -> TrainingRun:
         """The run that builds the optimizer as the case says, and steps it."""
@@ -110,6 +123,17 @@ class Runner:
             self._logs[key] = seen
         return self._logs[key]
 
+    def affordable(self, case: InputCase) -> bool:
+        """Whether a step on large tensors will end soon. A rule with a matrix for each side of a parameter
+        takes hours on a shape that is nothing to Adam, so the work is extrapolated from smaller ones."""
+        if max(map(math.prod, case.shapes)) <= _SMALL:
+            return True
+        quarter = _quartered(case.but(steps=1))
+        if not self.affordable(quarter):
+            return False
+        less, least = (self.operation_log(x, case.backend).work for x in (quarter, _quartered(quarter)))
+        return less * max(less / max(least, 1), 4) <= MOST_WORK
+
     def moved(self, case: InputCase, ran: Completed) -> bool:
         pairs = zip(ran.params, self.inputs(case)[0], strict=False)
         return not ran.params or any(not torch.equal(p.detach().to(x.dtype), x) for p, x in pairs)
@@ -136,4 +160,26 @@ class Runner:
             program.function("run", wanted.body),
             inputs or self._inputs(wanted.inputs),
             float64_default=wanted.float64_default,
+            watched=not alone.compiled and (bool(inputs) or self._is_novel(wanted)),
         )
+
+    def _is_novel(self, wanted: _Program) -> bool:
+        """Watching lines makes a run half as slow again. So it is done for the first run on each kind of
+        input, and the first of each kind of run."""
+        case = wanted.experiment.case
+        code = repr(wanted.run.but(about="", options={}, body=wanted.run.body and wanted.run.about))
+        kinds = {(case.features, case.shapes[:2], case.steps > 50), (code, case.backend, case.dtypes)}
+        novel = not kinds <= self._watched
+        self._watched |= kinds
+        return novel
+
+
+def _quartered(case: InputCase) -> InputCase:
+    """With a quarter of the elements in each tensor, taken from its long sides."""
+
+    def smaller(shape: Shape) -> Shape:
+        sides = sum(side > 8 for side in shape)
+        factor = 4 ** (1 / (sides or len(shape) or 1))
+        return tuple(max(1, int(side / factor)) if side > 8 or not sides else side for side in shape)
+
+    return case.but(shapes=tuple(map(smaller, case.shapes)))

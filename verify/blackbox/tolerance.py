@@ -8,6 +8,7 @@ A result may be off by the sum of three terms:
   decompositions and cancellation make of the first two.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -82,12 +83,19 @@ class OperationLog(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.dtypes: set[torch.dtype] = set()
         self.operations = 0
+        self.work = 0
+        """Elements that were written. A product or a decomposition of matrices counts for more."""
         self.complex_sign = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1
         result = func(*args, **(kwargs or {}))
-        self.dtypes.update(x.dtype for x in tree_leaves(result) if isinstance(x, Tensor))
+        made = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        self.dtypes.update(x.dtype for x in made)
+        self.work += sum(x.numel() for x in made)
+        if re.match(r"(add|badd|b)?b?mm$|_?linalg_(?!vector_norm)", func.overloadpacket.__name__):
+            operands = [x for x in (*args, *made) if isinstance(x, Tensor) and x.dim() > 1]
+            self.work += max((x.numel() * min(x.shape[-2:]) for x in operands), default=0) // 8
         if func.overloadpacket in (torch.ops.aten.sgn, torch.ops.aten.sgn_):
             self.complex_sign |= result.is_complex()
         return result

@@ -14,6 +14,8 @@ _WORDS = {
     "0-d": "a 0-d parameter",
     "one-element": "a parameter of one element",
     "long-list": "many parameters",
+    "large": "a large parameter",
+    "many-dimensions": "a parameter of three or more dimensions",
     "zero-param": "parameters that start at zero",
     "zero-grad": "zeros in the gradients",
     "tiny-grad": "tiny gradients",
@@ -34,7 +36,8 @@ def condition(case: InputCase) -> str:
     names = dict(_WORDS)
     if len(halves := case.used_dtypes & set(HALF)) == 1:
         names["half"] = f"{min(halves)} parameters"
-    words = [keywords({name: value}) for name, value in case.options.items()]
+    words = [phrase for _, phrase in case.region]
+    words += [keywords({name: value}) for name, value in {**case.region_options, **case.options}.items()]
     words += [names[feature] for feature in sorted(features)]
     if case.layout in ("transposed", "channels_last"):
         words.append(f"{case.layout} parameters")

@@ -36,6 +36,8 @@ class Request:
     thorough: bool = False
     device: str = "cpu"
     quick: bool = False
+    require_coverage: float = 0.0
+    """The percentage of an optimizer's step that must be reached for a pass."""
     first_fault: bool = False
     """Whether to stop after the first property that shows a fault."""
     baseline: Baseline | None = None

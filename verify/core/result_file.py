@@ -24,6 +24,7 @@ def to_json(subject: Result, reproducers: Path) -> dict[str, Any]:
         "paths": subject.paths,
         "findings": [_finding(subject.target, finding, reproducers) for finding in subject.findings],
         "properties": properties,
+        "coverage": subject.coverage and dataclasses.asdict(subject.coverage),
     }
 
 

@@ -114,6 +114,30 @@ class Tally:
         )
 
 
+@dataclass(frozen=True)
+class Unreached:
+    """Lines of a step that never ran, and the condition in front of them."""
+
+    file: str
+    first: int
+    last: int
+    condition: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    lines: int
+    """The statements of the step and of what it calls in its own package, but for those that refuse."""
+    reached: int
+    unreached: tuple[Unreached, ...] = ()
+    switched_off: tuple[str, ...] = ()
+    """What the subject would do in real use, and did not do in most runs."""
+
+    @property
+    def percent(self) -> float:
+        return 100 * self.reached / self.lines if self.lines else 0.0
+
+
 @dataclass
 class Result:
     """What was found about one subject."""
@@ -130,6 +154,9 @@ class Result:
     properties: tuple[str, ...] = PROPERTIES
     checks: list[dict[str, Any]] = field(default_factory=list)
     """A built-in optimizer's rows for the "checks" of a result file."""
+    coverage: Coverage | None = None
+    required_coverage: float = 0.0
+    """In percent. With less, it cannot pass."""
 
     def add(self, new: Finding) -> None:
         """A fault replaces those of its property that were a special case of it."""
@@ -149,7 +176,17 @@ class Result:
         required = [tally.gap() for tally in self.tallies.values() if tally.required]
         others = [x.gap() for x in self.tallies.values() if not (x.required or x.inapplicable)]
         most = 2 * others.count(None) > len(others) if others else bool(required)
-        return "pass" if self.finished and most and not any(required) else "untested"
+        enough = most and not any(required) and not self.coverage_gap()
+        return "pass" if self.finished and enough else "untested"
+
+    def coverage_gap(self) -> str | None:
+        """Why too little of the step was reached for a pass, if that is so."""
+        if (self.coverage.percent if self.coverage else 0.0) >= self.required_coverage:
+            return None
+        asked = f"{self.required_coverage:g}% are required"
+        if not (self.coverage and self.coverage.lines):
+            return f"The lines of its step could not be counted, and {asked}"
+        return f"Only {self.coverage.reached} of the step's {self.coverage.lines} lines ran, and {asked}"
 
     def verdict_on(self, name: str) -> tuple[Verdict, str | None]:
         """One property's verdict, and the reason if it is untested."""
@@ -181,6 +218,8 @@ def merged(results: Sequence[Result]) -> Result:
         whole.properties = tuple(dict.fromkeys(whole.properties + result.properties))
         whole.findings += [finding for finding in result.findings if finding not in whole.findings]
         whole.checks += result.checks
+        whole.coverage = whole.coverage or result.coverage
+        whole.required_coverage = max(whole.required_coverage, result.required_coverage)
         for name, tally in result.tallies.items():
             whole.tallies[name] = whole.tallies[name] + tally if name in whole.tallies else tally
     return whole

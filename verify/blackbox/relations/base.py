@@ -38,6 +38,8 @@ class Relation:
     """Whether its input goes beyond what every optimizer should take, so that any error is a refusal."""
     thins: ClassVar[bool] = True
     """Whether a subject with slow steps gets only a part of the cases."""
+    in_regions: ClassVar[bool] = True
+    """Whether it is tried again on each input that opens further code."""
     averages: ClassVar[bool] = False
     """Whether its result is a mean over many elements. A trait then needs no confirming on other seeds."""
     merges_options: ClassVar[bool] = False

@@ -27,6 +27,7 @@ class Effect(Relation):
     name = "options"
     fault = "the option {option} has no effect"
     thins = False
+    in_regions = False
 
     def __init__(self, cases: CaseSource, request: Request) -> None:
         super().__init__(cases, request)

@@ -69,7 +69,7 @@ class AgainstOracle(_Reference):
     fault = "the step differs from the oracle's step"
 
     def inapplicable(self) -> str | None:
-        if self.request.spec is None:
+        if self.request.spec is None or self.base.region_options:
             return "no reference was given"
         wanted = self._torch_defaults.keys() - _NEUTRAL.keys() - self.settings(self.base).keys()
         if lacking := [name for name in wanted if not isinstance(self._torch_defaults[name], bool | None)]:
@@ -112,7 +112,7 @@ class AgainstOther(_Reference):
     def inapplicable(self) -> str | None:
         if self.request.against and self.runner.driver.needs not in ("gradients", "sparse"):
             return "it needs its own backward, a closure or a graph"
-        return None if self.request.against else "no reference was given"
+        return None if self.request.against and not self.base.region_options else "no reference was given"
 
     @functools.cached_property
     def _imports(self) -> str:

@@ -1,0 +1,219 @@
+"""Searches for inputs that run code which the usual cases do not. Every property is then tried on each.
+
+A *region* is such an input: other shapes, a dtype, an option's value, a key in the groups or later steps.
+It becomes a `CaseSource` of its own, whose base case has that input.
+"""
+
+import math
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.cases import LONG_RUN, CaseSource, Region
+from truestep.verify.blackbox.execution import Completed, Raised
+from truestep.verify.blackbox.experiments import ExperimentRunner
+from truestep.verify.blackbox.program import Driver
+from truestep.verify.blackbox.reach import candidates
+from truestep.verify.blackbox.reach.candidates import Change
+from truestep.verify.blackbox.reach.conditions import Conditions
+from truestep.verify.blackbox.reach.tracer import Positions, Visited
+from truestep.verify.core.signature import GROUP
+
+MOST_REGIONS = 10
+MOST_NESTED = 3
+"""Changes, each of which opens code behind a condition that the one before it has opened."""
+MOST_TRIES = 400
+"""Inputs that are tried, for a subject with a usual amount of work in its step."""
+_MOST_KEYS = 8
+_ELEMENTS = 2000
+"""So many elements take as long as an operation's overhead."""
+
+
+@dataclass
+class Regions:
+    open: list[CaseSource]
+    crashing: list[CaseSource]
+    """Those whose base case raises."""
+    left_out: int
+    """The number that were found beyond the limit."""
+
+
+@dataclass(frozen=True)
+class _Input:
+    runner: ExperimentRunner
+    case: InputCase
+    region: Region
+    changes: tuple[Change, ...] = ()
+    opens: Positions = field(default_factory=set)
+    """The instructions that it was the first to run."""
+
+    def changed(self, change: Change) -> "_Input":
+        runner, before = self.runner, self.region
+        case = self.case.but(
+            **change.case,
+            region_options={**self.case.region_options, **change.options},
+            region=(*self.case.region, *filter(None, [change.feature])),
+            shape_matters=self.case.shape_matters or "shapes" in change.case,
+        )
+        driver = replace(runner.driver, **change.driver)
+        length = _length(case, driver) / _length(self.case, runner.driver)
+        if change.driver or length >= LONG_RUN:  # Otherwise the runs so far serve here too.
+            runner = runner.changed(driver, length)
+        guessed = () if change.valid else change.options
+        region = Region(before.kinds | {change.kind}, before.guessed.union(guessed), before.length * length)
+        return _Input(runner, case, region, (*self.changes, change))
+
+    def takes(self, change: Change) -> bool:
+        kinds = self.region.kinds
+        return change.kind not in kinds and not (change.kind == "shapes" and "size" in kinds)
+
+
+def find(root: CaseSource) -> Regions:
+    return _Search(root).run()
+
+
+class _Search:
+    def __init__(self, root: CaseSource) -> None:
+        self._root, self._tracer = root, root.runner.executor.tracer
+        self._conditions = Conditions()
+        self._covered = Visited()
+        """What every property runs, in the root or in a region."""
+        self._crashing: dict[str, _Input] = {}
+        self._plain: dict[str, Positions] = {}
+        self._tries_left: float = MOST_TRIES * (10 if root.thorough else 1)
+
+    def run(self) -> Regions:
+        root = self._root
+        simplest = _Input(root.runner, root.base, Region())
+        # Some relations judge the last parameter alone, so code for the shape of the first is not covered.
+        self._cover(replace(simplest, case=root.base.but(shapes=root.base.shapes[-1:] * 2)))
+        found: list[_Input] = []
+        waiting = deque([simplest])
+        while waiting and self._tries_left > 0:
+            parent = waiting.popleft()
+            if parent is simplest or self._tracer.has_untaken_branch(
+                parent.opens, self._covered.instructions
+            ):
+                opened = [x for change in self._changes(parent) if (x := self._try(parent, change))]
+                found += opened
+                waiting += (x for x in opened if len(x.changes) < MOST_NESTED)
+        merged = sorted(self._merged(found), key=lambda x: -len(x.opens))
+        kept = merged[: None if root.thorough else MOST_REGIONS]
+        sources = [
+            [root.within(x.runner, x.case, x.region) for x in each]
+            for each in (kept, self._crashing.values())
+        ]
+        return Regions(sources[0], sources[1], len(merged) - len(kept))
+
+    def _changes(self, parent: _Input) -> list[Change]:
+        for options in self._root.few_options[:2]:
+            for case in self._on_backends(parent.case.but(options=options)):
+                self._watch(parent.runner, case)
+        ran = parent.runner.run(parent.case)
+        groups = getattr(ran.optimizer, "param_groups", []) if isinstance(ran, Completed) else []
+        shapes, driver = parent.case.shapes, parent.runner.driver
+        return list(candidates.changes(self._root, shapes, driver, self._conditions, next(iter(groups), {})))
+
+    def _watch(self, runner: ExperimentRunner, case: InputCase) -> None:
+        self._conditions.start_run()
+        with self._tracer.in_detail(self._conditions.see):
+            runner.run_afresh(case, runner.plain(case))
+
+    def _cover(self, given: _Input) -> None:
+        """Relations mix the root's options into a region's cases too, unless its runs are long."""
+        for options in self._root.few_options if given.region.length < LONG_RUN else [{}]:
+            others = {name: x for name, x in options.items() if name not in given.case.region_options}
+            visited, error = self._visit(replace(given, case=given.case.but(options=others)), True)
+            if not error:
+                self._covered |= visited
+
+    def _on_backends(self, case: InputCase) -> Iterator[InputCase]:
+        """Triton's interpreter is too slow for a search."""
+        for backend in self._root.backends:
+            if backend is None or not self._root.runner.interprets(case.but(backend=backend)):
+                yield case.but(backend=backend)
+
+    def _visit(self, given: _Input, all_backends: bool) -> tuple[Visited, Raised | None]:
+        """What the input runs, and what it raises on the simplest back end."""
+        with self._tracer.in_detail() as visited:
+            for case in self._on_backends(given.case) if all_backends else [given.case]:
+                ran = given.runner.run_afresh(case, given.runner.plain(case))
+                if isinstance(ran, Raised) and case.backend is None:
+                    return visited, ran
+        return visited, None
+
+    def _try(self, parent: _Input, change: Change) -> _Input | None:
+        """The changed input, if the step runs on it and it opens code."""
+        if self._tries_left <= 0 or not parent.takes(change):
+            return None
+        tried = parent.changed(change)
+        if not tried.runner.affordable(tried.case):
+            return None
+        if parent.changes:  # Every single change is tried, however slow the subject is.
+            self._tries_left -= self._root.weight * tried.region.length
+        visited, error = self._visit(tried, all_backends=not parent.changes)
+        if error:
+            if fuller := self._with_missing_key(tried, error):
+                return self._try(parent, fuller)
+            # Sparse gradients are valid input only for a class that has code for them.
+            claimed = change.kind != "sparse" or not visited.lines <= self._covered.lines
+            meant = error.refusal or error.in_constructor or not error.in_subject
+            if claimed and not (meant or tried.region.guessed):
+                self._crashing.setdefault(error.site, tried)
+            return None
+        if visited.instructions <= self._covered.instructions:
+            return None
+        before = set(self._covered.instructions)
+        self._cover(tried)
+        return replace(tried, opens=self._covered.instructions - before)
+
+    def _with_missing_key(self, tried: _Input, error: Raised) -> Change | None:
+        """One key in a group may call for others, as a rank does for a scale and a period."""
+        change, missing = tried.changes[-1], re.fullmatch(r"KeyError: '(\w+)'", error.message)
+        if not (missing and change.kind.startswith(GROUP)) or len(change.options) >= _MOST_KEYS:
+            return None
+        if (name := GROUP + missing[1]) in change.options:
+            return None
+        self._watch(tried.runner, tried.case)
+        value = candidates.key_values(self._conditions, missing[1])[0]
+        return replace(change, options={**change.options, name: value}, valid=False)
+
+    def _merged(self, found: list[_Input]) -> list[_Input]:
+        """Fewer inputs that open the same code. Shrinking takes them apart again for a fault."""
+        merged: list[_Input] = []
+        for one in found:
+            both = ((i, x) for i, other in enumerate(merged) if (x := self._both(other, one)))
+            if first := next(both, None):
+                merged[first[0]] = first[1]
+            else:
+                merged.append(one)
+        return merged
+
+    def _both(self, one: _Input, other: _Input) -> _Input | None:
+        if one.runner.driver != other.runner.driver or one.case.dtypes != other.case.dtypes:
+            return None
+        if (one.region.length < LONG_RUN) != (other.region.length < LONG_RUN):
+            return None
+        both = one
+        for change in (x for x in other.changes if x not in one.changes):
+            if not both.takes(change):
+                return None
+            both = both.changed(change)
+        visited, error = self._visit(both, all_backends=False)
+        alone = (self._plainly_opened(x) for x in (one, other))
+        if error or not all(x and x <= visited.instructions for x in alone):
+            return None
+        return replace(both, opens=one.opens | other.opens)
+
+    def _plainly_opened(self, given: _Input) -> Positions:
+        """What it opens on the simplest back end, with no further option."""
+        if (key := repr(given.changes)) not in self._plain:
+            self._plain[key] = self._visit(given, all_backends=False)[0].instructions
+        return self._plain[key] & given.opens
+
+
+def _length(case: InputCase, driver: Driver) -> float:
+    """An estimate of how long a run takes, in steps of a small tensor."""
+    return (case.steps + driver.delay) * sum(1 + math.prod(shape) / _ELEMENTS for shape in case.shapes)
