@@ -46,7 +46,7 @@ def test_text_stays_text_in_markdown(make):
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} == {"text", "strong_open", "strong_close"}
     assert sum(child.content.count(HOSTILE) for child in inline) == 3
-    assert sum(token.type == "td_open" for token in tokens) == 7
+    assert sum(token.type == "td_open" for token in tokens) == 8
 
 
 def test_a_pass_by_self_consistency_says_what_it_cannot_show(make):

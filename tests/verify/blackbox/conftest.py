@@ -7,16 +7,24 @@ import torch
 
 from truestep.verify.blackbox import examine as examining
 from truestep.verify.blackbox import finder
+from truestep.verify.blackbox.reach import regions
 from truestep.verify.core.request import Request
 from truestep.verify.core.targets import Target
 
 
 @pytest.fixture
 def examine(monkeypatch):
-    """Verifies a target in this process, for the named properties or else for all."""
+    """Verifies a target in this process, for the named properties or else for all.
+
+    With named properties, the search for inputs that open further code runs only if it is asked for.
+    """
     every = examining.RELATIONS
 
-    def run(target, *properties, **request):
+    find = regions.find
+
+    def run(target, *properties, search=False, **request):
+        none = regions.Regions([], [], 0)
+        monkeypatch.setattr(regions, "find", find if search or not properties else lambda root: none)
         chosen = [kind for kind in every if kind.name in properties or not properties]
         monkeypatch.setattr(examining, "RELATIONS", chosen)
         told = []

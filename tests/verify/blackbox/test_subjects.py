@@ -43,6 +43,7 @@ def test_each_fault_of_torchs_sgd_is_found_once(examine, status_of):
         "gradients/edits-grad+foreach+momentum+nesterov",
         "layout/fused+grad-strides",
         "layout/fused+non-contiguous+strided-param",
+        "layout/offset-param+sparse",
         "paths/fused+half",
         "runs/fused+missing-grad+momentum",
         "scaler/fused+momentum+skipped-step",

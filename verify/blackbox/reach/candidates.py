@@ -122,8 +122,8 @@ def key_values(conditions: Conditions, key: str) -> tuple[Any, ...]:
 def _group_keys(conditions: Conditions, group: Mapping[str, Any]) -> Iterator[Change]:
     for key in list(conditions.group_keys):
         if key not in group and key not in ("params", "param_names", "initial_lr"):
-            for value in key_values(conditions, key):
-                yield Change(GROUP + key, {GROUP + key: value}, valid=isinstance(value, bool))
+            values = () if signature.is_path_flag(key) else key_values(conditions, key)
+            yield from (Change(GROUP + key, {GROUP + key: value}, valid=False) for value in values)
 
 
 def _sizes(shapes: tuple[Shape, ...], conditions: Conditions) -> Iterator[Change]:

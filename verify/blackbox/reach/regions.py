@@ -24,8 +24,8 @@ from truestep.verify.core.signature import GROUP
 MOST_REGIONS = 10
 MOST_NESTED = 3
 """Changes, each of which opens code behind a condition that the one before it has opened."""
-MOST_TRIES = 400
-"""Inputs that are tried, for a subject with a usual amount of work in its step."""
+MOST_LINES = 500_000
+"""That the search may run. That takes a few seconds, and is enough for 500 inputs to Adam."""
 _MOST_KEYS = 8
 _ELEMENTS = 2000
 """So many elements take as long as an operation's overhead."""
@@ -82,16 +82,18 @@ class _Search:
         """What every property runs, in the root or in a region."""
         self._crashing: dict[str, _Input] = {}
         self._plain: dict[str, Positions] = {}
-        self._tries_left: float = MOST_TRIES * (10 if root.thorough else 1)
+        self._lines_left = MOST_LINES * (20 if root.thorough else 1)
+        self._usual_lines = 0
 
     def run(self) -> Regions:
         root = self._root
         simplest = _Input(root.runner, root.base, Region())
         # Some relations judge the last parameter alone, so code for the shape of the first is not covered.
         self._cover(replace(simplest, case=root.base.but(shapes=root.base.shapes[-1:] * 2)))
+        self._usual_lines = self._visit(simplest, all_backends=False)[0].count
         found: list[_Input] = []
         waiting = deque([simplest])
-        while waiting and self._tries_left > 0:
+        while waiting and self._lines_left > 0:
             parent = waiting.popleft()
             if parent is simplest or self._tracer.has_untaken_branch(
                 parent.opens, self._covered.instructions
@@ -140,19 +142,24 @@ class _Search:
         with self._tracer.in_detail() as visited:
             for case in self._on_backends(given.case) if all_backends else [given.case]:
                 ran = given.runner.run_afresh(case, given.runner.plain(case))
-                if isinstance(ran, Raised) and case.backend is None:
-                    return visited, ran
-        return visited, None
+                if error := (ran if isinstance(ran, Raised) and case.backend is None else None):
+                    break
+        self._lines_left -= visited.count
+        return visited, error
 
     def _try(self, parent: _Input, change: Change) -> _Input | None:
         """The changed input, if the step runs on it and it opens code."""
-        if self._tries_left <= 0 or not parent.takes(change):
+        if not parent.takes(change):
             return None
         tried = parent.changed(change)
+        # Every single change is tried, however slow the subject is, unless it also takes many more steps.
+        steps = tried.runner.driver.delay - self._root.runner.driver.delay
+        if (parent.changes or steps) and self._usual_lines * (
+            1 + steps / tried.case.steps
+        ) > self._lines_left:
+            return None
         if not tried.runner.affordable(tried.case):
             return None
-        if parent.changes:  # Every single change is tried, however slow the subject is.
-            self._tries_left -= self._root.weight * tried.region.length
         visited, error = self._visit(tried, all_backends=not parent.changes)
         if error:
             if fuller := self._with_missing_key(tried, error):

@@ -34,6 +34,8 @@ class Visited:
 
     lines: Positions = field(default_factory=set)
     instructions: Positions = field(default_factory=set)
+    count: int = 0
+    """Of lines, each as often as it ran. This stands for the time, and is the same in every run."""
 
     def __ior__(self, other: "Visited") -> Self:
         self.lines |= other.lines
@@ -108,6 +110,7 @@ class LineTracer:
             if event == "opcode":
                 add_instruction((id(frame.f_code), frame.f_lasti))
             elif event == "line":
+                visited.count += 1
                 if frame.f_trace_opcodes:
                     visited.lines.add((id(frame.f_code), frame.f_lineno))
                     self.lines[frame.f_code.co_filename].add(frame.f_lineno)
