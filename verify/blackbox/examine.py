@@ -77,7 +77,7 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
     try:
         runner, base = open_runner(target, request, announce)
     except Untestable as reason:
-        subject.findings.append(Finding("untested", "runs", f"It cannot be tested: {reason}"))
+        subject.findings.append(reason.finding)
         tell(subject)
         return
     cases = CaseSource(runner, base, thorough=request.thorough, sample=request.sample)
@@ -121,6 +121,6 @@ def _inapplicable(relation: Relation) -> str | None:
     runner = relation.runner
     if relation.needs_gradients and runner.driver.needs != "gradients":
         return "the check sets dense gradients, but it needs a closure, a backward pass or sparse gradients"
-    if relation.needs_groups and runner.signature.takes != "params":
+    if relation.needs_groups and not runner.driver.takes_groups:
         return "it does not take parameter groups"
     return relation.inapplicable()

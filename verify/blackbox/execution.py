@@ -71,6 +71,8 @@ class Raised:
     in_subject: bool
     unsupported: bool = False
     """Whether the refusal says that a feature is lacking, rather than that the input is wrong."""
+    line: str = ""
+    """The subject's line of source at the site."""
 
     @property
     def place(self) -> str:
@@ -208,6 +210,7 @@ def _raised(error: Exception, source: str) -> Raised:
         own_line.startswith("optimizer = "),
         bool(theirs),
         unsupported,
+        (theirs[-1].line or "") if theirs else "",
     )
 
 

@@ -12,9 +12,9 @@ from truestep.verify.core import build_helpers
 from truestep.verify.core.build import Recipe
 from truestep.verify.core.literals import literal
 
-Needs: TypeAlias = Literal["backward", "gradients", "closure", "graph", "sparse"]
+Needs: TypeAlias = Literal["backward", "gradients", "closure", "graph", "sparse", "own-step"]
 """What a subject's step needs: gradients from its own `backward(loss)`, dense `.grad`s, a closure,
-gradients that have a graph, or sparse ones."""
+gradients that have a graph, sparse ones, or the driver's `own_step` after a backward pass."""
 
 HELPERS: Mapping[str, str] = {
     **build_helpers.HELPERS,
@@ -106,11 +106,14 @@ class Driver(Recipe):
     size: float = 1.0
     """A magnitude of parameters at which its updates can be seen."""
     device: str = "cpu"
+    own_step: str = ""
+    """One line that stands for `optimizer.step()`, if that is not how it steps. It may call `closure`."""
+    takes_groups: bool = True
 
     @property
     def step(self) -> str:
         """The call that takes a step."""
-        return "optimizer.step(closure)" if self.needs == "closure" else "optimizer.step()"
+        return self.own_step or ("optimizer.step(closure)" if self.needs == "closure" else "optimizer.step()")
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,8 @@ def record(
     source, case = CaseSource(runner, base, thorough=False), base.but(steps=STEPS)
     flags = [runner.signature.paths[backend] for backend in source.backends if backend]
     starts, runs = runner.inputs(case)[0], []
-    for options in [*source.single_options, *flags]:
+    storable = [x for x in source.single_options if not any(isinstance(y, Code) for y in x.values())]
+    for options in [*storable, *flags]:
         ran = runner.run(case, runner.plain(case, options={**runner.options(case), **options}))
         if isinstance(ran, Completed) and all(p.isfinite().all() for p in ran.params):
             updates = [(p.detach() - x).flatten().tolist() for p, x in zip(ran.params, starts, strict=True)]
@@ -68,7 +69,11 @@ def compare(
         tell([{"what": f"it can no longer be tested: {reason}", "share": None}])
         return
     driver = replace(runner.driver, delay=old.delay, size=old.size)
-    runner = ExperimentRunner(runner.executor, runner.signature, driver, announce)
+    # A wrapped optimizer gets what it got when the record was made, which may have been nothing.
+    signature = runner.signature
+    given = {name: x for name, x in signature.given.items() if name not in signature.forwarded}
+    signature = replace(signature, given={**given, **request.fixed})
+    runner = ExperimentRunner(runner.executor, signature, driver, announce)
     case = InputCase(old.shapes, STEPS)
     if not math.isclose(_checksum(runner, case), old.inputs, rel_tol=1e-5):
         raise CannotRun(

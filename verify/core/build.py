@@ -6,6 +6,7 @@ the commands that need the optimizer in their own process.
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -18,15 +19,18 @@ from truestep.verify.core import signature as signatures
 from truestep.verify.core import targets
 from truestep.verify.core.build_helpers import HELPERS
 from truestep.verify.core.literals import Code, keywords, literal
-from truestep.verify.core.signature import GROUP, Signature
+from truestep.verify.core.signature import BASE_INSTANCE, GROUP, WORKING_LR, Signature
 from truestep.verify.core.targets import Target
 
 Build: TypeAlias = Callable[[Sequence[Tensor]], Optimizer]
 
 _FIRST_ARGUMENT = {
     "params": "{arguments}",
+    "groups": "with_keys({arguments})",
+    "named": "with_names({arguments})",
     "model": "torch.nn.ParameterList({arguments})",
-    "optimizer": "torch.optim.SGD({arguments}, lr=0.1, momentum=0.5)",
+    "layers": "as_layers({arguments})",
+    "optimizer": "torch.optim.SGD({arguments}, lr={lr}, momentum=0.5)",
 }
 
 
@@ -36,22 +40,30 @@ class Recipe:
 
     imports: str
     build: str
-    """An expression, with `{arguments}` for the parameters and `{options}` for ", name=value" pairs."""
+    """An expression, with `{arguments}` for the parameters and `{options}` for ", name=value" pairs. If it
+    has `{lr}`, the learning rate goes there, to a wrapped optimizer."""
     train_mode: str = ""
     """The statement that a schedule-free optimizer needs before its first step."""
+    add: str = "optimizer.add_param_group({group})"
+    """The statement that adds the dict `{group}`. It may use `{options}` too."""
 
     def construct(self, groups: str, options: Mapping[str, Any]) -> str:
         """Statements that bind `optimizer`. `groups` is an expression for a list of tensors or of dicts."""
-        arguments = {name: x for name, x in options.items() if not name.startswith(GROUP)}
         if keys := _group_keys(options):
             groups = f"with_keys({groups}, {keywords(keys)})"
-        listed = f", {keywords(arguments)}" if arguments else ""
-        call = self.build.replace("{arguments}", groups).replace("{options}", listed)
-        return f"optimizer = {call}\n{self.train_mode}".strip()
+        call = _filled(self.build, options).replace(BASE_INSTANCE, BASE_INSTANCE.replace("params", groups))
+        return f"optimizer = {call.replace('{arguments}', groups)}\n{self.train_mode}".strip()
 
     def add_group(self, params: str, options: Mapping[str, Any]) -> str:
         """One line that adds the tensors to an `optimizer` that was built with these options."""
-        return f"optimizer.add_param_group({group(params, _group_keys(options))})"
+        return _filled(self.add, options).replace("{group}", group(params, _group_keys(options)))
+
+
+def _filled(template: str, options: Mapping[str, Any]) -> str:
+    arguments = {name: x for name, x in options.items() if not name.startswith(GROUP)}
+    if "{lr}" in template:
+        template = template.replace("{lr}", literal(arguments.pop("lr", WORKING_LR)))
+    return template.replace("{options}", f", {keywords(arguments)}" if arguments else "")
 
 
 def group(params: str, options: Mapping[str, Any]) -> str:
@@ -71,6 +83,8 @@ class Builder:
     fixed: Mapping[str, Any]
     """The arguments that the user has chosen."""
     factory: Target | None = None
+    takes: str | None = None
+    """What its first argument is, if not what that argument's name suggests."""
 
     @classmethod
     def load(cls, target: Target, fixed: Mapping[str, Any], factory: Target | None = None) -> "Builder":
@@ -85,7 +99,7 @@ class Builder:
         if self.factory:
             return None
         for name in self.fixed:
-            if not signatures.accepts(self.cls, name):
+            if not (signatures.accepts(self.cls, name) or name in self.signature.forwarded):
                 return f"its constructor has no argument {name!r}, which --set gives"
         if unknown := self.signature.unknown:
             return f"its constructor needs {', '.join(unknown)}. Use {remedy}"
@@ -93,7 +107,7 @@ class Builder:
 
     @functools.cached_property
     def signature(self) -> Signature:
-        found = signatures.read(self.cls, self.fixed)
+        found = signatures.read(self.cls, self.fixed, self._name, "params" if self.factory else self.takes)
         if not self.factory:
             return found
         # The factory supplies the required arguments, so no guess at one is passed.
@@ -104,20 +118,36 @@ class Builder:
 
     @functools.cached_property
     def recipe(self) -> Recipe:
-        imports = self.target.import_code(self._name)
+        imports, takes = self.target.import_code(self._name), self.signature.takes
         if self.factory:
             imports += "\n" + self.factory.import_code("factory")
             build = f"factory({self._name}, {{arguments}}{{options}})"
         else:
-            build = f"{self._name}({_FIRST_ARGUMENT[self.signature.takes]}{{options}})"
-        if not inspect.isclass(self.cls):  # What a function returns is known only once it has run.
+            first = _FIRST_ARGUMENT[takes]
+            if "lr" not in self.signature.forwarded:
+                first = first.replace("{lr}", str(WORKING_LR))
+            build = f"{self._name}({first}{{options}})"
+        if self.factory or not inspect.isclass(self.cls):  # What a function returns is known once it has run.
             return Recipe(imports, build, 'getattr(optimizer, "train", lambda: None)()')
         has_train = inspect.isfunction(inspect.getattr_static(self.cls, "train", None))
-        return Recipe(imports, build, "optimizer.train()" if has_train else "")
+        recipe = Recipe(imports, build, "optimizer.train()" if has_train else "")
+        if takes == "named":
+            return replace(recipe, add='optimizer.add_param_group(*with_names([{group}], "added"))')
+        return recipe
+
+    @property
+    def dividing_build(self) -> str:
+        """A recipe's `build` for a factory that takes only tensors, when it is to be given groups."""
+        return f"build_in_groups(factory, {self._name}, {{arguments}}{{options}})"
+
+    @property
+    def factory_add(self) -> str:
+        """A recipe's `add` for a factory that puts keys of its own into the groups."""
+        return f"add_as_factory(optimizer, factory, {self._name}, {{group}}{{options}})"
 
     def build(self, params: Sequence[Tensor], options: Mapping[str, Any]) -> Optimizer:
         """The optimizer, with exactly these arguments."""
-        names: dict[str, Any] = {"torch": torch, "params": list(params), "options": options}
+        names: dict[str, Any] = {"torch": torch, "sys": sys, "params": list(params), "options": options}
         names[self._name] = self.cls
         if self.factory:
             names["factory"] = _loaded(self.factory)

@@ -39,7 +39,8 @@ def resolve(pool: Pool, given: Sequence[Target], request: Request) -> list[Targe
 def _expand(each: Target, fixed: list[str], tell: Callable[[Any], None], announce: object) -> None:
     found = targets.expand(each)
     for name in fixed if each.name else ():  # In a whole module, some classes may lack the argument.
-        if not signature.accepts(cls := getattr(targets.load(each), each.name), name):
+        cls = getattr(targets.load(each), each.name)
+        if not (signature.accepts(cls, name) or name in signature.read(cls, {}).forwarded):
             known = list(signature.read(cls, {}).defaults)
             raise CannotRun(f"{each} has no argument {name!r} to set.{did_you_mean(name, known)}")
     tell(found)

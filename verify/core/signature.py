@@ -1,13 +1,16 @@
 """Reads an optimizer's back ends and options from its signature, and proposes values for them."""
 
+import enum
 import inspect
 import math
 import re
+import sys
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from truestep.verify.core.literals import Code
@@ -20,6 +23,19 @@ _PATH_FLAG = re.compile(
     r"(_kernels?|_ops|_step|_apply|_map)?"
 )
 _PATH_CHOICE = ("backend", "impl", "implementation", "kernel")
+_NO_PART_OF_THE_STEP = re.compile(
+    r"verbos\w+|debug\w*|quiet|silent|(log|print)_(every|interval|freq\w*|level|steps?|stats)|logging"
+    r"|(\w+_)?device|\w*process_group|world_size|local_rank|(is_|use_)?paged|pin_memory"
+)
+_BETA = re.compile(r"(\w+_)?(beta_?\d?|momentum)")
+_FIRST_ARGUMENTS = {
+    "named": r"named_param(eter)?s",
+    "model": r"model|module|net(work)?",
+    "optimizer": r"(base_|inner_|wrapped_)?(optimizer|optim|opt)",
+}
+BASE_CLASS = Code("torch.optim.SGD")
+BASE_INSTANCE = Code("torch.optim.SGD(params, lr=0.1, momentum=0.5)")
+"""For an argument that is another optimizer."""
 
 # Options that mean the same in every optimizer, so these values are valid whatever the class.
 # None stands for a value near the default.
@@ -53,7 +69,7 @@ class Option:
 @dataclass(frozen=True)
 class Signature:
     takes: str
-    """What the first argument is: "params", "model" or "optimizer"."""
+    """What the first argument is: "params", "groups", "named", "model", "layers" or "optimizer"."""
     paths: Mapping[str, Mapping[str, Any]]
     """The flags for each back end. The first is the simplest."""
     options: Mapping[str, Option]
@@ -62,9 +78,20 @@ class Signature:
     defaults: Mapping[str, Any]
     unknown: tuple[str, ...]
     """Required arguments for which there is no guess."""
+    forwarded: tuple[str, ...] = ()
+    """Those of `given` that are meant for an optimizer which the subject wraps."""
+
+    def giving(self, name: str, value: Any, others: tuple[Any, ...], *, certain: bool) -> "Signature":
+        """With `value` in every run, and `others` to be tried in its place."""
+        options = {key: x for key, x in self.options.items() if key != name}
+        options |= {name: Option(value, others, certain)} if others else {}
+        return replace(self, given={**self.given, name: value}, options=options)
 
 
-def read(cls: Callable[..., Any], fixed: Mapping[str, Any]) -> Signature:
+def read(
+    cls: Callable[..., Any], fixed: Mapping[str, Any], alias: str = "Subject", takes: str | None = None
+) -> Signature:
+    """`alias` is the class's name in generated code, and `takes` overrules its first argument's name."""
     first, *arguments = _parameters(cls) or [inspect.Parameter("params", inspect.Parameter.POSITIONAL_ONLY)]
     given, unknown, options = dict(fixed), [], {}
     flags: dict[str, dict[str, Any]] = {}
@@ -86,15 +113,14 @@ def read(cls: Callable[..., Any], fixed: Mapping[str, Any]) -> Signature:
                     unknown.append(name)
                     continue
                 given[name] = default
-            if values := tuple(value for value in _values(argument, default) if value != default):
-                certain = name in CONVENTIONAL or isinstance(values[0], bool | str) or _is_decay(default)
-                options[name] = Option(default, values, certain)
-    takes = "params"
-    if re.fullmatch(r"model|module|net(work)?", first.name):
-        takes = "model"
-    elif re.fullmatch(r"(base_|inner_)?(optimizer|optim|opt)", first.name):
-        takes = "optimizer"
-    return Signature(
+            if _NO_PART_OF_THE_STEP.fullmatch(name):
+                continue
+            if values := [value for value in _values(argument, default) if value != default]:
+                named = isinstance(values[0], bool | str | enum.Enum)
+                certain = name in CONVENTIONAL or named or _is_decay(default)
+                options[name] = Option(default, tuple(_spelt(x, cls, alias) for x in values), certain)
+    takes = takes or next((x for x, y in _FIRST_ARGUMENTS.items() if re.fullmatch(y, first.name)), "params")
+    found = Signature(
         takes,
         {"loop" if flags else "default": plain, **{name: plain | flag for name, flag in flags.items()}},
         options,
@@ -102,6 +128,12 @@ def read(cls: Callable[..., Any], fixed: Mapping[str, Any]) -> Signature:
         {x.name: x.default for x in arguments if x.default is not inspect.Parameter.empty},
         tuple(unknown),
     )
+    hands_on = any(x is BASE_CLASS for x in given.values()) and accepts(cls, "lr")
+    if (takes == "optimizer" or hands_on) and not any(x.name == "lr" for x in arguments):
+        found = replace(found, forwarded=("lr",))
+        if "lr" not in fixed:
+            found = found.giving("lr", WORKING_LR, near(WORKING_LR), certain=True)
+    return found
 
 
 def is_path_flag(name: str) -> bool:
@@ -140,12 +172,20 @@ def _parameters(cls: Callable[..., Any]) -> list[inspect.Parameter]:
 
 def _guess(argument: inspect.Parameter) -> Any:
     name = argument.name
-    if re.search(r"optimizer$", name):
-        return Code("torch.optim.SGD")
+    if re.search(r"(^|_)(optimizer|optim|opt)(_cls|_class|_type|_fn)?$", name):
+        return BASE_CLASS
+    if name in ("named_parameters", "named_params"):
+        return Code("with_names(params)")
+    if argument.annotation is bool:
+        return False
+    if choices := _choices(argument):
+        return choices[0]
     if name in ("params", "model"):
         return Code("params" if name == "params" else "torch.nn.ParameterList(params)")
     if name == "betas":
         return (0.9, 0.999)
+    if _BETA.fullmatch(name):
+        return 0.9
     if values := CONVENTIONAL.get(name):
         return values[0]
     if argument.annotation is int or re.search(r"^(num|n|total)_|(steps|iterations|epochs)$", name):
@@ -166,32 +206,74 @@ def _values(argument: inspect.Parameter, default: Any) -> tuple[Any, ...]:
         return choices
     if isinstance(default, bool):
         return (not default,)
+    for kind in (type(default), *types):
+        if inspect.isclass(kind) and issubclass(kind, enum.Enum):
+            return tuple(kind)
+    unset = default is None or type(default) is object
+    if isinstance(default, torch.dtype) or (
+        unset and (torch.dtype in types or (argument.name.endswith("dtype") and str not in types))
+    ):
+        return (torch.float32 if default in (torch.bfloat16, torch.float16) else torch.bfloat16,)
     if (usual := CONVENTIONAL.get(argument.name)) and isinstance(default, int | float | None):
         return usual
-    if isinstance(default, tuple | list) and default and all(isinstance(x, float | int) for x in default):
+    if isinstance(default, tuple | list) and all(isinstance(x, float | int | None) for x in default):
         # Each moves by its own amount, so that no two can be confused.
-        near = tuple(
-            _near(float(x))[0] * 0.64**i if isinstance(x, float) else x for i, x in enumerate(default)
+        moved = tuple(
+            near(float(x))[0] * 0.64**i if isinstance(x, float) else x for i, x in enumerate(default)
         )
-        return (tuple(float(f"{x:.3g}") if isinstance(x, float) else x for x in near),)
+        return (tuple(float(f"{x:.3g}") if isinstance(x, float) else x for x in moved),) if any(moved) else ()
     if isinstance(default, float) or (isinstance(default, int) and (float in types or argument.name == "lr")):
-        return _near(float(default))
+        return near(float(default))
     if isinstance(default, int):
         if default == 0 and int not in types:
             return (0.1,)
         return (3, 2 * default) if default > 3 else (max(default, 0) + 2,)
-    if default is None:
-        return next(
-            (x for kind, x in ((bool, (True, False)), (float, (0.5,)), (int, (3,))) if kind in types), ()
-        )
-    return ()
+    return _values_when_unset(argument.name, types) if unset else ()
+
+
+def _values_when_unset(name: str, types: list[Any]) -> tuple[Any, ...]:
+    """For a default of None, from the annotation or else from the name."""
+    if name.endswith("betas"):
+        return ((0.8, 0.9),)
+    if _BETA.fullmatch(name) and bool not in types:
+        return (0.8,)
+    for kind, values in ((bool, (True, False)), (float, (0.5,)), (int, (3,))):
+        if kind in types:
+            return values
+    for parts in (typing.get_args(x) for x in types if typing.get_origin(x) is tuple):
+        kinds = [x for x in parts if x is not Ellipsis] * (1 + (Ellipsis in parts))
+        if kinds and set(kinds) <= {float, int}:  # Rising, as the ends of a range are.
+            return (tuple(1 - 0.5 ** (i + 1) if x is float else i + 2 for i, x in enumerate(kinds)),)
+    untyped = types == [inspect.Parameter.empty]
+    return (
+        (0.5,)
+        if untyped and re.fullmatch(r"(?!.*_(fn|func|lambda|mode|type)$).*(clip|max_.*norm).*", name)
+        else ()
+    )
+
+
+def _spelt(value: Any, cls: Callable[..., Any], alias: str) -> Any:
+    """The value, or code for it where it has no literal."""
+    if isinstance(value, torch.dtype):
+        return Code(value)
+    if not isinstance(value, enum.Enum):
+        return value
+    kind = type(value)
+    # A file is imported under a name of its own in each program.
+    beside = getattr(sys.modules.get(cls.__module__), kind.__qualname__.partition(".")[0], None)
+    module = (
+        f"{alias}.__module__"
+        if beside is kind or kind.__module__ == cls.__module__
+        else repr(kind.__module__)
+    )
+    return Code(f"sys.modules[{module}].{kind.__qualname__}.{value.name}")
 
 
 def _is_decay(value: object) -> bool:
     return isinstance(value, float) and 0.5 < value < 1
 
 
-def _near(value: float) -> tuple[float, ...]:
+def near(value: float) -> tuple[float, ...]:
     """Values on the same side of 0 and 1, which are the usual limits."""
     if value == 0:
         return (0.1,)

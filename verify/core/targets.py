@@ -110,10 +110,16 @@ def _optimizers(module: ModuleType, source: str, *, own_only: bool = False) -> l
         belongs = value.__module__ == module.__name__ or (
             not own_only and value.__module__.partition(".")[0] == package
         )
-        steps = value.step is not Optimizer.step and not inspect.isabstract(value)
+        steps = (value.step is not Optimizer.step or phases(value)) and not inspect.isabstract(value)
         if belongs and steps and (value not in names or name == value.__name__):
             names[value] = name
     return [Target(source, name) for name in names.values()]
+
+
+def phases(cls: object) -> tuple[str, str] | None:
+    """The two methods of a step that needs new gradients halfway, as sharpness-aware ones do."""
+    pairs = (("first_step", "second_step"), ("ascent_step", "descent_step"))
+    return next((pair for pair in pairs if all(hasattr(cls, name) for name in pair)), None)
 
 
 def load(target: Target) -> ModuleType:
