@@ -19,7 +19,7 @@ from truestep.verify.core.hypothesis_runner import Failure, Search
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import Finding, Result
 from truestep.verify.core.tasks import OWN_ALLOWANCE, Task
-from truestep.verify.core.worker import Limits
+from truestep.verify.core.worker import Ended, Limits
 from truestep.verify.optim import machine_code, outcomes, registry
 from truestep.verify.optim.checks import JUDGES, PROPERTIES, Check, Claim, checks_for
 from truestep.verify.optim.outcomes import Outcome
@@ -51,7 +51,8 @@ def _examine(
         tell(result)
 
 
-def _death(what: str, attempt: tuple[Claim, Scenario] | None, limits: Limits) -> Finding:
+def _death(death: Ended, limits: Limits) -> Finding:
+    what, attempt = death.death, death.attempt
     if attempt is None:
         return Finding("fault", "oracle", f"It {what}", ("fatal",))
     claim, scenario = attempt

@@ -50,6 +50,7 @@ def verify(
             [[components.checks_of("embedding").task_for(text, request)] for text in request.embeddings],
         ]
         classes = discovery.resolve(pool, optimizers, request) if optimizers else []
+        baseline = baseline and discovery.with_spellings(pool, baseline, classes)
         by_subject.insert(0, [_optimizer_tasks(target, request) for target in classes])
         all_targets = [tasks[0].empty.target for kind in by_subject for tasks in kind]
         ours = [{tasks[0].empty.target: tasks for tasks in _shard(kind, request)} for kind in by_subject]

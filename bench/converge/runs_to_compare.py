@@ -61,12 +61,17 @@ def plan(
     if against:
         return [runs(f"{against.library}:{against.name}", against.builder, "reference")[0], *own]
     if target.torch_peer:
-        return [*runs("torch", builder_of(target.torch_peer, {}), "reference"), *own]
+        return [*runs("torch", builder_of(target.torch_peer, {}, builder.factory), "reference"), *own]
     bases: tuple[type, ...] = getattr(builder.cls, "__mro__", ())[1:]
     for base in () if target.library in ("truestep", "torch") else bases:
         for module in (torch.optim, optim):
             if base is not Optimizer and getattr(module, base.__name__, None) is base:
-                return [*own, runs(f"{module.__name__}:{base.__name__}", builder_of(base, {}), "base")[0]]
+                return [
+                    *own,
+                    runs(f"{module.__name__}:{base.__name__}", builder_of(base, {}, builder.factory), "base")[
+                        0
+                    ],
+                ]
     return own
 
 
@@ -76,6 +81,7 @@ def _shared(builder: Builder, other: Builder) -> dict[str, Any]:
     values = {**ours.defaults, **ours.given, **_derived(builder)}
     known = {*theirs.defaults, *theirs.given, *theirs.unknown}
     known = {key for key in known if not signature.is_path_flag(key)}
+    known |= {key for key in values if key.startswith(signature.GROUP)}
     return {key: x for key, x in values.items() if key in known and x is not None}
 
 

@@ -32,6 +32,8 @@ class Checked(NamedTuple):
 
     call: Call
     footprint: Footprint | None = None
+    restore: Call | None = None
+    """Puts back an input that the call uses as scratch space. It is not timed."""
 
 
 @dataclass(frozen=True)
@@ -83,15 +85,17 @@ class Comparison:
     """Called after the checks, which may be what finds out how much state there is."""
 
     def run(self, device: str, effort: Effort, seed: int) -> list[Row]:
-        rows, calls = {}, {}
+        rows, calls, restores = {}, {}, {}
         for contender in self.contenders:
             labels = {**self.labels, "threads": torch.get_num_threads(), **contender.labels}
             row = rows[contender.name] = Row(labels, contender.counts)
             try:
-                calls[contender.name], footprint = contender.check()
+                calls[contender.name], footprint, restore = contender.check()
             except (Violation, CannotRun) as error:
                 row.verdict, row.reason = "fault" if isinstance(error, Violation) else "untested", str(error)
             else:
+                if restore:
+                    restores[contender.name] = restore
                 if footprint:
                     row.peak_extra_bytes, row.foreach_calls = dataclasses.astuple(footprint)
 
@@ -102,6 +106,7 @@ class Comparison:
             least_samples=effort.least_samples,
             synchronise=functools.partial(getattr(torch, torch.device(device).type).synchronize, device),
             seed=seed,
+            restores=restores,
         )
         seconds = {name: duration.median for name, duration in durations.items()}
         peers = [x.name for x in self.contenders if x.is_peer and x.name in calls]

@@ -45,16 +45,26 @@ def take_turns(
     least_samples: int,
     synchronise: Callable[[], None],
     seed: int = 0,
+    restores: Mapping[str, Call] | None = None,
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Duration]:
     """Time calls that have been warmed up, in shuffled rounds.
 
     Each gets about `seconds_each`. A slow one sits some rounds out, so that its few samples are spread
-    over the same period as a quick one's many.
+    over the same period as a quick one's many. One that has an entry in `restores` is followed by that,
+    off the clock, after every call.
     """
 
     def sample(key: str, repeats: int) -> float:
-        call = calls[key]
+        if not (restores and key in restores):
+            return timed(calls[key], repeats)
+        total = 0.0
+        for _ in range(repeats):
+            total += timed(calls[key], 1)
+            restores[key]()
+        return total / repeats
+
+    def timed(call: Call, repeats: int) -> float:
         synchronise()
         start = clock()
         for _ in range(repeats):

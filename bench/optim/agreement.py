@@ -52,13 +52,16 @@ class Agreement:
                 raise error(f"the values of {self._name} are not finite after {STEPS} steps")
             expected, allowed = self._expected
             self._tensors.randomise()
-            optimizer, step = self._train(build, compiled=compiled)
+            optimizer, step, restore = self._train(build, compiled=compiled)
             self._judge(self._values(), expected, allowed)
         except (Violation, CannotRun):
             self._tensors.randomise()  # It may have left anything in the shared tensors.
             raise
         self.state = self.state or self._full_sized_state(optimizer)
-        return Checked(step, footprint.measure(step, self._tensors.device, count_calls=count_calls))
+        found = footprint.measure(step, self._tensors.device, count_calls=count_calls)
+        if restore:
+            restore()
+        return Checked(step, found, restore)
 
     def _judge(self, actual: Array, expected: Array, allowed: Array) -> None:
         if (wrong := np.flatnonzero(~(np.abs(actual - expected) <= allowed))).size:
@@ -102,15 +105,31 @@ class Agreement:
         self._train(self._reference, reseed=reseed)
         return self._values()
 
-    def _train(self, build: Build, *, compiled: bool = False, reseed: bool = False) -> tuple[Optimizer, Call]:
+    def _train(
+        self, build: Build, *, compiled: bool = False, reseed: bool = False
+    ) -> tuple[Optimizer, Call, Call | None]:
+        """Every step gets the same gradients. The last result puts them back, if the step overwrites them."""
         tensors = self._tensors
+        saved = [grad.clone() for grad in tensors.grads]
+
+        def restore() -> None:
+            for param, grad in zip(tensors.params, saved, strict=True):
+                if param.grad is not None:
+                    param.grad.copy_(grad)
+
         torch.manual_seed(tensors.seed + reseed)
+        overwrites = False
         try:
             optimizer = build(tensors.params)
-            optimizer.step()  # Makes the state, so that one compilation serves all later steps.
             step: Call = torch.compile(optimizer.step) if compiled else optimizer.step
-            for _ in range(STEPS - 1):
-                step()
+            # The first makes the state, so that one compilation serves all later steps.
+            calls: list[Call] = [optimizer.step, *[step] * (STEPS - 1)]
+            for call in calls:
+                call()
+                pairs = zip(tensors.params, saved, strict=True)
+                if not all(param.grad is None or param.grad.equal(grad) for param, grad in pairs):
+                    overwrites = True
+                    restore()
         except KernelUnavailable:
             raise
         except Exception as error:
@@ -118,7 +137,7 @@ class Agreement:
             raise CannotRun(f"it raised {type(error).__name__}: {cause}") from None
         if any(param.grad is None for param in tensors.params):
             raise CannotRun("its step clears .grad, so repeated steps would have nothing to do")
-        return optimizer, step
+        return optimizer, step, restore if overwrites else None
 
     def _values(self) -> Array:
         """A row for each tensor."""

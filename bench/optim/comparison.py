@@ -30,7 +30,7 @@ def comparison(
     builders = {target.library: target.builder}
     if target.torch_peer:
         shared = {key: x for key, x in target.builder.fixed.items() if not signature.is_path_flag(key)}
-        builders["torch"] = builder_of(target.torch_peer, shared)
+        builders["torch"] = builder_of(target.torch_peer, shared, target.builder.factory)
     library = "torch" if target.torch_peer else target.library
     simplest, reference = next(iter(builders[library].backends().items()))
     reference_name = f"{library} {simplest}"

@@ -36,18 +36,20 @@ class BenchTarget:
         return getattr(torch.optim, self.name, None) if self.library == "truestep" else None
 
 
-def load(texts: Iterable[str], fixed: Mapping[str, Any]) -> list[BenchTarget]:
+def load(texts: Iterable[str], fixed: Mapping[str, Any], factory: Target | None = None) -> list[BenchTarget]:
     """With no text, the built-in optimizers that have an oracle. This runs the targets' code."""
     built_in = [Target.parse(entry.target) for entry in registry.ENTRIES]
     named: list[Target] = []
     for given in map(Target.parse, [*texts] or [optim.__name__]):
         named += built_in if str(given) == optim.__name__ else targets.expand(given)
-    return [_load(target, fixed) for target in dict.fromkeys(named) if target.name]
+    if factory:
+        targets.expand(factory)  # It says what is wrong with the name.
+    return [_load(target, fixed, factory) for target in dict.fromkeys(named) if target.name]
 
 
-def builder_of(cls: Any, fixed: Mapping[str, Any]) -> Builder:
+def builder_of(cls: Any, fixed: Mapping[str, Any], factory: Target | None = None) -> Builder:
     """For a class that no TARGET names, such as a peer."""
-    return Builder(Target(cls.__module__, cls.__name__), cls, fixed)
+    return Builder(Target(cls.__module__, cls.__name__), cls, fixed, factory)
 
 
 def is_timed(backend: str, device: str) -> bool:
@@ -60,15 +62,16 @@ def timed_backends(builder: Builder, device: str) -> dict[str, Build]:
     return {name: build for name, build in builder.backends().items() if is_timed(name, device)}
 
 
-def _load(target: Target, fixed: Mapping[str, Any]) -> BenchTarget:
-    builder = Builder.load(target, fixed)
-    if obstacle := builder.obstacle(remedy="--set NAME=VALUE"):
+def _load(target: Target, fixed: Mapping[str, Any], factory: Target | None) -> BenchTarget:
+    builder = Builder.load(target, fixed, factory)
+    if obstacle := builder.obstacle(remedy="--set NAME=VALUE or --factory"):
         raise CannotRun(f"{target} cannot be built: {obstacle}.")
     libraries = {"truestep": optim, "torch": torch.optim}
     owners = (name for name, module in libraries.items() if getattr(module, target.name, None) is builder.cls)
     library = next(owners, target.source)
     entry = next((entry for entry in registry.ENTRIES if builder.cls in (entry.cls, entry.peer)), None)
-    if entry is None or any(map(signature.is_path_flag, fixed)):
+    in_groups = factory or any(name.startswith(signature.GROUP) for name in fixed)
+    if entry is None or in_groups or any(map(signature.is_path_flag, fixed)):
         return BenchTarget(builder, fixed, library, None)
     options = {**entry.timed_with, **fixed}
     if fixed:

@@ -121,9 +121,12 @@ def _parser() -> argparse.ArgumentParser:
         )
     for each in (verify, record, bench, converge):
         each.add_argument(
-            "--set", action="append", default=[], metavar="K=V", help="fix a constructor argument; repeatable"
+            "--set",
+            action="append",
+            default=[],
+            metavar="K=V",
+            help="fix a constructor argument, or with group.K a key in every parameter group; repeatable",
         )
-    for each in (verify, record):
         each.add_argument(
             "--factory",
             metavar="TARGET",

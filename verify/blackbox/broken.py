@@ -50,6 +50,12 @@ def fault(
     return _not_finite(runner, case) or _standing_still(builder, runner, case.but(steps=wait))
 
 
+def returning(runner: ExperimentRunner, case: InputCase, error: Raised) -> Finding | None:
+    """A step that has done its work and cannot return does not need a closure, though one may hide this."""
+    unbound = error.message.startswith("UnboundLocalError") and re.fullmatch(r"return \w+", error.line)
+    return _raising(runner, case, error) if unbound else None
+
+
 def _moves(runner: ExperimentRunner, case: InputCase) -> bool:
     ran = runner.run(case)
     return (

@@ -34,6 +34,12 @@ class Attempt:
 Announce: TypeAlias = Callable[[Attempt], None]
 
 
+class Avoided(Exception):
+    """Raised by an `Announce` for a run that must not start. It then counts as refused."""
+
+    MESSAGE = "a run like this one has ended its process"
+
+
 @dataclass(frozen=True)
 class _Program:
     """A run as code. Two that are equal give the same results, so only one is executed."""
@@ -154,7 +160,12 @@ class Runner:
 
     def _execute(self, wanted: _Program, inputs: Tensors | None = None) -> Completed | Raised:
         alone = wanted.experiment.but(expected=None, actual=wanted.run)
-        self._announce(Attempt(alone, self.driver, wanted.seeded, uses_interpreter()))
+        try:
+            self._announce(Attempt(alone, self.driver, wanted.seeded, uses_interpreter()))
+        except Avoided:
+            return Raised(
+                Avoided.MESSAGE, "", refusal=True, in_constructor=False, in_subject=False, unsupported=True
+            )
         self.executor.load(alone.imports)
         return self.executor.run(
             program.function("run", wanted.body),

@@ -89,6 +89,8 @@ class _Search:
             runner, case = self.runner(signature, driver), InputCase(shapes, STEPS, seed=self.seed)
             if isinstance(ran := runner.first_run(case), Raised):
                 way.errors.append(ran)
+                if driver.needs == "gradients" and (fault := broken.returning(runner, case, ran)):
+                    raise Untestable(ran.message, fault)
                 continue
             way.ran = True
             for delay, size in itertools.product(_DELAYS, _SIZES):
@@ -197,7 +199,7 @@ def _other_first_arguments(way: _Way) -> list[str]:
         return []
     if way.signature.takes == "model":
         return ["layers"]
-    if way.ran or not all(error.in_constructor for error in way.errors):
+    if way.ran or not all(error.in_constructor and not error.unsupported for error in way.errors):
         return []
     return [
         x for x in ("params", "groups", "named", "model", "layers", "optimizer") if x != way.signature.takes

@@ -4,7 +4,7 @@ import dataclasses
 import io
 import itertools
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +28,8 @@ class Baseline:
     path: Path
     text: str = ""
     entries: Sequence[Accepted] = ()
+    homes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Where the classes are defined, by target. Targets with one home are spellings of one class."""
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":
@@ -53,7 +55,7 @@ class Baseline:
         return cls(path, text, entries)
 
     def applied_to(self, subject: Result) -> Result:
-        reasons = {entry.id: entry.reason for entry in self.entries if entry.target == subject.target}
+        reasons = {entry.id: entry.reason for entry in self._entries_for(subject.target)}
         findings = [
             dataclasses.replace(x, accepted=reasons.get(x.id)) if x.kind == "fault" else x
             for x in subject.findings
@@ -62,16 +64,20 @@ class Baseline:
 
     def stale(self, subjects: Sequence[Result], targets: Sequence[str]) -> list[str]:
         """A line for each entry that accepts nothing. `targets` has those of other shards too."""
-        faults = {x.target: [f.id for f in x.findings if f.kind == "fault"] for x in subjects if x.finished}
+        faults = {
+            self._home(x.target): [f.id for f in x.findings if f.kind == "fault"]
+            for x in subjects
+            if x.finished
+        }
         notes = []
         for entry in self.entries:
-            where = f"{self.path}, line {entry.line}"
-            if entry.target not in targets:
+            where, home = f"{self.path}, line {entry.line}", self._home(entry.target)
+            if home not in map(self._home, targets):
                 notes.append(
                     f"{where}: {entry.target} is not among the targets.{_hint(entry.target, targets)}"
                 )
-            elif entry.id not in faults.get(entry.target, [entry.id]):
-                new = set(faults[entry.target]) - {x.id for x in self.entries if x.target == entry.target}
+            elif entry.id not in faults.get(home, [entry.id]):
+                new = set(faults[home]) - {x.id for x in self._entries_for(entry.target)}
                 notes.append(
                     f"{where}: {entry.target} no longer has {entry.id}.{_hint(entry.id, sorted(new))}"
                 )
@@ -83,7 +89,13 @@ class Baseline:
         for subject in map(self.applied_to, subjects):
             for name in dict.fromkeys(finding.id for finding in subject.findings if finding.counts):
                 lines.append(f"{shlex.join([subject.target, name])}  # {' '.join(reason.split())}")
-        return self.parse(self.path, "\n".join(lines) + "\n")
+        return dataclasses.replace(self.parse(self.path, "\n".join(lines) + "\n"), homes=self.homes)
+
+    def _home(self, target: str) -> str:
+        return self.homes.get(target, target)
+
+    def _entries_for(self, target: str) -> list[Accepted]:
+        return [entry for entry in self.entries if self._home(entry.target) == self._home(target)]
 
 
 def _parse(number: int, line: str) -> list[Accepted]:

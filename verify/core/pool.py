@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, Self
@@ -24,6 +24,10 @@ class Job:
     """It may take this many times the pool's limits of time and memory."""
     warm_up: Callable[[], None] | None = None
     """Runs in the worker before it forks, so that later jobs inherit what it has loaded."""
+    after_deaths: Callable[[Sequence[Ended]], Call | None] | None = None
+    """Gives the call with which to start again when the last one has died, if there is one."""
+    deaths: list[Ended] = field(default_factory=list)
+    """Those after which it was started again."""
     told: Any = None
     """The last thing that the task told."""
     ended: Ended | None = None
@@ -97,9 +101,14 @@ class Pool:
                 raise CannotRun("A worker process died. It was killed, or ran out of memory.") from None
             job = busy[ready]
             if isinstance(message, Ended):
-                job.ended = message
                 del busy[ready]
                 idle.append(ready)
+                deaths = [*job.deaths, message]
+                if message.death and job.after_deaths and (call := job.after_deaths(deaths)):
+                    job.call, job.deaths = call, deaths
+                    waiting.append(job)
+                else:
+                    job.ended = message
             else:
                 job.told = message
             heard(job)

@@ -78,8 +78,8 @@ def make(
     return Request(
         tuple(map(Target.parse, targets)),
         fixed={name: _writable(name, value) for name, value in (fixed or {}).items()},
-        factory=_single(factory),
-        against=_single(against),
+        factory=single_target(factory),
+        against=single_target(against),
         spec=spec,
         device=usable_device(device),
         **others,
@@ -106,7 +106,7 @@ def _is_option(name: str) -> bool:
     return name.removeprefix(GROUP).isidentifier()
 
 
-def _single(text: str | None) -> Target | None:
+def single_target(text: str | None) -> Target | None:
     target = None if text is None else Target.parse(text)
     if target and not target.name:
         raise CannotRun(f"{text} is a module. Name one thing in it, as {text}:Name.")

@@ -116,6 +116,18 @@ def _optimizers(module: ModuleType, source: str, *, own_only: bool = False) -> l
     return [Target(source, name) for name in names.values()]
 
 
+def home(module: ModuleType, name: str) -> str:
+    """The file that defines what a module calls `name`, and its name there. All its spellings share this."""
+    found = getattr(module, name)
+    for place in (sys.modules.get(getattr(found, "__module__", "")), module):
+        names = sorted(key for key, value in vars(place).items() if value is found) if place else []
+        if place and names:
+            module, name = place, names[0]
+            break
+    file = getattr(module, "__file__", None)
+    return f"{Path(file).resolve() if file else module.__name__}:{name}"
+
+
 def phases(cls: object) -> tuple[str, str] | None:
     """The two methods of a step that needs new gradients halfway, as sharpness-aware ones do."""
     pairs = (("first_step", "second_step"), ("ascent_step", "descent_step"))

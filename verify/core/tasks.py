@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.pool import Job, Pool
 from truestep.verify.core.progress import Progress, silent
 from truestep.verify.core.results import Finding, Result, merged
-from truestep.verify.core.worker import Call, Limits
+from truestep.verify.core.worker import Call, Ended, Limits
 
 OWN_ALLOWANCE = 10
 """For the checks of truestep's own code, in which one example may compile kernels or fill a GPU."""
@@ -20,10 +19,12 @@ class Task:
     """Its result before it has told any: the target and the properties to check."""
     call: Call
     """It tells a Result after each property, since its process may not live to the next."""
-    explain_death: Callable[[str, Any, Limits], Finding] | None = None
+    explain_death: Callable[[Ended, Limits], Finding] | None = None
     """Makes the finding from what the subject did to its process, and the task's last announcement."""
     allowance: int = 1
     warm_up: Callable[[], None] | None = None
+    after_deaths: Callable[[Sequence[Ended]], Call | None] | None = None
+    """As a Job's."""
 
 
 class TaskQueue:
@@ -31,7 +32,9 @@ class TaskQueue:
 
     def __init__(self, pool: Pool, tasks: Sequence[Task]) -> None:
         self._pool = pool
-        self._jobs = [(task, Job(task.call, task.allowance, task.warm_up)) for task in tasks]
+        self._jobs = [
+            (task, Job(task.call, task.allowance, task.warm_up, task.after_deaths)) for task in tasks
+        ]
 
     def run(
         self, progress: Progress = silent, finished: Callable[[Result], None] = lambda result: None
@@ -60,17 +63,21 @@ class TaskQueue:
     def _so_far(self, task: Task, job: Job) -> Result:
         told: Result = job.told or task.empty
         name = next((name for name in told.properties if name not in told.tallies), told.properties[0])
+        fatal = bool(job.ended and job.ended.death)
+        deaths = [self._explained(task, x, name) for x in (*job.deaths, job.ended) if x and x.death]
+        last = [x for i, x in enumerate(deaths) if x.summary not in [y.summary for y in deaths[:i]]]
         if job.ended is None and not told.finished:
-            last = Finding("untested", name, "The run was interrupted")
+            last.append(Finding("untested", name, "The run was interrupted"))
         elif job.ended and job.ended.bug:
-            last = Finding("untested", name, f"The verifier itself failed here. {job.ended.bug}")
-        elif job.ended and (death := job.ended.death):
-            last = Finding("fault", name, f"It {death}", ("fatal",), right="it returns", seen=f"it {death}")
-            if task.explain_death:
-                last = task.explain_death(death, job.ended.attempt, self._pool.limits)
-        else:
-            return told
-        return replace(told, findings=[*told.findings, last], finished=False)
+            last.append(Finding("untested", name, f"The verifier itself failed here. {job.ended.bug}"))
+            fatal = True
+        return replace(told, findings=[*told.findings, *last], finished=told.finished and not fatal)
+
+    def _explained(self, task: Task, ended: Ended, name: str) -> Finding:
+        if task.explain_death:
+            return task.explain_death(ended, self._pool.limits)
+        death = ended.death
+        return Finding("fault", name, f"It {death}", ("fatal",), right="it returns", seen=f"it {death}")
 
 
 def _properties_done(task: Task, job: Job) -> int:

@@ -13,7 +13,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeAlias
 
@@ -49,6 +49,8 @@ class Ended:
     """What the subject did, to follow "it"."""
     attempt: Any = None
     """The last announcement before a death."""
+    exhausted: bool = False
+    """Whether it died for lack of time or memory."""
 
 
 def main(descriptor: int) -> None:
@@ -56,7 +58,11 @@ def main(descriptor: int) -> None:
     with contextlib.suppress(EOFError, OSError):
         sys.path[:] = parent.recv()
         gc.disable()  # Imports make many objects, and no garbage.
-        _set_up_torch()
+        try:
+            _set_up_torch()
+        except OSError as error:  # torch needs a temporary folder in which it can write.
+            while parent.recv_bytes():
+                parent.send(Ended(error=f"A worker process cannot load torch: {error}. Is the disk full?"))
         gc.freeze()
         gc.enable()
         while True:
@@ -118,7 +124,7 @@ def supervise(
             if note[:8] != stamp:
                 stamp, since = note[:8], time.monotonic()
             if death := _death(child, time.monotonic() - since, limits):
-                return Ended(death=death, attempt=pickle.loads(note[8:]) if note[8] else None)
+                return replace(death, attempt=pickle.loads(note[8:]) if note[8] else None)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGKILL)  # With whatever it has started.
@@ -127,14 +133,17 @@ def supervise(
         os.waitpid(pid, 0)
 
 
-def _death(child: psutil.Process, waited: float, limits: Limits) -> str | None:
+def _death(child: psutil.Process, waited: float, limits: Limits) -> Ended | None:
     if ended := os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         if ended.si_code == os.CLD_EXITED:
-            return f"exits the process, with status {ended.si_status}"
-        return f"crashes the process: {signal.strsignal(ended.si_status)}"
+            return Ended(death=f"exits the process, with status {ended.si_status}")
+        killed = ended.si_status == signal.SIGKILL  # As the kernel does when memory runs out.
+        return Ended(death=f"crashes the process: {signal.strsignal(ended.si_status)}", exhausted=killed)
     if child.memory_info().rss > limits.memory_bytes:
-        return f"takes more than {limits.memory_bytes / 2**30:g} GiB of memory"
-    return f"hangs for more than {limits.seconds:g} s" if waited > limits.seconds else None
+        return Ended(death=f"takes more than {limits.memory_bytes / 2**30:g} GiB of memory", exhausted=True)
+    if waited > limits.seconds:
+        return Ended(death=f"hangs for more than {limits.seconds:g} s", exhausted=True)
+    return None
 
 
 def _child(call: Call, writer: Connection, note: mmap.mmap) -> None:

@@ -26,7 +26,9 @@ class Convergence:
             raise CannotRun(f"converge trains with optimizers, and {others[0]} is none.")
         fixed = request.assignments(options.set)
         self._targets = targets.load(
-            [f"{optim.__name__}:{timings.EXAMPLE}"] if brief else options.targets, fixed
+            [f"{optim.__name__}:{timings.EXAMPLE}"] if brief else options.targets,
+            fixed,
+            request.single_target(options.factory),
         )
         against = targets.load([options.against], {}) if options.against else [None]
         if len(against) != 1:

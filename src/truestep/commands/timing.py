@@ -34,13 +34,19 @@ class Timing:
             self._threads = list(dict.fromkeys(options.threads or usual))
 
         # These options are about dense optimizers. The components have workloads of their own.
-        narrowed = options.workload or options.set or options.compile or dtypes != ["float32"]
+        narrowed = (
+            options.workload or options.set or options.factory or options.compile or dtypes != ["float32"]
+        )
         if narrowed and named and not optimizers:
-            raise CannotRun(f"--workload, --dtype, --set and --compile do not apply to {options.targets[0]}.")
+            raise CannotRun(
+                f"--workload, --dtype, --set, --factory and --compile do not apply to {options.targets[0]}."
+            )
         self._components = [x for x in components.TARGETS if x in named.values() or not (named or narrowed)]
         self._targets, self._workloads = [], []
         if optimizers or not named:
-            self._targets = targets.load(optimizers, request.assignments(options.set))
+            self._targets = targets.load(
+                optimizers, request.assignments(options.set), request.single_target(options.factory)
+            )
             found = {name: shapes.read(name) for name in options.workload or WORKLOADS}
             distinct = dict.fromkeys(itertools.product(found, dtypes, self._threads))
             only = {"gpt2": timings.EXAMPLE} if self._effort.brief and not options.workload else {}

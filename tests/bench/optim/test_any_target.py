@@ -50,6 +50,20 @@ OPTIMIZERS = """
             if self.defaults["fused"]:
                 self.zero_grad()
 
+    class Scratch(Signs):
+        def step(self):
+            super().step()
+            for p in self.param_groups[0]["params"] if self.defaults["fused"] else ():
+                p.grad.mul_(-3)
+
+    class Keyed(Signs):
+        def step(self):
+            assert all(group["ready"] for group in self.param_groups)
+            super().step()
+
+    def ready(cls, params, **options):
+        return cls([{"params": params, "ready": True}], **options)
+
     def model():
         return torch.nn.Sequential(torch.nn.Linear(40, 30), torch.nn.Linear(30, 7))
 
@@ -84,6 +98,7 @@ def bench(tmp_path, monkeypatch, capsys):
     [
         ("Signs", "float32", 0, "pass"),
         ("Signs", "bfloat16", 0, "pass"),
+        ("Scratch", "float32", 0, "pass"),
         ("Tail", "float32", 1, "fault"),
         ("OnePercent", "float32", 1, "fault"),
         ("GpuOnly", "float32", 3, "untested"),
@@ -159,3 +174,10 @@ def test_shapes_come_from_a_safetensors_header(tmp_path):
         path.write_bytes(broken)
         with pytest.raises(CannotRun, match="is not a whole safetensors file"):
             shapes.read(str(path))
+
+
+@pytest.mark.parametrize("help_given", [("--factory", "mine.py:ready"), ("--set", "group.ready=True")])
+def test_a_factory_or_a_group_key_builds_it(bench, help_given):
+    assert bench("mine.py:Keyed")[0] == 3
+    status, rows, _ = bench("mine.py:Keyed", *help_given)
+    assert (status, len(rows)) == (0, 3)

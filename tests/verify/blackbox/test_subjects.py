@@ -71,8 +71,7 @@ def test_a_class_with_no_known_fault_passes_and_its_refusals_are_untested(examin
 @pytest.mark.parametrize(
     ("code", "reason"),
     [
-        (descent("pass"), "no parameter moved"),
-        (descent("p.fill_(torch.nan)"), "by a finite amount"),
+        (descent("pass", ", first_step=5000"), "no parameter moved"),
         (descent("raise RuntimeError('needs a TPU')"), "RuntimeError: needs a TPU"),
         (descent().replace("lr=0.1", "schedule, lr=0.1"), "needs schedule. Use --set or --factory"),
     ],

@@ -1,8 +1,15 @@
+import contextlib
+import functools
+import sys
+from unittest import mock
+
 import pytest
 
+from truestep.verify.core import discovery
 from truestep.verify.core.baseline import Baseline
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.results import Finding
+from truestep.verify.core.targets import Target
 
 STRIDES = Finding("fault", "layout", "wrong", ("fused", "grad-strides"))
 EMPTY = Finding("fault", "runs", "raises", ("empty",))
@@ -51,6 +58,45 @@ def test_stale_entries_are_named(read, subject):
         "line 1: pkg.a:One no longer has layout/fused+grad-stride. Did you mean " + STRIDES.id + "?"
     )
     assert second.endswith("line 2: pkg.a:Tow is not among the targets. Did you mean pkg.a:Two?")
+
+
+class InThisProcess:
+    """A pool."""
+
+    def run(self, jobs):
+        for job in jobs:
+            with contextlib.suppress(CannotRun):
+                job.call(functools.partial(setattr, job, "told"), None)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "same"),
+    [
+        ("spelt/rules.py:One", True),
+        ("./spelt/../spelt/rules.py:One", True),
+        ("{folder}/spelt/rules.py:One", True),
+        ("spelt:One", True),
+        ("spelt:Renamed", True),
+        ("spelt.rules:Two", False),
+        ("twin.py:One", False),
+        ("missing:One", False),
+    ],
+)
+def test_two_spellings_of_a_class_match(spelling, same, read, subject, tmp_path, monkeypatch):
+    rules = "def make():\n    class Made: pass\n    return Made\nOne, Two = make(), make()"
+    (tmp_path / "spelt").mkdir()
+    (tmp_path / "spelt/__init__.py").write_text("from spelt.rules import One, One as Renamed")
+    (tmp_path / "spelt/rules.py").write_text(rules)
+    (tmp_path / "twin.py").write_text(rules)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    baseline = read(f"{spelling.format(folder=tmp_path)} runs/empty # known")
+    with mock.patch.dict(sys.modules):
+        baseline = discovery.with_spellings(InThisProcess(), baseline, [Target("spelt.rules", "One")])
+    found = subject(EMPTY, target="spelt.rules:One")
+    assert baseline.applied_to(found).verdict == ("pass" if same else "fault")
+    assert len(baseline.stale([found], [found.target])) == (0 if same else 1)
 
 
 def test_accepting_keeps_what_is_there_and_reads_back(read, subject):

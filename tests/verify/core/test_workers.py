@@ -102,12 +102,23 @@ def test_each_death_is_a_finding_about_its_subject(then_fix, write, python, tmp_
     for subject, start in zip(dead, said, strict=True):
         assert (subject.verdict, subject.findings[-1].summary[: len(start)]) == ("fault", start)
         assert "float32 [0]" in subject.findings[-1].input
+        assert subject.finished
+        assert subject.verdict_on("checkpoint") == ("pass", None)
 
     (tmp_path / "reproducer.py").write_text(dead[2].findings[-1].script)
     assert python("reproducer.py").returncode == 1
     if then_fix:
         write(UNRULY.replace("sys.exit(0)", "pass"))
         assert python("reproducer.py").returncode == 0
+
+
+@pytest.mark.deep
+def test_a_large_input_that_takes_too_long_is_untested(write):
+    path = write(UNRULY.replace("p.numel() == 0", "p.numel() > 4000"))
+    with Pool(1, Limits(seconds=3)) as pool:
+        (subject,) = TaskQueue(pool, [task(Target(path, "Hangs"), Request())]).run()
+    assert subject.verdict == "pass"
+    assert "inputs of that size were left out" in subject.findings[-1].summary
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.deep)])
