@@ -63,6 +63,9 @@ class Noisy(torch.optim.SGD):
         super().step()
 
 
+def climbing(cls, params, **options):
+    return cls(params, **{**options, "sign": 1})
+
 class Alone(torch.optim.Optimizer):
     def __init__(self, params, lr=0.1, sign=-1):
         super().__init__(params, {"lr": lr * sign})
@@ -148,6 +151,7 @@ def test_a_planted_fault_diverges_and_gets_no_time(converge, fault):
     [
         (["mine.py:Alone"], 3, "one back end and no reference"),
         (["mine.py:Alone", "--against", "torch.optim:SGD"], 0, ""),
+        (["mine.py:Alone", "--factory", "mine.py:climbing"], 1, "worse at every learning rate"),
         (["mine.py:Alone", "--set", "sign=1"], 1, "worse at every learning rate"),
         (["mine.py:Alone", "--set", "sign=0"], 3, "falls only by 0.0%"),
         (["mine.py:Alone", "--set", "lr=1e9"], 3, "does not stay finite"),

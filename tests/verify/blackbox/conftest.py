@@ -60,6 +60,8 @@ def status_of(tmp_path):
                 runpy.run_path(str(path))
         except SystemExit as ended:
             return ended.code
+        except UnboundLocalError:  # The subject's.
+            return 1
         except (NameError, SyntaxError, ImportError):
             raise
         except Exception:

@@ -54,6 +54,10 @@ class Hangs(_Descent):
         pathlib.Path(__file__).with_name("pid").write_text(str(child.pid))
         time.sleep(600)
 
+class _ExitsAtOnce(_Descent):
+    def step(self):
+        sys.exit(0)
+
 class Sound(_Descent):
     def misbehave(self):
         pass
@@ -88,7 +92,11 @@ def test_each_death_is_a_finding_about_its_subject(then_fix, write, python, tmp_
             pool, [Target(write("import os; os.abort()", "early.py")), Target(path)], Request()
         )
         early, *dead, sound = TaskQueue(
-            pool, [task(target, Request(quick=target.name == "Sound")) for target in targets]
+            pool,
+            [
+                task(target, Request(quick=target.name == "Sound", first_fault=target.name != "Exits"))
+                for target in targets
+            ],
         ).run()
     assert sound.finished
     assert early.findings[0].summary == "It crashes the process: Aborted, as it is imported"
@@ -102,8 +110,8 @@ def test_each_death_is_a_finding_about_its_subject(then_fix, write, python, tmp_
     for subject, start in zip(dead, said, strict=True):
         assert (subject.verdict, subject.findings[-1].summary[: len(start)]) == ("fault", start)
         assert "float32 [0]" in subject.findings[-1].input
-        assert subject.finished
-        assert subject.verdict_on("checkpoint") == ("pass", None)
+    assert dead[2].finished
+    assert dead[2].verdict_on("checkpoint") == ("pass", None)
 
     (tmp_path / "reproducer.py").write_text(dead[2].findings[-1].script)
     assert python("reproducer.py").returncode == 1
@@ -124,7 +132,16 @@ def test_a_large_input_that_takes_too_long_is_untested(write):
 @pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.deep)])
 def test_an_interrupted_run_leaves_no_process_and_ctrl_c_keeps_the_results(how, write, tmp_path):
     path = write(UNRULY)
-    command = [sys.executable, "-m", "truestep", "verify", f"{path}:Exits", f"{path}:Hangs", "--jobs", "1"]
+    command = [
+        sys.executable,
+        "-m",
+        "truestep",
+        "verify",
+        f"{path}:_ExitsAtOnce",
+        f"{path}:Hangs",
+        "--jobs",
+        "1",
+    ]
     with subprocess.Popen(
         command,
         cwd=tmp_path,

@@ -126,7 +126,7 @@ class Effect(Relation):
             for code in called
             if code.co_name not in _CONSTRUCTORS
             and not code.co_filename.startswith("<")
-            and Path(code.co_filename).parent != _VERIFIER
+            and Path(code.co_filename).parent not in (_VERIFIER, _VERIFIER.with_name("core"))
         ]
         return isinstance(ran, Completed) and any(name in code.co_consts for code in stepping)
 

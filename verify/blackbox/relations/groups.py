@@ -155,6 +155,7 @@ class Scheduled(_OfGroups):
     fault = "a group that starts with {option} ignores a change of that option between steps"
     feature = "group-option"
     doing = "a step after a change of the group's option"
+    needs_groups = False  # It changes those that the subject has made.
     may_crash = True
     merges_options = True
 
