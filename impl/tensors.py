@@ -1,6 +1,6 @@
 """What code generation and the back ends need to know about a tensor's dtype and memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,18 @@ COMPUTE_DTYPE = {
 """The arithmetic for each real dtype. Half precision is rounded once, when it is stored."""
 
 DTYPES = (*COMPUTE_DTYPE, torch.complex128, torch.complex64, torch.complex32)
+
+CPU = torch.device("cpu")
+
+# A new plan asks `has_memory` a dozen times for each parameter, so these are looked up once.
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+_has_storage = torch._C._has_storage
+_is_functorchs = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def compute_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The arithmetic for tensors of these dtypes together."""
+    return max((COMPUTE_DTYPE[dtype.to_real()] for dtype in dtypes), key=lambda dtype: dtype.itemsize)
 
 
 def count_dtype() -> torch.dtype:
@@ -34,11 +46,16 @@ def real(tensor: Tensor) -> Tensor:
 def has_memory(tensor: Tensor) -> bool:
     """Whether `data_ptr` leads to the tensor's values, which it does not for wrappers and meta tensors."""
     return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
         and not tensor.is_meta
-        and torch._C._has_storage(tensor)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and _has_storage(tensor)
+        and not _is_functorchs(tensor)
     )
+
+
+def is_shared(value: object) -> bool:
+    """Whether it is a tensor in the CPU's memory that other processes can map, as after `share_memory_`."""
+    return isinstance(value, Tensor) and value.is_cpu and has_memory(value) and bool(value.is_shared())
 
 
 def extent(tensor: Tensor) -> int:

@@ -30,7 +30,7 @@ def dithered(values: Tensor, dtype: torch.dtype, key: int, rows: Tensor) -> Tens
     # float16's subnormals are as far apart as its smallest normal numbers, so they are rounded among those.
     dropped, lift = (16, 0.0) if dtype == torch.bfloat16 else (13, 2.0**-14)
     size = values.abs()
-    lifted_by = (size < lift) * torch.full((), lift, dtype=torch.float32)
+    lifted_by = (size < lift) * torch.full((), lift, dtype=torch.float32, device="cpu")
     bits = ((size + lifted_by).view(torch.int32) + (noise >> 32 - dropped).int()) & -(1 << dropped)
     return torch.where(values.isnan(), values, (bits.view(torch.float32) - lifted_by).copysign(values))
 

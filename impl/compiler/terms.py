@@ -37,7 +37,10 @@ def evaluate(node: Node, options: Mapping[str, Any], known: dict[Node, Any]) -> 
         return evaluate(node.args[1 if test else 2], options, known)
     args, like = [], None
     for arg in node.args:
-        args.append(value := evaluate(arg, options, known))
+        if arg.op == "constant":  # Most arguments are leaves, and a call costs more than their arithmetic.
+            args.append(arg.constant)
+            continue
+        args.append(value := options[str(arg.name)] if arg.op == "option" else evaluate(arg, options, known))
         if like is None and type(value) is not float and isinstance(value, Tensor):  # isinstance is slow.
             like = value
     if like is None:

@@ -45,8 +45,10 @@ class State:
         self._present = present
         self.nodes: dict[str, Node] = {}
         self.initial: dict[str, Node] = {}
+        self.tested: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
+        self.tested.add(key)
         return key in self._present
 
     def __getitem__(self, key: str) -> Node:
@@ -90,6 +92,10 @@ class Program:
     """The new values of the state's scalars."""
     initial: Mapping[str, Node]
     """For each state key that is read, the scalar that fills it before the first step."""
+    absent: frozenset[str] = frozenset()
+    """The keys that the rule looked for in the state and did not find."""
+    unreturned: frozenset[str] = frozenset()
+    """The keys that the results depend on, and that get no new value."""
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -135,11 +141,19 @@ def trace(rule: Rule, nonzero: tuple[tuple[str, bool], ...], present: frozenset[
     if not isinstance(returned, Mapping):
         returned = {}
     outputs = {key: number(value) for key, value in returned.items()}
+    used = set(in_order(outputs.values()))
+    unreturned = frozenset(key for key, node in state.nodes.items() if node in used and key not in outputs)
     numbers = {key: outputs.pop(key, node) for key, node in state.nodes.items() if not node.is_tensor}
-    if "param" not in outputs or not all(node.is_tensor for node in outputs.values()):
+    if "param" not in outputs:
         raise TypeError('A rule must return tensors, in a dict under "param" and its state keys.')
+    if wrong := [key for key, node in outputs.items() if not node.is_tensor]:
+        raise TypeError(
+            f"A rule must return tensors, but {wrong[0]!r} is one number. If it is a scalar of the state, "
+            "read it under the same key with state.scalar."
+        )
     if wrong := [key for key in outputs if key in _TAKEN_KEYS[1:]]:
         raise TypeError(f"A rule cannot change {wrong[0]!r}.")
     if wrong := [key for key, node in numbers.items() if node.is_tensor]:
         raise TypeError(f"The state {wrong[0]!r} is a scalar, so it cannot depend on a tensor.")
-    return Program(rule.__name__, outputs | unscaled, numbers, state.initial)
+    absent = frozenset(state.tested - present)
+    return Program(rule.__name__, outputs | unscaled, numbers, state.initial, absent, unreturned)

@@ -1,4 +1,13 @@
-"""Optimizers with torch.optim's interface. Only the names here are public."""
+"""Optimizers with torch.optim's interface. Only the names here are public.
+
+What is not an optimizer of this package is torch's own, so that changing the import changes nothing else.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
 
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.adafactor import Adafactor
@@ -23,6 +32,7 @@ from truestep.impl.optim.sparse_adam import SparseAdam
 
 __all__ = [
     "ASGD",
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adafactor",
@@ -34,6 +44,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "Optimizer",
     "RAdam",
     "RMSprop",
     "Rprop",
@@ -41,4 +52,17 @@ __all__ = [
     "StepRefused",
     "choose_backend",
     "from_rule",
+    "lr_scheduler",
+    "swa_utils",
 ]
+
+# For `from truestep.impl.optim.lr_scheduler import StepLR`.
+for _name in ("lr_scheduler", "optimizer", "swa_utils"):
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[f"torch.optim.{_name}"]
+
+
+def __getattr__(name: str) -> Any:
+    """The public names that only some releases of torch have."""
+    if name not in torch.optim.__all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(torch.optim, name)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from truestep.impl.optim.batched import BatchedOptimizer
-from truestep.impl.optim.checked_optimizer import Group, Layout, defaults_from
+from truestep.impl.optim.checked_optimizer import defaults_from
 from truestep.impl.optim.options import KINDS, Kind, Range
 
 _KINDS: Mapping[str, Kind] = {
@@ -25,7 +25,7 @@ _KINDS: Mapping[str, Kind] = {
 }
 
 
-class Adafactor(BatchedOptimizer):
+class Adafactor(BatchedOptimizer, torch.optim.Adafactor):
     """As `torch.optim.Adafactor`. State: step, with row_var and col_var, or for a vector variance."""
 
     _kinds = _KINDS
@@ -45,13 +45,13 @@ class Adafactor(BatchedOptimizer):
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
-    def _layout(self, group: Group, param: Tensor) -> Layout:
+    def _state_shapes(self, param: Tensor) -> dict[str, tuple[int, ...]]:
         if param.dim() < 2:
-            return Layout(["step"], {"variance": tuple(param.shape)})
+            return {"variance": tuple(param.shape)}
         *others, rows, columns = param.shape
-        return Layout(["step"], {"row_var": (*others, rows, 1), "col_var": (*others, 1, columns)})
+        return {"row_var": (*others, rows, 1), "col_var": (*others, 1, columns)}
 
-    def _update(self, stack: Mapping[str, Tensor], h: Mapping[str, Any]) -> None:
+    def _update_stack(self, stack: Mapping[str, Tensor], h: Mapping[str, Any]) -> None:
         param, grad = stack["param"], stack["grad"]
         floor = torch.finfo(h["dtype"]).eps if h["eps1"] is None else h["eps1"]
         weight = h["step"] ** h["beta2_decay"]

@@ -16,7 +16,8 @@ class BackendChoice:
 
     name: str
     """One of "loop", "foreach", "differentiable", "fused-cpu" and "fused-triton". A fused group that
-    spans the CPU and CUDA has "fused-cpu+fused-triton"."""
+    spans the CPU and CUDA has "fused-cpu+fused-triton". A subclass that overrides `_init_group` has
+    "torch"."""
     reason: str
 
     def __str__(self) -> str:

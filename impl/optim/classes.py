@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from truestep.impl.optim import options, rules
-from truestep.impl.optim.base import RuleOptimizer
+from truestep.impl.optim.base import RuleOptimizer, with_own_options
 from truestep.impl.optim.checked_optimizer import defaults_from
 from truestep.impl.optim.step.plan import initial_state
-from truestep.impl.tensors import count_dtype
+from truestep.impl.optim.step.scalar_state import new_number
+from truestep.impl.tensors import CPU
 
 
-class Adadelta(RuleOptimizer):
+@with_own_options
+class Adadelta(RuleOptimizer, torch.optim.Adadelta):
     """As `torch.optim.Adadelta`, and with `fused`. State: step, square_avg, acc_delta."""
 
     _rule = rules.adadelta
@@ -40,7 +42,8 @@ class Adadelta(RuleOptimizer):
         super().__init__(params, defaults_from(locals()))
 
 
-class Adagrad(RuleOptimizer):
+@with_own_options
+class Adagrad(RuleOptimizer, torch.optim.Adagrad):
     """As `torch.optim.Adagrad`, but a group's own initial_accumulator_value counts. State: step, sum."""
 
     _rule = rules.adagrad
@@ -65,23 +68,27 @@ class Adagrad(RuleOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group and its state, which torch's Adagrad expects to find in a checkpoint."""
         super().add_param_group(param_group)
-        values = self._read(param_group)
+        if not self._has_own_options(param_group):
+            return
+        values = self._read_options(param_group)
         program = self._first_program(values)
         for param in param_group["params"]:
-            if param.is_floating_point() or param.is_complex():
-                count = torch.zeros((), dtype=count_dtype(), device="cpu")
-                self.state[param] = {"step": count, **initial_state(program, param, values)}
+            if (param.is_floating_point() or param.is_complex()) and not self.state.get(param):
+                count = new_number("step", 0, CPU)
+                self.state[param] = {"step": count, **initial_state(program, param, values, {})}
 
     def share_memory(self) -> None:
         """Move the accumulators to shared memory."""
         for state in self.state.values():
-            state["sum"].share_memory_()
+            if "sum" in state:
+                state["sum"].share_memory_()
 
     def _skips_zero_gradients(self, values: Mapping[str, Any]) -> bool:
         return options.are_off(values, "weight_decay")
 
 
-class Adam(RuleOptimizer):
+@with_own_options
+class Adam(RuleOptimizer, torch.optim.Adam):
     """As `torch.optim.Adam`. State: step, exp_avg, exp_avg_sq, and with amsgrad max_exp_avg_sq."""
 
     _rule = rules.adam
@@ -105,7 +112,7 @@ class Adam(RuleOptimizer):
         super().__init__(params, defaults_from(locals()))
 
 
-class AdamW(Adam):
+class AdamW(Adam, torch.optim.AdamW):
     """As `torch.optim.AdamW`: Adam with decoupled weight decay."""
 
     def __init__(
@@ -131,7 +138,8 @@ class AdamW(Adam):
             group["decoupled_weight_decay"] = True
 
 
-class Adamax(RuleOptimizer):
+@with_own_options
+class Adamax(RuleOptimizer, torch.optim.Adamax):
     """As `torch.optim.Adamax`, and with `fused`. State: step, exp_avg, exp_inf."""
 
     _rule = rules.adamax
@@ -153,7 +161,8 @@ class Adamax(RuleOptimizer):
         super().__init__(params, defaults_from(locals()))
 
 
-class ASGD(RuleOptimizer):
+@with_own_options
+class ASGD(RuleOptimizer, torch.optim.ASGD):
     """As `torch.optim.ASGD`, and with `fused`. State: step, eta, mu, ax."""
 
     _rule = rules.asgd
@@ -177,6 +186,7 @@ class ASGD(RuleOptimizer):
         super().__init__(params, defaults_from(locals()))
 
 
+@with_own_options
 class Lion(RuleOptimizer):
     """Steps by the sign of a blend of momentum and gradient, with decoupled decay. State: exp_avg."""
 
@@ -198,7 +208,8 @@ class Lion(RuleOptimizer):
         super().__init__(params, defaults_from(locals()))
 
 
-class NAdam(RuleOptimizer):
+@with_own_options
+class NAdam(RuleOptimizer, torch.optim.NAdam):
     """As `torch.optim.NAdam`, and with `fused`. State: step, mu_product, exp_avg, exp_avg_sq."""
 
     _rule = rules.nadam
@@ -222,7 +233,8 @@ class NAdam(RuleOptimizer):
         super().__init__(params, defaults_from(locals()))
 
 
-class RAdam(RuleOptimizer):
+@with_own_options
+class RAdam(RuleOptimizer, torch.optim.RAdam):
     """As `torch.optim.RAdam`, and with `fused`. State: step, exp_avg, exp_avg_sq."""
 
     _rule = rules.radam
@@ -245,10 +257,12 @@ class RAdam(RuleOptimizer):
         super().__init__(params, defaults_from(locals()))
 
 
-class RMSprop(RuleOptimizer):
+@with_own_options
+class RMSprop(RuleOptimizer, torch.optim.RMSprop):
     """As `torch.optim.RMSprop`, and with `fused`. State: step, square_avg; grad_avg, momentum_buffer."""
 
     _rule = rules.rmsprop
+    _options_added_later = {"momentum": 0}  # noqa: RUF012
 
     def __init__(
         self,
@@ -269,7 +283,8 @@ class RMSprop(RuleOptimizer):
         super().__init__(params, defaults_from(locals()))
 
 
-class Rprop(RuleOptimizer):
+@with_own_options
+class Rprop(RuleOptimizer, torch.optim.Rprop):
     """As `torch.optim.Rprop`, and with `fused`. State: step, prev, step_size."""
 
     _rule = rules.rprop
@@ -289,17 +304,23 @@ class Rprop(RuleOptimizer):
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
-    def _check_group(self, group: Mapping[str, Any]) -> None:
+    def _check_group_options(self, group: Mapping[str, Any]) -> None:
         any_two = dict.fromkeys(("eta1", "eta2"), options.Range("eta value", low=-math.inf))
         shrink, grow = options.read(group, ["etas"], {"etas": any_two}).values()
         if not 0 < shrink < 1 < grow:
             raise ValueError(
                 f"Invalid eta values: {shrink}, {grow}. The first must be in (0, 1), and the second above 1."
             )
-        super()._check_group(group)
+        super()._check_group_options(group)
+
+    def _state_dtypes(
+        self, values: Mapping[str, Any], param: torch.dtype, grad: torch.dtype
+    ) -> Mapping[str, torch.dtype]:
+        return {"step_size": grad}
 
 
-class SGD(RuleOptimizer):
+@with_own_options
+class SGD(RuleOptimizer, torch.optim.SGD):
     """As `torch.optim.SGD`. State, with momentum: momentum_buffer."""
 
     _rule = rules.sgd
@@ -322,13 +343,20 @@ class SGD(RuleOptimizer):
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
-    def _check_group(self, group: Mapping[str, Any]) -> None:
-        super()._check_group(group)
-        if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
+    def _check_defaults(self, defaults: Mapping[str, Any]) -> None:
+        super()._check_defaults(defaults)
+        momentum, dampening = defaults["momentum"], defaults["dampening"]
+        if defaults.get("nesterov") and (momentum <= 0 or dampening != 0):
             raise ValueError(
                 "Nesterov momentum requires a momentum and zero dampening, but momentum is "
-                f"{group['momentum']} and dampening is {group['dampening']}. Change them, or drop nesterov."
+                f"{momentum} and dampening is {dampening}. Change them, or drop nesterov."
             )
+
+    def _state_dtypes(
+        self, values: Mapping[str, Any], param: torch.dtype, grad: torch.dtype
+    ) -> Mapping[str, torch.dtype]:
+        decays = not options.are_off(values, "weight_decay")
+        return {"momentum_buffer": torch.promote_types(param, grad) if decays else grad}
 
     def _skips_zero_gradients(self, values: Mapping[str, Any]) -> bool:
         return options.are_off(values, "momentum", "weight_decay")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from truestep.impl.optim.batched import BatchedOptimizer
-from truestep.impl.optim.checked_optimizer import Group, Layout, defaults_from
+from truestep.impl.optim.checked_optimizer import defaults_from
 from truestep.impl.optim.options import KINDS, Kind, Range
 
 _KINDS: Mapping[str, Kind] = {
@@ -24,10 +24,11 @@ _KINDS: Mapping[str, Kind] = {
 _LR_SCALES: Mapping[str, Callable[[int, int], float]] = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
 }
 
 
-class Muon(BatchedOptimizer):
+class Muon(BatchedOptimizer, torch.optim.Muon):
     """As `torch.optim.Muon`, and with `foreach`, which batches equal shapes. State: momentum_buffer."""
 
     _kinds = _KINDS
@@ -49,30 +50,32 @@ class Muon(BatchedOptimizer):
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
-    def _read(self, group: Mapping[str, Any], **how: bool) -> dict[str, Any]:
-        values, adjustment = super()._read(group, **how), group.get("adjust_lr_fn")
+    def _read_options(self, group: Mapping[str, Any], **how: bool) -> dict[str, Any]:
+        values, adjustment = super()._read_options(group, **how), group.get("adjust_lr_fn")
+        if not how.get("checked", True):
+            return values
         if adjustment not in (None, *_LR_SCALES):
             raise ValueError(
-                f"Adjust learning rate function {adjustment} is not supported. Use {' or '.join(_LR_SCALES)}."
+                f"Adjust learning rate function {adjustment} is not supported. Use {', '.join(_LR_SCALES)}."
             )
         if not values["ns_steps"].is_integer():
             raise ValueError(f"Invalid ns_steps: {values['ns_steps']}. It must be a whole number.")
         return values | {"lr_scale": _LR_SCALES[adjustment or "original"]}
 
-    def _check_param(self, param: Tensor) -> None:
+    def _check_new_param(self, param: Tensor) -> None:
         if param.dim() != 2:
             raise ValueError(
                 f"Muon only supports 2D parameters, and one has shape {tuple(param.shape)}. "
                 "Give the others to an optimizer such as AdamW."
             )
 
-    def _problem(self, group: Group, param: Tensor) -> str | None:
-        return "it is no longer a matrix" if param.dim() != 2 else super()._problem(group, param)
+    def _stepping_problem(self, param: Tensor) -> str | None:
+        return "it is no longer a matrix" if param.dim() != 2 else super()._stepping_problem(param)
 
-    def _layout(self, group: Group, param: Tensor) -> Layout:
-        return Layout([], {"momentum_buffer": tuple(param.shape)})
+    def _state_shapes(self, param: Tensor) -> dict[str, tuple[int, ...]]:
+        return {"momentum_buffer": tuple(param.shape)}
 
-    def _update(self, stack: Mapping[str, Tensor], h: Mapping[str, Any]) -> None:
+    def _update_stack(self, stack: Mapping[str, Tensor], h: Mapping[str, Any]) -> None:
         param, grad = stack["param"], stack["grad"]
         direction = stack["momentum_buffer"].lerp_(grad, 1 - h["momentum"])
         if h["nesterov"]:

@@ -76,11 +76,12 @@ def read(
     *,
     stepping: bool = False,
     on_device: bool = False,
+    checked: bool = True,
 ) -> dict[str, Any]:
     """The options `names` of `group` as bools and floats, with tuples split into their items.
 
     A tensor stays one if it requires grad in a differentiable group, or with `on_device`. A GPU's is then
-    not checked, since that would wait for it.
+    not checked, since that would wait for it. Without `checked`, no number is out of range.
     """
     values: dict[str, Any] = {}
     tracked = bool(group.get("differentiable"))
@@ -92,7 +93,7 @@ def read(
         elif name not in group:
             raise ValueError(f"A parameter group has no {name!r}. Is it from another kind of optimizer?")
         elif isinstance(kind, Range):
-            values[name] = _number(name, group[name], kind, tracked, stepping, on_device)
+            values[name] = _number(name, group[name], kind, tracked, stepping, on_device, checked)
         else:
             try:
                 items = list(zip(kind.items(), group[name], strict=True))
@@ -100,12 +101,12 @@ def read(
                 wanted = "a pair of" if len(kind) == 2 else len(kind)
                 raise ValueError(f"Invalid {name}: {group[name]!r}. Pass {wanted} numbers.") from None
             for (item, allowed), value in items:
-                values[item] = _number(item, value, allowed, tracked, stepping, on_device)
+                values[item] = _number(item, value, allowed, tracked, stepping, on_device, checked)
     return values
 
 
 def _number(
-    name: str, value: Any, allowed: Range, tracked: bool, stepping: bool, on_device: bool
+    name: str, value: Any, allowed: Range, tracked: bool, stepping: bool, on_device: bool, checked: bool
 ) -> float | Tensor | None:
     if type(value) in (float, int) and allowed.admits(value, 0.0):  # Nearly always, on every step.
         return float(value)
@@ -122,13 +123,18 @@ def _number(
     plain = value.item() if isinstance(value, Tensor) else value
     if not isinstance(plain, SupportsFloat):
         raise TypeError(f"Invalid {allowed.label}: {value!r} is a {type(plain).__name__}. Pass {allowed}.")
-    slack = 0.0
+    slack, remedy = 0.0, ""
     if stepping and name == "lr":
         slack = math.inf if learned else SCHEDULER_ROUNDING  # An outer loop may take it below zero.
-    if not allowed.admits(float(plain), slack):
+        remedy = " If a schedule has run past its end, stop there or set a new rate."
+    if checked and not allowed.admits(float(plain), slack):
         opening = allowed.opening or f"Invalid {allowed.label}"
-        raise ValueError(f"{opening}: {plain}. {name} must be {allowed}.")
+        raise ValueError(f"{opening}: {plain}. {name} must be {allowed}.{remedy}")
     return float(plain) if kept is None else kept
+
+
+def flags(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: group.get(name, unset) for name, unset in BACKEND_FLAGS.items()}
 
 
 def nonzero(options: Mapping[str, Any]) -> tuple[tuple[str, bool], ...]:

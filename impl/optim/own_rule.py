@@ -1,13 +1,15 @@
 """Turns a user's rule into an optimizer class."""
 
+import contextlib
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from truestep.impl.compiler.graph import Node
-from truestep.impl.compiler.tracing import GRAD_SCALE, Options, Rule, State, item_name, trace
+from truestep.impl.compiler.tracing import GRAD_SCALE, Options, Program, Rule, State, item_name, trace
 from truestep.impl.optim import options
 from truestep.impl.optim.base import RuleOptimizer
 from truestep.impl.optim.checked_optimizer import defaults_from
@@ -40,6 +42,7 @@ def from_rule(**defaults: float | tuple[float, ...]) -> Callable[[Rule], type[An
             return rule(param, -grad if h.maximize else grad, state, h)
 
         trace(descending, options.nonzero(values), frozenset())  # A mistake shows where the rule is defined.
+        _check_state_keys(descending, options.nonzero(values))
         signature = _signature(defaults)
 
         def initialise(self: _FromRule, /, *args: Any, **kwargs: Any) -> None:
@@ -55,6 +58,43 @@ def from_rule(**defaults: float | tuple[float, ...]) -> Callable[[Rule], type[An
         return type(rule.__name__, (_FromRule,), members)
 
     return decorate
+
+
+def _check_state_keys(rule: Rule, switches: tuple[tuple[str, bool], ...]) -> None:
+    """Refuse state that would keep its first value for ever, as after a slip in the spelling of its key.
+
+    A rule may leave a key alone under some options, or on some steps, if it returns it under others, and does
+    not return another in its place.
+    """
+    variants = []
+    # With the defaults, with any one or two options switched, and with all of them on.
+    names = [name for name, _ in switches]
+    few = [x for count in range(3) for x in itertools.combinations(names, count)]
+    for switched in [*few, [name for name, on in switches if not on]]:
+        with contextlib.suppress(Exception):  # It is raised again if a step has these options.
+            variants.append(_over_steps(rule, tuple((x, on != (x in switched)) for x, on in switches)))
+    read = {key for variant in variants for x in variant for key in (*x.initial, *x.absent)}
+    returned = list(map(_returned, variants))
+    for variant, own in zip(variants, returned, strict=True):
+        for key in sorted({key for x in variant for key in x.unreturned | x.absent} - own):
+            elsewhere = [keys for keys in returned if key in keys]
+            instead = ", ".join(map(repr, sorted(own.difference(read, *elsewhere))))
+            if instead or not elsewhere:
+                raise TypeError(
+                    f"{rule.__name__} uses the state {key!r} but does not return it, so it never changes."
+                    + (f" It returns {instead}, which it never reads." if instead else "")
+                    + f" Return its new value under {key!r}, or its old one if it is meant to stay."
+                )
+
+
+def _over_steps(rule: Rule, switches: tuple[tuple[str, bool], ...]) -> list[Program]:
+    """The rule with no state, and then with all that it made or looked for."""
+    first = trace(rule, switches, frozenset())
+    return [first, trace(rule, switches, frozenset([*first.state_keys, *first.numbers, *first.absent]))]
+
+
+def _returned(programs: list[Program]) -> set[str]:
+    return {key for x in programs for key in (*x.outputs, *x.numbers) if key not in (*x.unreturned, "param")}
 
 
 def _signature(defaults: Mapping[str, Any]) -> inspect.Signature:

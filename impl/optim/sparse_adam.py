@@ -11,15 +11,18 @@ from truestep.impl.errors import StepRefused
 from truestep.impl.optim import rules
 from truestep.impl.optim.backends.base import Backend
 from truestep.impl.optim.backends.rows import Rows
-from truestep.impl.optim.base import RuleOptimizer
-from truestep.impl.optim.checked_optimizer import defaults_from
+from truestep.impl.optim.base import RuleOptimizer, with_own_options
+from truestep.impl.optim.checked_optimizer import Group, defaults_from
 from truestep.impl.optim.choice import BackendChoice
+from truestep.impl.tensors import is_shared
 
 
-class SparseAdam(RuleOptimizer):
+@with_own_options
+class SparseAdam(RuleOptimizer, torch.optim.SparseAdam):
     """As `torch.optim.SparseAdam`. State: step, exp_avg, exp_avg_sq."""
 
     _rule = rules.sparse_adam
+    _counts_in_ints = True
     _takes_sparse = True
 
     def __init__(
@@ -32,14 +35,18 @@ class SparseAdam(RuleOptimizer):
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
-    def backend(self, group: int = 0) -> BackendChoice:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """torch's class counts in an int, and given a tensor would work its corrections out in float32."""
+        super().__setstate__(state)
+        for group in self.param_groups:
+            for own in filter(None, map(self.state.get, group["params"])):
+                if isinstance(own.get("step"), Tensor) and not is_shared(own["step"]):
+                    own["step"] = int(own["step"])
+
+    def _choose_backend(self, group: Group) -> BackendChoice:
         return BackendChoice("loop", "the gradients are sparse")
 
-    def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(_with_whole_counts, prepend=True):
-            return super().state_dict()
-
-    def _check_param(self, param: Tensor) -> None:
+    def _check_new_param(self, param: Tensor) -> None:
         if param.layout != torch.strided:
             raise ValueError("SparseAdam requires dense parameter tensors. Only their gradients are sparse.")
         if param.is_complex():
@@ -51,12 +58,3 @@ class SparseAdam(RuleOptimizer):
                 "SparseAdam does not support dense gradients. Use Adam, or an embedding with sparse=True."
             )
         return Rows
-
-
-def _with_whole_counts(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """torch's class counts in an int, and given a tensor would work its corrections out in float32."""
-    states = {
-        index: {key: int(value) if key == "step" else value for key, value in state.items()}
-        for index, state in checkpoint["state"].items()
-    }
-    return {**checkpoint, "state": states}

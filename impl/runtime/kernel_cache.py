@@ -6,6 +6,7 @@ two writers never need to agree on a second file.
 """
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import os
@@ -51,12 +52,11 @@ def _file_name(entry: Path, content: bytes) -> str:
 
 
 def _intact_file(entry: Path) -> Path | None:
-    for path in entry.glob("*.so"):
-        try:
-            if path.name == _file_name(entry, path.read_bytes()):
-                return path
-        except OSError:
-            continue
+    with contextlib.suppress(OSError):  # Another user's folder, which cannot be entered, holds nothing.
+        for path in entry.glob("*.so"):
+            with contextlib.suppress(OSError):
+                if path.name == _file_name(entry, path.read_bytes()):
+                    return path
     return None
 
 

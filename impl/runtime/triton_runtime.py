@@ -24,8 +24,11 @@ def launch(source: str, device: torch.device, programs: int, *arguments: Any) ->
         with np.errstate(all="ignore"):  # Lanes outside the mask compute on anything.
             load(source, True)[(programs,)](*arguments)
     else:
-        with torch.cuda.device(device):
-            load(source, False)[(programs,)](*arguments, **OPTIONS)
+        try:
+            with torch.cuda.device(device):
+                load(source, False)[(programs,)](*arguments, **OPTIONS)
+        except OSError as error:
+            raise _cache_refusal(error) from error
 
 
 def compile_for(source: str, signature: Mapping[str, str], capability: int) -> Any:
@@ -34,7 +37,17 @@ def compile_for(source: str, signature: Mapping[str, str], capability: int) -> A
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
     code = triton.compiler.ASTSource(load(source, False), dict(signature), attrs=aligned)
     target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
-    return triton.compile(code, target=target, options=OPTIONS)
+    try:
+        return triton.compile(code, target=target, options=OPTIONS)
+    except OSError as error:
+        raise _cache_refusal(error) from error
+
+
+def _cache_refusal(error: OSError) -> KernelUnavailable:
+    return KernelUnavailable(
+        f"Triton could not build a kernel: {error}. If that is in its cache, set TRITON_CACHE_DIR to a "
+        "writable folder. Or pass fused=False."
+    )
 
 
 @functools.cache

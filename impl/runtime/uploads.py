@@ -19,7 +19,8 @@ _captured: list[Tensor] = []
 def reserve(device: torch.device, size: int) -> None:
     """Have pinned memory ready for capturing steps whose tables take `size` bytes."""
     if device.type == "cuda" and not capturing() and (not _spare or len(_spare[0]) < _CAPTURES * size):
-        _spare[:] = [torch.empty(max(_LEAST_BYTES, 2 * _CAPTURES * size), dtype=torch.uint8, pin_memory=True)]
+        size = max(_LEAST_BYTES, 2 * _CAPTURES * size)
+        _spare[:] = [torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)]
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

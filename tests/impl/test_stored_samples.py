@@ -43,7 +43,7 @@ def assert_values(actual, lists, *, exact):
 
 
 def test_every_optimizer_has_a_sample():
-    classes = {name for name in optim.__all__ if hasattr(getattr(optim, name), "step")}
+    classes = {name for name in optim.__all__ if hasattr(getattr(optim, name), "backend")}
     assert {name.split("-")[0] for name in OPTIMIZER_STATES} == classes | {"Averaged"}
 
 

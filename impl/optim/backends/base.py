@@ -12,9 +12,11 @@ from torch import Tensor
 from truestep.impl.compiler.graph import Node
 from truestep.impl.compiler.tracing import Program
 from truestep.impl.optim.backends.fingerprint import Fingerprint, MovableFingerprint, PlacedFingerprint
+from truestep.impl.tensors import compute_dtype
 
 Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
-"""Parallel lists under a program's column names, of one device and dtype. No two entries overlap."""
+"""Parallel lists under a program's column names, on one device and each of one dtype. No two entries
+overlap."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class Scalars:
     which: NDArray[np.intp]
     """For each tensor, its row."""
     skip: Tensor | None = None
-    """Whether to change nothing, which only the device knows. For the Triton kernel alone."""
+    """Whether to change nothing, which only the device knows. For the Triton kernel, and the loop
+    where it stands in for that."""
 
 
 class Backend(abc.ABC):
@@ -43,12 +46,16 @@ class Backend(abc.ABC):
     takes_sparse: ClassVar[bool] = False
     """Otherwise the caller makes sparse gradients dense."""
 
+    mixes_dtypes: ClassVar[bool] = False
+    """Whether the lists may differ in dtype. Otherwise the caller gives such lists to the loop."""
+
     scalars: Sequence[Node]
     """The terms that the caller evaluates for `step`."""
 
     def __init__(self, program: Program, lists: Lists) -> None:
         self.program = program
         self.scalars = program.scalars
+        self.compute_dtype = compute_dtype({column[0].dtype for column in lists.values()})
 
     def prepare(self, lists: Lists) -> Lists:
         """The lists as `step` takes them. Whatever can be refused is refused here, with nothing changed."""

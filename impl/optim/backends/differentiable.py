@@ -6,7 +6,7 @@ from torch import Tensor
 from truestep.impl.compiler import eager
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.tensors import COMPUTE_DTYPE, real
+from truestep.impl.tensors import real
 
 
 def _sqrt(x: Tensor) -> Tensor:
@@ -23,6 +23,8 @@ OPERATIONS = {**eager.OPERATIONS, "sqrt": _sqrt}
 
 
 class Differentiable(Backend):
+    mixes_dtypes = True
+
     def prepare(self, lists: Lists) -> Lists:
         for name in self.program.outputs:
             for tensor in lists[name]:
@@ -37,8 +39,9 @@ class Differentiable(Backend):
     def step(self, lists: Lists, scalars: Scalars) -> None:
         for row, *entry in zip(scalars.which.tolist(), *lists.values(), strict=True):
             tensors = dict(zip(lists, entry, strict=True))
-            dtype = COMPUTE_DTYPE[tensors["param"].dtype.to_real()]
             # Autograd saves copies: the originals are overwritten by this step or the next backward.
-            inputs = {name: real(tensor).to(dtype, copy=True) for name, tensor in tensors.items()}
+            inputs = {
+                name: real(tensor).to(self.compute_dtype, copy=True) for name, tensor in tensors.items()
+            }
             for name, value in eager.run(self.program, inputs, scalars.rows[row], OPERATIONS).items():
                 real(tensors[name]).copy_(value)

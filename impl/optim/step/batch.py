@@ -13,20 +13,22 @@ from truestep.impl.compiler.tracing import Program, state_scalar_name
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
 from truestep.impl.optim.backends.fingerprint import SparseFingerprint
+from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.optim.step.scalar_state import Counts
-from truestep.impl.tensors import COMPUTE_DTYPE
 
 
 class Batch:
     """A back end lowered for some lists, and the means to tell whether it still fits. It keeps no tensor."""
 
     def __init__(self, program: Program, lists: Lists, lower: type[Backend]) -> None:
+        if not lower.mixes_dtypes and len({column[0].dtype for column in lists.values()}) > 1:
+            lower = Loop
         sparse = lists["grad"][0].is_sparse
         self._densify = sparse and not lower.takes_sparse
         self._lazy_grads = any(grad.is_conj() or grad.is_neg() for grad in lists["grad"])
-        self.device, self.dtype = lists["param"][0].device, COMPUTE_DTYPE[lists["param"][0].dtype.to_real()]
-        self._largest = torch.finfo(self.dtype).max
         self.backend = lower(program, self._resolved(lists))
+        self.device, self.dtype = lists["param"][0].device, self.backend.compute_dtype
+        self._largest = torch.finfo(self.dtype).max
         for_grads = SparseFingerprint if sparse else lower.grad_fingerprint
         self._fingerprints = {
             name: for_grads(column) if name == "grad" else lower.fingerprint(column)

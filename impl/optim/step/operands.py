@@ -33,7 +33,7 @@ def state_problem(
     state: Mapping[str, Any],
     numbers: Sequence[str],
     tensors: Sequence[str],
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, tuple[int, ...]] | None = None,
 ) -> str | None:
     """What is wrong with these entries, which must be there either all or not at all.
 
@@ -48,7 +48,7 @@ def state_problem(
             "or clear this parameter's state"
         )
     for key in numbers:
-        if not _is_number(state[key], 0 if key == "step" else -math.inf):
+        if not is_number(state[key], 0 if key == "step" else -math.inf):
             return (
                 f"its state {key!r} is {state[key]!r}. It must be one number{', 0 or more' * (key == 'step')}"
             )
@@ -61,23 +61,27 @@ def state_problem(
     return None
 
 
-def _is_number(value: Any, least: float) -> bool:
-    if isinstance(value, Tensor) and not value.is_cpu:  # Reading it would wait for the device.
-        return value.numel() == 1
+def is_number(value: Any, least: float = -math.inf) -> bool:
     try:
-        number = float(value.detach() if isinstance(value, Tensor) else value)
+        if isinstance(value, Tensor):
+            if not value.is_cpu:  # Reading it would wait for the device.
+                return value.numel() == 1
+            value = value.item()
+        return math.isfinite(number := float(value)) and number >= least
     except (TypeError, ValueError, RuntimeError):
         return False
-    return math.isfinite(number) and number >= least
 
 
-def _mismatch(what: str, tensor: Tensor, param: Tensor, shape: Sequence[int] | None = None) -> str | None:
-    if tensor.shape != (wanted := tuple(param.shape if shape is None else shape)):
+def _mismatch(what: str, tensor: Tensor, param: Tensor, shape: tuple[int, ...] | None = None) -> str | None:
+    if tensor.shape != (wanted := param.shape if shape is None else shape):
         return (
-            f"{what} has shape {tuple(tensor.shape)}, where the parameter needs {wanted}. "
+            f"{what} has shape {tuple(tensor.shape)}, where the parameter needs {tuple(wanted)}. "
             "Check that it was made for this model"
         )
-    if tensor.dtype != param.dtype or tensor.device != param.device:
+    # Another precision will do, as in torch: the step computes in the widest, and each tensor keeps its own.
+    dtype = tensor.dtype
+    alike = dtype is param.dtype or (dtype in DTYPES and dtype.is_complex == param.dtype.is_complex)
+    if not alike or tensor.device != param.device:
         return (
             f"{what} is {tensor.dtype} on {tensor.device}, but the parameter is {param.dtype} on "
             f"{param.device}. Convert it, or convert the model before building the optimizer"
@@ -109,8 +113,9 @@ def _shares_elements(tensor: Tensor) -> bool:
 
 
 def _memory_problem(what: str, tensor: Tensor) -> str | None:
-    if has_memory(tensor) and tensor.numel():
-        needed = int(tensor.storage_offset()) * tensor.itemsize + extent(tensor)
+    if has_memory(tensor) and (needed := extent(tensor)):
+        if offset := tensor.storage_offset():
+            needed += int(offset) * tensor.itemsize
         if tensor.untyped_storage().nbytes() < needed:
             return f"the memory of {what} has been freed or shrunk. Restore it before the step"
     return None

@@ -1,27 +1,41 @@
 """Orders parameters whose memory overlaps, so that no two of them are stepped at once."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from truestep.impl.tensors import extent, has_memory
 
 
 def turns(params: Sequence[Tensor]) -> list[int]:
     """Number the parameters so that those whose memory may overlap are stepped one after another."""
-    clusters = [id(param) for param in params]
     spans = [
-        (param.get_device(), param.data_ptr(), extent(param), i)
+        (param.get_device(), param.data_ptr(), size, i)
         for i, param in enumerate(params)
-        if has_memory(param) and param.numel()
+        if has_memory(param) and (size := extent(param))
     ]
-    cluster, end = 0, (-2, 0)
+    clusters, cluster, end = list(range(len(params))), 0, (-2, 0)
     for device, address, size, i in sorted(spans):
         if (device, address) >= end:
-            cluster = clusters[i]
+            cluster = i
         clusters[i], end = cluster, max(end, (device, address + size))
-    return _ranks(clusters)
+    return [0] * len(params) if len(set(clusters)) == len(params) else _ranks(clusters)
+
+
+def place(tensor: Tensor) -> int:
+    """A number that is the same for tensors that start at the same element."""
+    return (has_memory(tensor) and tensor.data_ptr()) or id(tensor)
+
+
+def places(tensors: Sequence[Tensor]) -> list[int]:
+    """The same for many, and sooner, but tensors without memory may have one place without sharing it."""
+    if set(map(type, tensors)) <= {Tensor, Parameter}:
+        with contextlib.suppress(RuntimeError):
+            return list(filter(None, map(Tensor.data_ptr, tensors)))
+    return list(map(place, tensors))
 
 
 def _ranks(keys: Sequence[int]) -> list[int]:

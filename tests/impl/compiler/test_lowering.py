@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from truestep.impl.compiler import graph
 from truestep.impl.optim.base import RuleOptimizer
+from truestep.impl.optim.options import KINDS
 from truestep.verify.optim.subject import FLAGS
 
 OPTIONS = {"lr": 0.5, "rho": 0.25}
@@ -16,6 +17,7 @@ OPTIONS = {"lr": 0.5, "rho": 0.25}
 def optimizer_for(rule, params, backend):
     class Made(RuleOptimizer):
         _rule = rule
+        _kinds = {name: KINDS[name] for name in OPTIONS}  # noqa: RUF012
         _interpret_triton = backend == "fused-triton"
 
     return Made(params, {"foreach": None, "fused": None, "differentiable": False} | OPTIONS | FLAGS[backend])

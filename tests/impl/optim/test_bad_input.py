@@ -100,8 +100,8 @@ def _sparse_gradient(weight, state):
     weight.grad = weight.grad.to_sparse()
 
 
-def _converted_model(weight, state):
-    weight.data, weight.grad.data = weight.double(), weight.grad.double()
+def _moved_state(weight, state):
+    state["exp_avg"] = state["exp_avg"].to("meta")
 
 
 def _expanded_parameter(weight, state):
@@ -112,7 +112,8 @@ def _expanded_parameter(weight, state):
     ("spoil", "message"),
     [
         (_sparse_gradient, "sparse gradients.*sparse=False"),
-        (_converted_model, "is torch.float32 on cpu, but the parameter is torch.float64"),
+        (_moved_state, "is torch.float32 on meta, but the parameter is torch.float32 on cpu"),
+        (lambda weight, state: state.update(exp_avg=torch.zeros(3).long()), "is torch.int64 on cpu"),
         (_expanded_parameter, "share memory"),
         (lambda weight, state: state.update(exp_avg=torch.zeros(2)), r"has shape \(2,\)"),
         (lambda weight, state: state.update(exp_avg=[0, 0, 0]), "'exp_avg' is not a dense tensor"),
@@ -127,6 +128,50 @@ def test_a_bad_tensor_in_the_last_group_stops_all_groups(build, param, spoil, me
         optimizer.step()
     spoil(bad, optimizer.state[bad])
     with refused(optimizer, optim.StepRefused, f"parameter 1 of group 1.*{message}"):
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("cls", [optim.SGD, optim.Adagrad, optim.Adafactor, optim.Muon, optim.SparseAdam])
+def test_a_parameter_listed_twice_is_refused_when_it_is_added(cls, param):
+    twice, message = param(size=(2, 2)), "parameter 0 of group . twice.*dict.fromkeys"
+    with pytest.raises(ValueError, match=message):
+        cls([twice, twice])
+    optimizer = cls([param(size=(2, 2))])
+    with refused(optimizer, ValueError, message):
+        optimizer.add_param_group({"params": [twice, twice]})
+    assert len(optimizer.param_groups) == 1
+
+
+@pytest.mark.parametrize("group", [0, 1])
+@pytest.mark.parametrize("earlier_steps", [0, 3])
+@pytest.mark.parametrize(("cls", "flags"), [(optim.SGD, {}), (optim.Adam, {"fused": True}), (optim.Muon, {})])
+def test_a_parameter_that_is_appended_again_is_refused(cls, flags, earlier_steps, group, param):
+    optimizer = cls([{"params": [twice := param(size=(2, 2))]}, {"params": [param(size=(2, 2))]}], **flags)
+    for _ in range(earlier_steps):
+        optimizer.step()
+    optimizer.param_groups[group]["params"].append(twice)
+    with refused(optimizer, optim.StepRefused, "twice"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("one_group", [False, True])
+@pytest.mark.parametrize(
+    ("cls", "flags", "key"),
+    [
+        (optim.Adam, {}, "step"),
+        (optim.Adam, {"fused": True}, "exp_avg"),
+        (optim.Adam, {"capturable": True}, "step"),
+        (optim.Adafactor, {}, "step"),
+    ],
+)
+def test_one_tensor_in_the_state_of_two_parameters_is_refused(cls, flags, key, one_group, param):
+    first, second = param(), param()
+    optimizer = cls([first, second] if one_group else [{"params": [first]}, {"params": [second]}], **flags)
+    for _ in range(3):
+        optimizer.step()
+    optimizer.state[second][key] = optimizer.state[first][key]
+    with refused(optimizer, optim.StepRefused, rf"'{key}' of .* shares its memory with .*\.clone"):
         optimizer.step()
 
 

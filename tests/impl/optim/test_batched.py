@@ -48,8 +48,10 @@ def test_muon_maps_the_singular_values_by_its_polynomial(shape, native, param, m
 @pytest.mark.parametrize("cls", [optim.Adafactor, optim.Muon])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_stack_steps_as_its_members_do_alone(cls, dtype, monkeypatch):
-    sizes, update = [], cls._update
-    monkeypatch.setattr(cls, "_update", lambda self, x, h: (sizes.append(len(x["grad"])), update(self, x, h)))
+    sizes, update = [], cls._update_stack
+    monkeypatch.setattr(
+        cls, "_update_stack", lambda self, x, h: (sizes.append(len(x["grad"])), update(self, x, h))
+    )
     monkeypatch.setattr(batched, "STACK_CPU", 3 * 12)
     params = [torch.randn(shape, dtype=dtype) for shape in [(4, 3)] * 5 + [(3, 4), (0, 3)]]
     twins = copy.deepcopy(params)

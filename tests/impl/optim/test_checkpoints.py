@@ -122,3 +122,69 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_loses_nothing(other, mess
         optimizer.load_state_dict(stepped(other(param)).state_dict())
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "Adafactor", "Muon"])
+def test_a_finished_schedule_loads_and_a_new_one_goes_on(name, param):
+    weight, cls = param(size=(2, 2)), getattr(optim, name)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        finished := cls([weight]), 1e-3, total_steps=10, anneal_strategy="linear", cycle_momentum=False
+    )
+    for _ in range(10):
+        finished.step()
+        schedule.step()
+    resumed = cls([weight])
+    resumed.load_state_dict(finished.state_dict())
+    assert resumed.param_groups[0]["lr"] == schedule.get_last_lr()[0] < -1e-6
+    before = weight.clone()
+    with pytest.raises(ValueError, match="past its end"):
+        resumed.step()
+    resumed.param_groups[0]["lr"] = 0.1
+    resumed.step()
+    assert (weight < before).all()
+
+
+@pytest.mark.parametrize(("saved", "asked"), [(True, False), (False, True), (False, False)])
+def test_a_loaded_optimizer_is_capturable_if_either_was(saved, asked, param):
+    optimizer = optim.Adam([param()], capturable=asked)
+    optimizer.load_state_dict(torch.optim.Adam([param()], capturable=saved).state_dict())
+    assert stepped(optimizer).param_groups[0]["capturable"] == (saved or asked)
+
+
+def test_muon_loads_the_rate_that_is_not_clamped(param):
+    clamped, unclamped = (param(0.0, torch.eye(2, 8), size=(2, 8)) for _ in range(2))
+    checkpoint = (optimizer := optim.Muon([unclamped])).state_dict()
+    checkpoint["param_groups"][0]["adjust_lr_fn"] = "spectral_unclamped"
+    optimizer.load_state_dict(checkpoint)
+    optimizer.step()
+    optim.Muon([clamped]).step()
+    assert clamped.any()
+    assert torch.equal(unclamped, clamped * (2 / 8) ** 0.5)
+
+
+def test_an_rmsprop_checkpoint_from_before_momentum_loads(param):
+    group = {"lr": 1.0, "alpha": 0.0, "eps": 0.0, "weight_decay": 0, "params": [0]}
+    optimizer = optim.RMSprop([weight := param(8.0)], momentum=0.5)
+    optimizer.load_state_dict({"state": {}, "param_groups": [group]})
+    assert stepped(optimizer).param_groups[0]["momentum"] == 0
+    assert weight.tolist() == [6] * 3
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_checkpoint_that_lists_a_parameter_twice_loads_where_it_is_listed_once(param):
+    named = [("twice", param()), ("once", param())]
+    checkpoint = stepped(torch.optim.Adam([*named, named[0]])).state_dict()
+    optimizer = optim.Adam(named)
+    optimizer.load_state_dict(checkpoint)
+    assert optimizer.param_groups[0]["param_names"] == ["twice", "once"]
+    assert [optimizer.state[x]["step"] for _, x in named] == [4, 2]
+
+
+def test_a_checkpoint_that_is_mapped_from_its_file_is_copied(param, tmp_path):
+    torch.save(stepped(optim.Adam([param()])).state_dict(), tmp_path / "checkpoint")
+    checkpoint = torch.load(tmp_path / "checkpoint", mmap=True)
+    before = copy.deepcopy(checkpoint["state"])
+    optimizer = optim.Adam([param()])
+    optimizer.load_state_dict(checkpoint)
+    stepped(optimizer)
+    torch.testing.assert_close(checkpoint["state"], before, rtol=0, atol=0)

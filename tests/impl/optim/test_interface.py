@@ -42,8 +42,17 @@ def test_state_is_laid_out_as_torchs(paired, build, param):
 
 
 def test_the_public_names():
-    classes = {name for name in torch.optim.__all__ if name[0].isupper()} - {"LBFGS", "Optimizer"} | {"Lion"}
-    assert set(optim.__all__) == classes | {"BackendChoice", "StepRefused", "choose_backend", "from_rule"}
+    from truestep.impl.optim.lr_scheduler import StepLR
+    from truestep.impl.optim.optimizer import Optimizer
+
+    own = {"Lion", "BackendChoice", "StepRefused", "choose_backend", "from_rule"}
+    assert own <= set(optim.__all__) <= own | set(torch.optim.__all__)
+    assert (StepLR, Optimizer) == (torch.optim.lr_scheduler.StepLR, torch.optim.Optimizer)
+    for name in torch.optim.__all__:
+        ours, theirs = getattr(optim, name), getattr(torch.optim, name)
+        assert issubclass(ours, theirs) if hasattr(ours, "backend") else ours is theirs
+    assert isinstance(optim.AdamW([torch.ones(1)]), optim.Adam)
+    assert not hasattr(optim, "Adan")
 
 
 def test_a_closure_runs_once_with_grad_enabled_and_its_loss_comes_back():

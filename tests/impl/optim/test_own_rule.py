@@ -91,3 +91,75 @@ def test_only_the_back_end_that_lacks_an_operation_refuses_it(param):
 def test_a_mistake_shows_where_the_rule_is_defined(defaults, error, message):
     with pytest.raises(error, match=message):
         optim.from_rule(**defaults)(lambda param, grad, state, h: {"param": param - grad / grad.norm()})
+
+
+def _misspelled(param, grad, state, h):
+    return {"buff": (buf := state["buf"] + grad), "param": param - buf}
+
+
+def _forgotten(param, grad, state, h):
+    return {"param": param - (state["buf"] + grad)}
+
+
+def _forgotten_scalar(param, grad, state, h):
+    return {"param": param - (state.scalar("buf", 1) * 2) * grad}
+
+
+def _misspelled_in_the_test(param, grad, state, h):
+    buff = state["buff"] + grad if "buf" in state else grad
+    return {"buff": buff, "param": param - buff}
+
+
+def _misspelled_on_later_steps(param, grad, state, h):
+    buff = state["buf"] + grad if "buff" in state else grad
+    return {"buff": buff, "param": param - buff}
+
+
+def _misspelled_under_an_option(param, grad, state, h):
+    return {"buff" if h.heavy else "buf": (buf := state["buf"] + grad), "param": param - buf}
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        _misspelled,
+        _forgotten,
+        _forgotten_scalar,
+        _misspelled_in_the_test,
+        _misspelled_on_later_steps,
+        _misspelled_under_an_option,
+    ],
+)
+def test_state_that_would_never_change_is_refused(rule):
+    with pytest.raises(TypeError, match="uses the state 'buf' but does not return it"):
+        optim.from_rule(heavy=False)(rule)
+
+
+def test_state_may_be_written_once_or_under_an_option_or_never_read(param):
+    @optim.from_rule(learns=False)
+    def Anchored(param, grad, state, h):
+        gain = state.get("gain", 1)
+        new = {"last": grad, "gain": gain * 2} if h.learns else {"last": grad}
+        if "start" not in state:
+            return {**new, "start": param, "param": param - grad}
+        return {**new, "param": param - gain * grad - state["start"]}
+
+    optimizer = Anchored([weight := param(8.0)])
+    optimizer.step()
+    optimizer.step()
+    assert weight.tolist() == [-2] * 3
+
+
+def test_a_key_that_the_user_adds_later_is_noticed(param):
+    @optim.from_rule()
+    def Masked(param, grad, state, h):
+        if "mask" in state:
+            return {"mask": state["mask"], "param": param - state["mask"] * grad}
+        return {"param": param - grad}
+
+    optimizer = Masked([weight := param(0.0)])
+    for step in range(4):
+        if step == 3:
+            optimizer.state[weight]["mask"] = torch.tensor([0.0, 1.0, 0.0])
+        optimizer.step()
+    assert weight.tolist() == [-3, -4, -3]

@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from truestep.impl.runtime import kernel_cache
+from truestep.impl.errors import KernelUnavailable
+from truestep.impl.runtime import kernel_cache, triton_runtime
 
 STEP = """
 import torch
@@ -12,6 +13,13 @@ weight = torch.ones(100)
 weight.grad = torch.ones(100)
 optim.SGD([weight], lr=0.25, fused=True).step()
 assert weight.sum() == 75
+"""
+AS_A_USER = """
+import ctypes, os, pathlib
+from truestep.impl.runtime import kernel_cache
+if os.geteuid() == 0:  # Root ignores modes, until it gives up its capabilities.
+    assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+assert kernel_cache.fetch(pathlib.Path("cache").absolute(), ["key"], lambda: b"ours").read_bytes() == b"ours"
 """
 
 
@@ -66,6 +74,27 @@ def test_a_cache_that_cannot_be_written_warns_and_still_serves(tmp_path):
     with pytest.warns(UserWarning, match="TRUESTEP_CACHE_DIR"):
         path = kernel_cache.fetch(tmp_path / "file" / "cache", ["key"], lambda: b"kernel")
     assert path.read_bytes() == b"kernel"
+
+
+@pytest.mark.parametrize("closed", ["cache", "cache/*", "cache/*/*"])
+def test_a_cache_of_another_user_still_serves(closed, forked, tmp_path):
+    kernel_cache.fetch(tmp_path / "cache", ["key"], lambda: b"theirs")
+    (script := tmp_path / "fetch.py").write_text(AS_A_USER)
+    (path,) = tmp_path.glob(closed)
+    path.chmod(0)
+    try:
+        assert forked(script, []) == [0]
+    finally:
+        path.chmod(0o700)
+
+
+def test_a_triton_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    source = f"def {triton_runtime.KERNEL}(table):\n    pass\n"
+    with pytest.raises(KernelUnavailable, match="set TRITON_CACHE_DIR"):
+        triton_runtime.compile_for(source, {"table": "*i64"}, 90)
 
 
 def test_many_writers_of_one_key_each_get_a_whole_file(tmp_path):

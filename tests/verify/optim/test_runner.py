@@ -173,7 +173,7 @@ def test_an_infinite_error_is_valid_json(claim):
 
 
 def test_every_built_in_optimizer_is_a_target():
-    classes = [name for name in optim.__all__ if hasattr(getattr(optim, name), "step")]
+    classes = [name for name in optim.__all__ if hasattr(getattr(optim, name), "backend")]
     assert sorted(registry.targets()) == sorted(f"truestep.impl.optim:{name}" for name in classes)
     with pytest.raises(CannotRun, match=r"Did you mean truestep\.impl\.optim:Adagrad"):
         registry.find("truestep.impl.optim:Adagard")

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from truestep.impl import tensors
-from truestep.impl.optim import checked_optimizer, options
+from truestep.impl.optim import checked_optimizer, checkpoints, options
 from truestep.impl.optim.backends import (
     differentiable,
     foreach,
@@ -53,26 +53,26 @@ class Mistake:
 # fmt: off
 MISTAKES = [
     Mistake("half precision rounded at each operation", "AdamW (loop): oracle, bfloat16", loop.Loop._step,
-            "tensor.to(dtype)", "tensor"),
-    Mistake("one step count for all", "Adam (loop): oracle, float32", scalar_state.HostScalarState.read,
-            "np.count_nonzero(numbers != distinct)", "False", "but its count is"),
+            "tensor.to(self.compute_dtype)", "tensor"),
+    Mistake("one step count for all", "Adam (loop): oracle, float32", scalar_state._distinct,
+            "if alike:", "if True:"),
     Mistake("complex values squared whole", "Adagrad (loop): oracle, complex64", tensors.real,
             "torch.view_as_real(tensor) if tensor.is_complex() else tensor",
             "torch.view_as_real(tensor)[..., 0] if tensor.is_complex() else tensor"),
     Mistake("the last piece of a large tensor is lost", "SGD (loop): oracle, float32", tensors.pieces,
             "tensor.split(rows, dim)", "tensor.split(rows, dim)[:-1]"),
     Mistake("a count that does not advance", "Adadelta (loop): oracle, float32",
-            scalar_state.HostScalarState.commit, "self._values[:] = self._draft", "self._values[:] = 1",
+            scalar_state._Addresses.advance, "+= self._ones", "= self._ones",
             "but its count is 1"),
     Mistake("a count on the device that does not advance", "Adam (fused-cpu): capturable",
             scalar_state.DeviceScalarState.commit, "torch._foreach_copy_(targets, sources)", "pass",
-            "count is 1"),
+            "count is 0"),
     Mistake("scalars on the device through half precision", "NAdam (foreach): capturable",
             batch.Batch.scalars_on_device, "rows.to(self.dtype)", "rows.half().to(self.dtype)"),
     Mistake("the constructor drops an argument", "SGD (loop): oracle, float32",
             checked_optimizer.defaults_from,
             "name: value for", "name: value and name != 'maximize' and value for"),
-    Mistake("a checkpoint is rounded on loading", "Adam (fused-cpu): torch.optim", checked_optimizer._fit,
+    Mistake("a checkpoint is rounded on loading", "Adam (fused-cpu): torch.optim", checkpoints.fit_state,
             "value.to_dense()", "value.bfloat16()", "changed in a checkpoint"),
     Mistake("lerp from the wrong end", "Adam (foreach): loop", foreach_schedule._Matcher._sum,
             '"lerp", start', '"lerp", term; factors = [start]'),

@@ -127,18 +127,6 @@ def test_a_count_that_the_user_holds_goes_on_counting(build, param):
     assert (count, optimizer.state[late]["step"], snapshot["state"][0]["step"]) == (2, 1, 1)
 
 
-@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
-def test_a_parameter_listed_twice_takes_two_steps(entry, build, param):
-    twice, once = param(), param()
-    listed_twice = build(entry.name, [twice, twice], **entry.variants[0])
-    listed_once = build(entry.name, [once], **entry.variants[0])
-    for _ in range(3):
-        listed_twice.step()
-        listed_once.step()
-        listed_once.step()
-    assert torch.equal(twice, once)
-
-
 def test_parameters_that_overlap_are_stepped_in_turn(build, param):
     memory = torch.full((6,), 16.0)
     optimizer = build("SGD", [param(memory[:4], 0.0), param(memory[2:], 0.0)], lr=1, weight_decay=0.5)

@@ -1,0 +1,69 @@
+"""Fits a checkpoint's groups and state to an optimizer, once torch has matched them with its parameters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from truestep.impl.optim import options
+from truestep.impl.optim.step import operands, scalar_state
+from truestep.impl.tensors import is_shared
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The state that a parameter has once it has been stepped."""
+
+    numbers: list[str]
+    shapes: Mapping[str, tuple[int, ...]]
+    """Of the tensors."""
+    dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
+    """Of the tensors that need not start in the parameter's."""
+
+
+def without_repeats(saved: dict[str, Any], size: int) -> dict[str, Any]:
+    """A saved group that lists a parameter twice, for a group of `size` that lists it once."""
+    indices = saved["params"]
+    if len(indices) == size or len(set(indices)) != size:
+        return saved
+    first = sorted({index: place for place, index in reversed(list(enumerate(indices)))}.values())
+    return saved | {key: [saved[key][i] for i in first] for key in saved.keys() & {"params", "param_names"}}
+
+
+def fit_group(group: dict[str, Any], own: Mapping[str, Any], added_later: Mapping[str, Any]) -> None:
+    """Keep the flags that were asked for, and fill in the options that an older torch did not save."""
+    asked = options.flags(own) != options.BACKEND_FLAGS
+    for name in own.keys() & options.BACKEND_FLAGS.keys():
+        group[name] = own[name] if asked else group.get(name, options.BACKEND_FLAGS[name])
+    if "capturable" in own:
+        group["capturable"] = own["capturable"] or group.get("capturable", False)
+    for name, value in added_later.items():
+        group.setdefault(name, value)
+
+
+def fit_state(
+    state: dict[str, Any], saved: Mapping[str, Any], layout: Layout, param: Tensor, numbers_on: torch.device
+) -> None:
+    """Make the state's tensors copies in the parameter's layout, which is flat for the kernels.
+
+    One in shared memory stays the same tensor, as in torch. torch has rounded `state` to the parameter's
+    dtype, so whatever is kept in another comes from `saved`.
+    """
+    for key in state.keys() & layout.numbers:
+        value = saved[key] if isinstance(saved.get(key), Tensor) else state[key]
+        if is_shared(value) and scalar_state.can_stay(key, value, numbers_on):
+            state[key] = value
+        elif operands.is_number(value):
+            state[key] = scalar_state.new_number(key, value, numbers_on)
+    for key, shape in layout.shapes.items():
+        if not isinstance(value := state.get(key), Tensor) or value.shape != shape:
+            continue
+        if (dtype := layout.dtypes.get(key, param.dtype)) != param.dtype:
+            value = saved.get(key, value)
+        if is_shared(value) and (value.dtype, value.device) == (dtype, param.device):
+            state[key] = value
+        elif value.is_complex() == param.is_complex():
+            fresh = torch.empty_like(param if shape == param.shape else state[key], dtype=dtype)
+            state[key] = fresh.copy_(value.to_dense())
