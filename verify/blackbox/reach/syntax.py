@@ -21,7 +21,10 @@ def _functions(source: str) -> list[Function]:
             elif not isinstance(child, ast.expr):
                 yield from within(child)
 
-    return list(within(ast.parse(source)))
+    try:
+        return list(within(ast.parse(source)))
+    except SyntaxError:  # Generated code may name another kind of file, as a Jinja template's does.
+        return []
 
 
 def function_of(code: CodeType) -> Function | None:
