@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from truestep.reports.run import coverage
 from truestep.reports.run.tables import Row, Table, table
 
+_FEW = 3
 _ORDER = ("fault", "accepted", "trait", "untested")
 _LABELS = {
     "input": "input",
@@ -93,15 +94,31 @@ def why_untested(subject: Row) -> str:
     return ". ".join(reasons) or "Too few properties could be tested"
 
 
+def likenesses(subjects: Sequence[Row]) -> list[str]:
+    """Which oracle each subject steps as. Of many subjects, those that are near none are left out, and so
+    are those that were held to a reference and pass. Older result files do not say."""
+    lines = []
+    for subject in subjects:
+        is_near = subject.get("matches") or any(
+            x["summary"] == subject.get("likeness") for x in subject["findings"]
+        )
+        is_settled = subject["evidence"] != "self-consistency" and subject["verdict"] == "pass"
+        if subject.get("likeness") and (len(subjects) <= _FEW or (is_near and not is_settled)):
+            lines.append(f"{subject['target']}: {subject['likeness']}.")
+    return lines
+
+
 def without_reference(subjects: Sequence[Row]) -> list[Row]:
-    """Those that ran, and were compared with nothing but themselves."""
-    return [subject for subject in subjects if subject["paths"] and subject["evidence"] == "self-consistency"]
+    """Those that ran, were given no reference, and step as no oracle does."""
+    return [
+        x for x in subjects if x["paths"] and x["evidence"] == "self-consistency" and not x.get("matches")
+    ]
 
 
 def caveats(subjects: Sequence[Row]) -> list[str]:
     """What has not been shown. With few subjects, that includes each property that was not tested."""
     lines = []
-    for subject in subjects if len(subjects) <= 3 else ():
+    for subject in subjects if len(subjects) <= _FEW else ():
         reasons = {row["property"]: row["reason"] for row in subject["properties"]}
         if "oracle" in reasons and reasons.get("reference") == "no reference was given":
             del reasons["reference"]  # A built-in optimizer needs none.

@@ -8,6 +8,8 @@ from truestep.reports.run.tables import Results
 def render(results: Results) -> str:
     subjects = results["subjects"]
     lines = [f"## truestep: {text.markdown(summary.headline(results))}", ""]
+    for line in findings.likenesses(subjects):
+        lines += [text.markdown(line), ""]
     if subjects:
         table = findings.overview("Verdicts", subjects)
         lines += [*text.markdown_table(table.columns, table.rows), ""]

@@ -17,6 +17,8 @@ def show(results: Results, *, brief: bool) -> None:
     """Print the results. `brief` leaves out traits, and all timings but those of the fused kernels."""
     console = output()
     shown, notes = [], []
+    if not brief and (lines := findings.likenesses(results.get("subjects", []))):
+        _print_lines(console, [*lines, ""], "bold")
     if results.get("checks"):
         _print_table(console, checks.by_backend(results["checks"]))
     if subjects := results.get("subjects"):

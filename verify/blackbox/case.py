@@ -68,6 +68,7 @@ class InputCase:
             "complex": any(name.startswith("complex") for name in self.used_dtypes),
             "float64": self.used_dtypes == {"float64"},
             "mixed-dtypes": len(self.used_dtypes) > 1,
+            "4-d": any(len(shape) == 4 for shape in self.shapes),
             "empty": 0 in sizes,
             "0-d": () in self.shapes,
             "one-element": 1 in sizes,

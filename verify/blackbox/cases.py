@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from truestep.verify.blackbox.case import InputCase, Shape
 from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import ExperimentRunner
-from truestep.verify.core.signature import CONVENTIONAL
+from truestep.verify.core.signature import CONVENTIONAL, is_path_flag
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -133,8 +133,32 @@ class CaseSource:
 
     def accepts(self, options: Options) -> bool:
         """Whether the subject accepts the options. It may still crash on them."""
-        ran = self.runner.run(self.base.but(options=options, steps=1))
-        return isinstance(ran, Completed) or not (ran.refusal or ran.in_constructor)
+        ran = self.runner.run(case := self.base.but(options=options, steps=1))
+        return isinstance(ran, Completed) or not (ran.refusal or ran.in_constructor or self.lacking(case))
+
+    def lacking(self, case: InputCase) -> str | None:
+        """An argument that is left at None, where the case's options raise for want of a value for it."""
+        ran = self.runner.run(case)
+        if not (case.options and isinstance(ran, Raised) and "NoneType" in ran.message):
+            return None
+        for name in (name for name, value in self.runner.settings(case).items() if value is None):
+            values = self.known[name].values if name in self.known else (0.5, 3)
+            for value in values if not is_path_flag(name) else ():
+                given = case.but(options={**case.options, name: value})
+                if not isinstance(value, bool) and isinstance(self.runner.run(given), Completed):
+                    return name
+        return None
+
+    def unclaimed(self, case: InputCase) -> bool:
+        """Whether the case has parameters that the subject may never have been meant for."""
+        return "complex" in case.features or self.is_stray_vector(case)
+
+    def is_stray_vector(self, case: InputCase) -> bool:
+        """Whether the case has a vector or a scalar, for a subject that takes only matrices."""
+        root = self.root
+        if not min(map(len, case.shapes)) < 2 <= min(map(len, root.base.shapes)):
+            return False
+        return isinstance(root.runner.run(root.base.but(shapes=((5,),), steps=1)), Raised)
 
     def runs(self, options: Options) -> bool:
         return isinstance(self.runner.run(self.base.but(options=options)), Completed)
@@ -231,6 +255,12 @@ class CaseSource:
             frozen=base.but(missing=tuple((step, 0) for step in range(base.steps))),
             all_late=base.but(missing=((0, 0), (0, 1))),
         )
+
+    @property
+    def missing_among_equals(self) -> list[InputCase]:
+        """Tensors of one shape, which can be mixed up without an error when one of them is left out."""
+        equal = self.base.but(shapes=self.base.shapes[:1] * 3, steps=3)
+        return [equal.but(missing=((0, 0), (2, 1))), equal.but(missing=((1, 0),))]
 
     @property
     def odd_shapes(self) -> OddShapes:

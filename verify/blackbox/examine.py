@@ -9,13 +9,16 @@ from truestep.verify.blackbox.reach.stage import Reach
 from truestep.verify.blackbox.relations import (
     agreement,
     complex_values,
+    conventions,
     derivatives,
+    descent,
     effect,
     groups,
     half,
     independence,
     long_run,
     memory,
+    precision,
     reference,
     soundness,
     training,
@@ -33,9 +36,18 @@ RELATIONS: tuple[type[Relation], ...] = (
     soundness.Finite,
     reference.AgainstOracle,
     reference.AgainstOther,
+    precision.Float64AsReference,
+    precision.Float64OnBackends,
     agreement.Backends,
     agreement.Maximize,
+    descent.Descent,
+    effect.Misplaced,
     effect.Effect,
+    conventions.DecayShrinks,
+    conventions.AsItsOracle,
+    conventions.PeakShortens,
+    conventions.EpsShortens,
+    conventions.RestsAtZero,
     memory.GradientsKept,
     memory.ReusedBuffer,
     memory.TensorRate,
@@ -85,7 +97,10 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
     finder, reach = FaultFinder(cases, subject.add), Reach(cases, request)
     for name in PROPERTIES:
         tally = Tally(required=name == "reference" and bool(request.spec or request.against))
-        reasons = [_check(finder, kind(cases, request), tally) for kind in RELATIONS if kind.name == name]
+        relations = [kind(cases, request) for kind in RELATIONS if kind.name == name]
+        for relation in relations:
+            relation.describe(subject)
+        reasons = [_check(finder, relation, tally) for relation in relations]
         if name == "runs":
             reach.search(finder, tally)
         for region in reach.regions:
@@ -113,7 +128,7 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
 def _check(finder: FaultFinder, relation: Relation, tally: Tally) -> str | None:
     """Checks the relation, or returns why it does not apply."""
     if (reason := _inapplicable(relation)) is None:
-        finder.check(relation, tally)
+        finder.check(relation, tally if relation.tallied else Tally())
     return reason
 
 

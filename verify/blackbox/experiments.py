@@ -85,6 +85,8 @@ class ExperimentRunner(Runner):
             return None
         if experiment.must_differ:
             return self._unless_equal(experiment.case, expected, actual)
+        if experiment.at_most:
+            return self._judge_limits(experiment, expected, actual)
         return self._compare(experiment, expected, actual)
 
     def agrees(self, experiment: Experiment | None) -> bool:
@@ -101,6 +103,19 @@ class ExperimentRunner(Runner):
                 at = int(wrong.argmax())
                 return Differed(key, _where(at, tensor), 0.0, float(seen[at]), 0.0, 0.0)
         return Agreed(self.moved(experiment.case, actual))
+
+    def _judge_limits(self, experiment: Experiment, limits: Completed, actual: Completed) -> Outcome:
+        below = False
+        for key, tensor in _chosen(actual.results, experiment.only).items():
+            seen, limit = actual.values(key), limits.values(key)
+            if not np.isfinite(excess := seen - limit).all():
+                return None
+            scale = _largest(limit)
+            if excess.max(initial=0.0) > (allowed := self._allowed(experiment, tensor, limit, scale)):
+                at = int(excess.argmax())
+                return Differed(key, _where(at, tensor), float(limit[at]), float(seen[at]), allowed, scale)
+            below |= bool((excess < 0).any())
+        return Agreed(moved=below)
 
     def _compare(self, experiment: Experiment, expected: Completed, actual: Completed) -> Outcome:
         starts = _starts(self.inputs(experiment.case))

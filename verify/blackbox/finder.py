@@ -17,7 +17,6 @@ from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import Agreed, Crashed, Differed, Outcome
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.wording import condition, on_backend, sentence
-from truestep.verify.core.literals import keywords
 from truestep.verify.core.results import Finding, Tally
 
 OTHER_SEEDS = 3
@@ -168,8 +167,9 @@ class FaultFinder:
         self._remember(relation, case, trigger)
         if outcome.gap < MARGINAL * outcome.tolerance:
             self._avoid(trigger & {case.backend, relation.feature}, type(relation))
-        option = keywords(dict([case.under_test])) if case.under_test else ""
-        wrong = relation.fault.format(option=option, backend=self._runner.backend_name(None))
+        if culprit := relation.culprit(case):
+            self._avoid(trigger & {case.backend, culprit}, None)
+        wrong = relation.wrong(case)
         finding = entries.differing(self._runner, relation.name, wrong, experiment, outcome, trigger)
         if experiment.expected is None and not self._source.certain(case):
             doubt = f"{finding.summary}. The options' values were guessed, and may not be valid"
@@ -181,10 +181,13 @@ class FaultFinder:
         error = crash.error
         if (place := error.place) in self._sites:
             return False
-        if place in self._doubtful_sites and not self._source.certain(case):
+        unclaimed = self._source.unclaimed(case)
+        if place in self._doubtful_sites and (unclaimed or not self._source.certain(case)):
             return False
 
         def fails(smaller: InputCase) -> bool:
+            if self._source.unclaimed(smaller) and not unclaimed:
+                return False
             outcome = self._judge(relation, smaller)
             return isinstance(outcome, Crashed) and outcome.error.site == error.site
 
@@ -192,21 +195,25 @@ class FaultFinder:
         experiment, outcome = relation.experiment(case), self._judge(relation, case)
         if experiment is None or not isinstance(outcome, Crashed):
             return False
-        (self._sites if error.refusal or self._source.certain(case) else self._doubtful_sites).add(place)
+        is_valid = self._source.certain(case) and not self._source.unclaimed(case)
+        (self._sites if error.refusal or is_valid else self._doubtful_sites).add(place)
         error, plainly = outcome.error, self._runner.judge(program.Experiment(case, self._runner.plain(case)))
         in_any_run = isinstance(plainly, Crashed) and plainly.error.site == error.site
         trigger = case.features if in_any_run else _features(relation, case)
         doing = "the step" if in_any_run else relation.doing
         excused = error.refusal or error.in_constructor if in_any_run else relation.excuses(case, error)
+        if in_any_run and self._source.lacking(case):
+            return False  # An invalid mix of options, which `runs` notes.
         if in_any_run and self._runs_under_a_scheduler(case):
             summary = sentence(f"{condition(case)}the step needs a scheduler: {error.message}")
             self.report(Finding("untested", relation.name, summary, cause=place))
             return False
-        if excused or "complex" in trigger or not self._source.certain(case):
+        if excused or not is_valid:
             bad_mix = error.refusal and trigger <= {*case.options, *case.region_options}
             if not bad_mix:
                 what = "is refused" if error.refusal else "raises, but the input may not be valid"
-                summary = sentence(f"{condition(case)}{doing} {what}: {error.message}")
+                opening = "with a vector, " if self._source.is_stray_vector(case) else condition(case)
+                summary = sentence(f"{opening}{doing} {what}: {error.message}")
                 self.report(Finding("untested", relation.name, summary, cause=place))
             return False
         self._remember(relation, case, trigger)

@@ -171,6 +171,8 @@ class Experiment:
     """Inverts the experiment: it fails if the parameters are the same."""
     must_be_finite: bool = False
     """For one run alone: any finite result will do."""
+    at_most: bool = False
+    """Whether the expected results are upper limits. Results that are not finite are left to `finite`."""
     float64_default: bool = False
     imports: str = ""
     compiled: bool = False
@@ -322,6 +324,13 @@ if expected is None or actual is None:
         results = (
             "expected = expected_run(starts, gradients)[key]\nactual = actual_run(starts, gradients)[key]"
         )
+    if experiment.at_most:
+        return f"""
+key = {key!r}
+{results}
+print(f"{{key}}\\nat most: {{expected}}\\nactual:  {{actual}}")
+sys.exit(0 if (actual <= expected + {tolerance:.2g}).all() else 1)
+"""
     return f"""
 key = {key!r}
 {results}

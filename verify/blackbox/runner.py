@@ -78,6 +78,10 @@ class Runner:
         flags = self.signature.paths[self.backend_name(case.backend)]
         return {**self.signature.given, **case.region_options, **case.options, **flags}
 
+    def settings(self, case: InputCase) -> dict[str, Any]:
+        """The case's arguments, and the defaults of the others."""
+        return {**self.signature.defaults, **self.options(case)}
+
     def plain(self, case: InputCase, about: str = "in an ordinary run", **changes: Any) -> TrainingRun:
         """The run that builds the optimizer as the case says, and steps it."""
         fields: dict[str, Any] = {"layout": case.layout, "grad_layout": case.grad_layout}

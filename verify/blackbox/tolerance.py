@@ -86,12 +86,17 @@ class OperationLog(TorchDispatchMode):
         self.work = 0
         """Elements that were written. A product or a decomposition of matrices counts for more."""
         self.complex_sign = False
+        self.largest_float32 = 0
+        """The elements of the largest float32 tensor."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1
         result = func(*args, **(kwargs or {}))
         made = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         self.dtypes.update(x.dtype for x in made)
+        self.largest_float32 = max(
+            [self.largest_float32, *(x.numel() for x in made if x.dtype == torch.float32)]
+        )
         self.work += sum(x.numel() for x in made)
         if re.match(r"(add|badd|b)?b?mm$|_?linalg_(?!vector_norm)", func.overloadpacket.__name__):
             operands = [x for x in (*args, *made) if isinstance(x, Tensor) and x.dim() > 1]

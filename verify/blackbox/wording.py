@@ -12,6 +12,7 @@ _WORDS = {
     "mixed-dtypes": "mixed dtypes",
     "empty": "an empty parameter",
     "0-d": "a 0-d parameter",
+    "4-d": "a 4-d parameter",
     "one-element": "a parameter of one element",
     "long-list": "many parameters",
     "large": "a large parameter",
@@ -33,6 +34,10 @@ def condition(case: InputCase) -> str:
     features = set(case.features) - case.named_features - {"non-contiguous"}
     if "0-d" in features:
         features.discard("one-element")
+    if "channels_last" in (case.layout, case.grad_layout):
+        features.discard("4-d")
+    if "4-d" in features:
+        features.discard("many-dimensions")
     names = dict(_WORDS)
     if len(halves := case.used_dtypes & set(HALF)) == 1:
         names["half"] = f"{min(halves)} parameters"

@@ -21,6 +21,8 @@ def to_json(subject: Result, reproducers: Path) -> dict[str, Any]:
         "target": subject.target,
         "verdict": subject.verdict,
         "evidence": subject.evidence,
+        "matches": subject.matches,
+        "likeness": subject.likeness,
         "paths": subject.paths,
         "findings": [_finding(subject.target, finding, reproducers) for finding in subject.findings],
         "properties": properties,

@@ -15,6 +15,7 @@ PROPERTIES = (
     "reference",
     "paths",
     "maximize",
+    "descent",
     "options",
     "gradients",
     "layout",
@@ -73,8 +74,9 @@ class Finding:
 
     @builtins.property
     def id(self) -> str:
-        """Its name in a baseline file."""
-        return "/".join([self.property, "+".join(self.trigger)]).rstrip("/")
+        """Its name in a baseline file. Stored baselines name a fault on 4-d tensors without that."""
+        named = [name for name in self.trigger if name != "4-d"]
+        return "/".join([self.property, "+".join(named)]).rstrip("/")
 
 
 @dataclass
@@ -157,6 +159,10 @@ class Result:
     coverage: Coverage | None = None
     required_coverage: float = 0.0
     """In percent. With less, it cannot pass."""
+    matches: list[str] = field(default_factory=list)
+    """The oracles that it steps as."""
+    likeness: str | None = None
+    """That as a sentence, or else which oracle is nearest and where the subject departs from it."""
 
     def add(self, new: Finding) -> None:
         """A fault replaces those of its property that were a special case of it."""
@@ -206,6 +212,8 @@ class Result:
 
     def __str__(self) -> str:
         lines = [f"{self.target}: {self.verdict}; {self.examples} examples, {self.discarded} discarded"]
+        if self.likeness:
+            lines.insert(0, f"{self.target}: {self.likeness}")
         return "\n".join([*lines, *(f"{x.kind} {x.id}: {x.summary}" for x in self.findings)])
 
 
@@ -220,6 +228,8 @@ def merged(results: Sequence[Result]) -> Result:
         whole.checks += result.checks
         whole.coverage = whole.coverage or result.coverage
         whole.required_coverage = max(whole.required_coverage, result.required_coverage)
+        if result.likeness:
+            whole.matches, whole.likeness = result.matches, result.likeness
         for name, tally in result.tallies.items():
             whole.tallies[name] = whole.tallies[name] + tally if name in whole.tallies else tally
     return whole

@@ -82,3 +82,13 @@ def test_a_subject_with_an_oracle_lacks_no_reference(other, said, make):
     ]
     lines = findings.caveats([make.subject(properties=rows)])
     assert ("Not tested in pkg.a:One: reference (no reference was given)." in lines) == said
+
+
+def test_the_oracle_that_it_steps_as_comes_before_the_findings(make, capsys):
+    said = "It steps as adam does, but without bias correction"
+    subject = make.subject(make.finding("fault", "layout", "It differs"), matches=[], likeness=said)
+    found = make.document(subjects=[subject])
+    terminal.show(found, brief=False)
+    assert capsys.readouterr().out.startswith(f"pkg.a:One: {said}.")
+    for text in (markdown.render(found), page.render(found)):
+        assert text.index(said) < text.index("It differs")

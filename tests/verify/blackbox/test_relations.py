@@ -23,6 +23,20 @@ FAULTS = {
     "MaximizeStateAdam": "paths/fused+maximize",
     "FirstDtypeSGD": "paths/foreach+half+mixed-dtypes",
     "MaximizeAfterDecayAdadelta": "maximize/maximize+weight_decay",
+    "UphillLion": "descent",
+    "TurningSGD": "descent/momentum",
+    "GrowingLamb": "options/weight_decay",
+    "SubtractedEpsAdagrad": "options/eps",
+    "RestlessLion": "options/zero-grad",
+    "LiteralBetasAdamW": "options/betas",
+    "AddedMeanRMSprop": "options/centered",
+    "TroughAdam": "options/amsgrad",
+    "DroppedSwitchAdam": "options/bias_correction",
+    "MisspeltKeyAdam": "options/bias_correction",
+    "ShiftedArgumentsRMSprop": "options/momentum",
+    "FixedFloorSGD": "options/eps+tiny-grad",
+    "SingleKernelAdamW": "paths/float64+fused",
+    "ShiftedStateRMSprop": "paths/foreach+missing-grad",
     "DeadDecayLion": "options/weight_decay",
     "NesterovEditsGradSGD": "gradients/edits-grad+foreach+momentum+nesterov",
     "AliasedMomentumSGD": "gradients/momentum+reused-grad",
@@ -54,7 +68,7 @@ FAULTS = {
     "HalfStepCountAdamW": "long-run/half+many-steps",
     "CorrectionTableAdam": "long-run/fused+many-steps",
 }
-ALSO_VARIED = {"HalfDecayFactorAdamW": ["weight_decay"]}
+ALSO_VARIED = {"HalfDecayFactorAdamW": ["weight_decay"], "ShiftedArgumentsRMSprop": ["weight_decay"]}
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -225,6 +225,7 @@ ORTHOGONAL = "(p.grad if p.is_complex() else p.grad - p * (p * p.grad).sum() / (
         ("p.grad / (1 + p.grad * p.grad.conj()).sqrt()", "fault"),
         ("p.grad.sgn() / (1 + p.grad * p.grad).sqrt()", "fault"),
         ("p.grad.real", "fault"),
+        ("p.grad / (1 + p.grad * p.grad).sqrt()", "trait"),
         ("(p.grad + (0 if p.is_complex() else 0.1 * p))", "fault"),
     ],
 )

@@ -13,11 +13,13 @@ from truestep.verify.blackbox.catalogue import (
     faults_checkpoints,
     faults_derivatives,
     faults_isolation,
+    faults_meaning,
     faults_memory,
     faults_numerics,
     faults_options,
     faults_protocol,
     faults_rules,
+    sound_meaning,
     sound_rounding,
     sound_traits,
 )
@@ -66,11 +68,12 @@ _NEED_NO_REFERENCE = _classes(
     faults_checkpoints,
     faults_numerics,
     faults_derivatives,
+    faults_meaning,
 )
 
 CATALOGUE: tuple[KnownOptimizer, ...] = (
     *(KnownOptimizer(cls, None, _spec(cls)) for cls in (*_BASES, *_classes(sound_rounding))),
-    *(KnownOptimizer(cls, None) for cls in _classes(sound_traits)),
+    *(KnownOptimizer(cls, None) for cls in _classes(sound_traits, sound_meaning)),
     *(KnownOptimizer(cls, _fault(cls)) for cls in _NEED_NO_REFERENCE),
     *(KnownOptimizer(cls, _fault(cls), _spec(cls)) for cls in _classes(faults_rules)),
 )

@@ -40,6 +40,7 @@ class Backends(Relation):
             *source.odd_values,
             *source.odd_shapes,
             *source.missing_gradients,
+            *source.missing_among_equals,
             source.float64,
             source.mixed_dtypes,
         ]

@@ -9,8 +9,9 @@ from truestep.verify.blackbox.cases import CaseSource
 from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
+from truestep.verify.core.literals import keywords
 from truestep.verify.core.request import Request
-from truestep.verify.core.results import Finding, Kind
+from truestep.verify.core.results import Finding, Kind, Result
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Relation:
     """Whether a subject with slow steps gets only a part of the cases."""
     in_regions: ClassVar[bool] = True
     """Whether it is tried again on each input that opens further code."""
+    tallied: ClassVar[bool] = True
+    """Whether its examples count towards a pass. Those that check only a detail of the property do not."""
     averages: ClassVar[bool] = False
     """Whether its result is a mean over many elements. A trait then needs no confirming on other seeds."""
     merges_options: ClassVar[bool] = False
@@ -65,6 +68,15 @@ class Relation:
         """None if the case is not one to which the relation applies. Shrinking proposes such cases."""
         raise NotImplementedError
 
+    def wrong(self, case: InputCase) -> str:
+        """What is wrong if the case fails."""
+        option = keywords(dict([case.under_test])) if case.under_test else ""
+        return self.fault.format(option=option, backend=self.runner.backend_name(None))
+
+    def culprit(self, case: InputCase) -> str | None:
+        """An option that alone explains the failing case. Its other options only make the fault visible."""
+        return None
+
     def applies(self, case: InputCase) -> bool:
         """A precondition that is costly to test. It is asked only if the runs do not agree."""
         return True
@@ -84,6 +96,9 @@ class Relation:
     def observations(self) -> Iterator[Finding]:
         """Traits that need no search."""
         yield from ()
+
+    def describe(self, result: Result) -> None:
+        """Adds to the result what is known of the subject even if the relation does not apply."""
 
     def trait(self, summary: str) -> Finding:
         return Finding("trait", self.name, summary)

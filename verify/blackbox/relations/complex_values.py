@@ -6,9 +6,17 @@ from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.relations.reference import AgainstOther
+from truestep.verify.blackbox.source_code import mentioned_by_step
 from truestep.verify.blackbox.tolerance import OperationLog
 
 _FIRST_PARTS = 'return {{"real parts": torch.cat([{}.detach().flatten() for p in params])}}'
+_REAL = ("float32",)
+_HANDLING = {"is_complex", "view_as_real", "view_as_complex", "conj", "conj_physical", "sgn", "real", "imag"}
+_NOT_HANDLED = Explanation(
+    "trait",
+    "it neither handles nor refuses them: the step differs from stepping the real and imaginary parts",
+)
 
 
 class Complex(Relation):
@@ -32,9 +40,7 @@ class Complex(Relation):
         return Experiment(case, self.runner.plain(case, "stepped as complex numbers"), expected, PARAMETERS)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        real = case.but(
-            dtypes=("float32",), shapes=tuple((*shape, 2) for shape in self.base.shapes), missing=()
-        )
+        real = case.but(dtypes=_REAL, shapes=tuple((*shape, 2) for shape in self.base.shapes), missing=())
         finish = f"return results(optimizer, [p.view(*shape) for p, shape in zip(params, {real.shapes})])"
         flat = self.runner.plain(real, convert="x.flatten()", finish=finish)
         if not self.runner.agrees(Experiment(real, flat, self.runner.plain(real), PARAMETERS)):
@@ -42,7 +48,25 @@ class Complex(Relation):
                 "untested",
                 "its step depends on the shape, so it cannot be compared with a step on pairs of reals",
             )
-        return self.unless_random(case) or self._convention(case, real)
+        if explanation := self.unless_random(case) or self._convention(case, real):
+            return explanation
+        return None if self._is_claimed(case) else _NOT_HANDLED
+
+    def _is_claimed(self, case: InputCase) -> bool:
+        """Whether a user has reason to expect the right step: the subject's code deals with complex values,
+        another back end steps them differently, or the reference handles them."""
+        usual = self.runner.plain(case)
+        if _HANDLING & mentioned_by_step(type(self.optimizer)).attributes:
+            return True
+        for backend in self.source.backends:
+            both = Experiment(case, self.runner.plain(case.but(backend=backend)), usual, PARAMETERS)
+            if self.runner.differs(both) and not self.runner.differs(both.but(case=case.but(dtypes=_REAL))):
+                return True
+        if self.request.against:
+            return self.runner.agrees(
+                AgainstOther(self.source, self.request).on_reference(self.experiment(case))
+            )
+        return self.request.spec is not None
 
     def _convention(self, case: InputCase, real: InputCase) -> Explanation | None:
         """Two other ways to step a complex number are deliberate, if the simplest back end has them too. They

@@ -1,23 +1,34 @@
 """Every option must change something, somewhere."""
 
-import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CONVOLUTION, CaseSource
+from truestep.verify.blackbox.contents import Place, contents, first_group
 from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
-from truestep.verify.core.literals import keywords
+from truestep.verify.blackbox.source_code import (
+    CONSTRUCTORS,
+    constructor_arguments,
+    may_act_in_constructor,
+    mentioned_anywhere,
+)
+from truestep.verify.core.literals import keywords, literal
 from truestep.verify.core.request import Request
 from truestep.verify.core.signature import CONVENTIONAL
 
-_VERIFIER = Path(__file__).parent.parent
-_CONSTRUCTORS = ("__init__", "__setstate__")
+_BLACKBOX = Path(__file__).parent.parent
+_VERIFIER = (_BLACKBOX, _BLACKBOX / "reach", _BLACKBOX.with_name("core"))
+_NEEDS = {"dampening": "momentum", "nesterov": "momentum"}
+"""Options that do nothing while another is zero."""
+_TINY = 1e-7
+"""A smaller number may vanish in float32 beside gradients near 1."""
+_SMALLEST_GRADIENT = 1e-35
 
 
 class Effect(Relation):
@@ -42,7 +53,8 @@ class Effect(Relation):
             if (case := next(tried, None)) is None:
                 self._without_effect.add(name)
                 case = self._reproducing_case(name)
-            yield case
+            if self.source.accepts(case.options):  # Or else the option is what makes the others valid.
+                yield case
 
     def _contexts(self, name: str) -> Iterator[InputCase]:
         source, base = self.source, self.base
@@ -57,11 +69,17 @@ class Effect(Relation):
             odd.zero_gradients,
             odd.zero_parameters,
             odd.some_zeros,
+            *self._tiny_inputs(name),
         ]
         # A switch may need two other options, such as a decay and its decoupling.
         option_combinations = [
             *source.option_combinations,
             *({**x, "weight_decay": 0.1} for x in others if "weight_decay" in source.known),
+            {
+                key: x.values[0]
+                for key, x in source.known.items()
+                if x.default == 0 and x.default is not False
+            },
         ]
         for setting in source.settings[name]:
             tried = [(base, x) for x in ({}, *option_combinations, *others)] + [
@@ -74,6 +92,20 @@ class Effect(Relation):
             yield case.but(options={**case.options, **setting}, under_test=(name, setting[name])).without(
                 name
             )
+
+    def _tiny_inputs(self, name: str) -> list[InputCase]:
+        """Gradients that are small enough for a tiny value to matter, as a floor of them or their squares."""
+        value = self.source.settings[name][0][name]
+        numbers = value if isinstance(value, tuple | list) else [value]
+        tiny = [x for x in numbers if isinstance(x, float) and 0 < x < _TINY]
+        sizes = [float(f"{size:.0e}") for x in tiny for size in (x**0.5, x)]
+        return [self.base.but(grad_size=size) for size in sizes if size >= _SMALLEST_GRADIENT]
+
+    def wrong(self, case: InputCase) -> str:
+        return ": ".join(filter(None, [super().wrong(case), self._lost(case)]))
+
+    def culprit(self, case: InputCase) -> str | None:
+        return case.under_test and case.under_test[0]
 
     def _acts(self, case: InputCase) -> bool:
         outcome = self.runner.judge(self._experiment(case))
@@ -97,6 +129,8 @@ class Effect(Relation):
 
     def _reproducing_case(self, name: str) -> InputCase:
         plain, enablers = next(self._contexts(name)), ("momentum", "weight_decay")
+        if tiny := self._tiny_inputs(name):
+            plain = plain.but(grad_size=tiny[0].grad_size)
         if name in (*enablers, "lr", "betas", "eps", "maximize"):
             return plain
         enabling = {
@@ -115,34 +149,35 @@ class Effect(Relation):
         name = case.under_test[0]
         remove = f"if step == 0:\n    del optimizer.param_groups[0][{name!r}]"
         called: set[CodeType] = set()
+
+        def from_the_first_step(frame: FrameType, event: str, argument: object) -> None:
+            code = frame.f_code
+            is_ours = code.co_filename.startswith("<") or Path(code.co_filename).parent in _VERIFIER
+            if (called or code.co_name == "step") and not is_ours:
+                called.add(code)
+
         before = sys.getprofile()
-        sys.setprofile(lambda frame, event, argument: called.add(frame.f_code))
+        sys.setprofile(from_the_first_step)
         try:
             ran = self.runner.run_afresh(case, self.runner.plain(case, before=remove))
         finally:
             sys.setprofile(before)
-        stepping = [
-            code
-            for code in called
-            if code.co_name not in _CONSTRUCTORS
-            and not code.co_filename.startswith("<")
-            and Path(code.co_filename).parent not in (_VERIFIER, _VERIFIER.with_name("core"))
-        ]
+        stepping = [code for code in called if code.co_name not in CONSTRUCTORS]
         return isinstance(ran, Completed) and any(name in code.co_consts for code in stepping)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         assert case.under_test
-        name, ran = case.under_test[0], self.runner.run(self.base)
-        cls = ran.optimizer.__class__ if isinstance(ran, Completed) else object
+        name = case.under_test[0]
         if name == "lr" and self.runner.signature.defaults.get(name, 0) is None:
             return Explanation("trait", "it needs no lr, and ignores one that is given", general=False)
         if self._acts_on_gradients(case):
             summary = f"the option {name} has an effect only if .grad is not zeroed between steps"
             return Explanation("trait", summary, general=False)
-        if name in CONVENTIONAL:
-            if not self._is_read_in_another_branch(case):
-                return None
-        elif name not in _names_used(cls) and self._only_stored(case):
+        if self._lost(case):
+            return None
+        needed = _NEEDS.get(name)
+        is_off = needed and needed not in self.source.known and self.runner.settings(case).get(needed) == 0
+        if name in CONVENTIONAL and not (is_off or self._is_read_in_another_branch(case)):
             return None
         return Explanation(
             "untested", f"the option {name} had no effect in any case that was tried", general=False
@@ -161,47 +196,84 @@ class Effect(Relation):
         outcome = self.runner.judge(kept)
         return isinstance(outcome, Agreed) and outcome.moved
 
-    def _only_stored(self, case: InputCase) -> bool:
-        """Whether the constructor keeps the option under its own name, and derives nothing from it."""
+    def _lost(self, case: InputCase) -> str | None:
+        """How the constructor loses the option, if nothing that a step could read depends on it."""
         assert case.under_test
         name, value = case.under_test
-        one, other = (
-            self.runner.run(case.but(options={**case.options, **x}, steps=1)) for x in ({}, {name: value})
+        changed: set[Place] = set()
+        for options in (case.options, *self.source.option_combinations):
+            without = case.but(options=options, steps=1).without(name)
+            one, other = map(
+                self.runner.run, (without, without.but(options={**without.options, name: value}))
+            )
+            if isinstance(one, Completed) and isinstance(other, Completed):
+                before, after = contents(one.optimizer), contents(other.optimizer)
+                changed |= {x for x in before.keys() | after.keys() if before.get(x) != after.get(x)}
+            elif options is case.options:
+                return None
+        cls = type(self.optimizer)
+        if not changed:
+            return None if may_act_in_constructor(cls, name) else "the constructor accepts it and drops it"
+        mentioned = mentioned_anywhere(cls)
+
+        def is_read(place: Place) -> bool:
+            # A string that names a key of the group too is taken to stand for that key.
+            is_shadowed = not place.in_group and Place(place.name, True) in before
+            return place.name in (mentioned.attributes if is_shadowed else mentioned)
+
+        if any(map(is_read, changed)):
+            return None
+        place = min(changed)
+        where = f"group[{place.name!r}]" if place.in_group else f"self.{place.name}"
+        return f"it is stored as {where}, which no step reads"
+
+
+class Misplaced(Relation):
+    """An option that is passed on in another's position does have an effect, but it is the other's."""
+
+    name = "options"
+    thins = False
+    in_regions = False
+    merges_options = True
+
+    def inapplicable(self) -> str | None:
+        return None if any(self.source.settings.values()) else "it has no options"
+
+    def cases(self) -> Iterable[InputCase]:
+        for name, settings in self.source.settings.items():
+            for setting in settings[:1]:
+                yield self.base.but(options=setting, under_test=(name, setting[name]), steps=1).without(name)
+
+    def wrong(self, case: InputCase) -> str:
+        assert case.under_test
+        return f"the option {keywords(dict([case.under_test]))} is stored as {self._stored_as(case)}"
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        assert case.under_test
+        name, value = case.under_test
+        if (other := self._stored_as(case)) is None:
+            return None
+        key = f"the number of groups in which {other} has the value of {name}"
+        count = f"sum(group.get({other!r}) == {literal(value)} for group in optimizer.param_groups)"
+        run = self.runner.plain(
+            case.but(options={**case.options, name: value}),
+            f"with {keywords({name: value})}",
+            before=f"return {{{key!r}: torch.tensor({count})}}",
         )
-        if not (isinstance(one, Completed) and isinstance(other, Completed)):
-            return False
+        return Experiment(case, run)
 
-        def held(ran: Completed) -> dict[str, str]:
-            groups = getattr(ran.optimizer, "param_groups", [{}])
-            values = {**vars(ran.optimizer), **groups[0]}
-            skipped = ("defaults", "param_groups", "state", "params")
-            return {key: repr(x) for key, x in values.items() if key not in skipped and not callable(x)}
-
-        before, after = held(one), held(other)
-        return {key for key in before.keys() | after.keys() if before.get(key) != after.get(key)} == {name}
-
-
-def _names_used(cls: type) -> set[str]:
-    """The names and strings in the class's methods and its modules' functions, constructors aside."""
-    owners = [owner for owner in cls.__mro__ if owner is not object]
-    members = [x for owner in owners for name, x in vars(owner).items() if name not in _CONSTRUCTORS]
-    members += [
-        x for owner in owners for x in getattr(sys.modules.get(owner.__module__), "__dict__", {}).values()
-    ]
-    names: set[str] = set()
-
-    def collect(value: object) -> None:
-        if isinstance(value, CodeType):
-            names.update(value.co_names, value.co_varnames)
-            collect(value.co_consts)
-        elif isinstance(value, tuple | frozenset):
-            for item in value:
-                collect(item)
-        elif isinstance(value, str):
-            names.add(value)
-
-    for member in members:
-        function = getattr(member, "fget", None) if isinstance(member, property) else member
-        if inspect.isfunction(function) or isinstance(function, staticmethod | classmethod):
-            collect(getattr(inspect.unwrap(function), "__code__", None))  # type: ignore[arg-type]
-    return names
+    def _stored_as(self, case: InputCase) -> str | None:
+        """The other argument whose key in the group gets the value, while the option's own key does not."""
+        assert case.under_test
+        name, value = case.under_test
+        built = []
+        for options in (case.options, {**case.options, name: value}):
+            run = self.runner.plain(case.but(options=options), before="return results(optimizer, params)")
+            if not isinstance(ran := self.runner.run(case, run), Completed):
+                return None
+            built.append({key: repr(x) for key, x in first_group(ran.optimizer).items() if key != "params"})
+        before, after = built
+        if name not in before or before[name] != after.get(name):
+            return None
+        arguments = constructor_arguments(type(ran.optimizer))
+        return next((x for x in arguments if after.get(x) == repr(value) != before.get(x)), None)

@@ -20,9 +20,8 @@ def _with_others(relation: Relation) -> Iterable[InputCase]:
     yield from source.cross(
         source.few_options, [base, base.but(shapes=base.shapes[:1] * 3), *missing_gradients]
     )
-    yield from source.cross(
-        source.few_options[-1:], [source.odd_shapes.empty, source.mixed_dtypes, source.long_list]
-    )
+    unusual = [source.odd_shapes.empty, source.mixed_dtypes, source.long_list, *source.missing_among_equals]
+    yield from source.cross(source.few_options[-1:], unusual)
 
 
 class Order(Relation):

@@ -6,27 +6,18 @@ from typing import Any
 
 import torch
 
-from truestep.verify import oracle
 from truestep.verify.blackbox import program
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
-from truestep.verify.blackbox.program import Experiment
+from truestep.verify.blackbox.likeness import meanings, search
+from truestep.verify.blackbox.likeness.departures import Variant
+from truestep.verify.blackbox.program import Experiment, TrainingRun
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.independence import IdleSteps
 from truestep.verify.blackbox.relations.long_run import LONG
-from truestep.verify.bounds import Precision
 from truestep.verify.core import signature
 from truestep.verify.core.evidence import flat
-from truestep.verify.optim import registry
-
-_NEUTRAL = {
-    "weight_decay": 0.0,
-    "momentum": 0.0,
-    "dampening": 0.0,
-    "lr_decay": 0.0,
-    "initial_accumulator_value": 0.0,
-}
-"""The value of an option in a subject that does not have it."""
+from truestep.verify.core.results import Finding, Result
 
 
 class _Reference(Relation):
@@ -47,14 +38,26 @@ class _Reference(Relation):
         yield from source.cross(map(common, [*source.all_options, *source.option_pairs]))
         absent = source.missing_gradients
         unusual = [*source.odd_values, absent.late, absent.first_late, absent.skipping, source.float64]
-        yield from source.cross(few_options, unusual)
+        yield from source.cross(few_options, [*unusual, *source.missing_among_equals])
         yield self.base.but(shapes=self.base.shapes[:1], steps=LONG)
         yield from (case.but(options=common(case.options)) for case in source.drawn)
 
     def settings(self, case: InputCase) -> dict[str, Any]:
         """The subject's value for each shared option, since the reference's defaults may differ."""
-        values = {**self.runner.signature.defaults, **self.runner.options(case)}
-        return {name: value for name, value in values.items() if name in self.shared()}
+        return {name: value for name, value in self.runner.settings(case).items() if name in self.shared()}
+
+    def culprit(self, case: InputCase) -> str | None:
+        """An option that the subject ignores, while it steps as the reference does without it."""
+        usual = self.runner.plain(case)
+        for name in case.options:
+            both = Experiment(case, usual, self.runner.plain(case.without(name)), must_differ=True)
+            if self.runner.differs(both) and self.runner.agrees(self.experiment(case.without(name))):
+                return name
+        return None
+
+    def wrong(self, case: InputCase) -> str:
+        name = self.culprit(case)
+        return f"{self.fault}: the option {name} is ignored" if name else self.fault
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         idle = IdleSteps(self.source, self.request)
@@ -68,40 +71,43 @@ class _Reference(Relation):
 class AgainstOracle(_Reference):
     fault = "the step differs from the oracle's step"
 
+    @property
+    def spec(self) -> str:
+        return str(self.request.spec)
+
+    @functools.cached_property
+    def names(self) -> dict[str, tuple[str, ...]]:
+        return meanings.names(self.spec, self.runner.settings(self.base))
+
     def inapplicable(self) -> str | None:
         if self.request.spec is None or self.base.region_options:
             return "no reference was given"
-        wanted = self._torch_defaults.keys() - _NEUTRAL.keys() - self.settings(self.base).keys()
-        if lacking := [name for name in wanted if not isinstance(self._torch_defaults[name], bool | None)]:
-            return f"it has no option {min(lacking)!r}, which the oracle needs under that name"
+        defaults = meanings.defaults(self.spec)
+        wanted = defaults.keys() - meanings.NEUTRAL.keys() - self.names.keys()
+        if lacking := [name for name in wanted if not isinstance(defaults[name], bool | None)]:
+            return f"it has no option {min(lacking)!r}, which the oracle needs"
         return None
 
-    @functools.cached_property
-    def _torch_defaults(self) -> dict[str, Any]:
-        (entry,) = (entry for entry in registry.ENTRIES if entry.oracle == self.request.spec)
-        defaults = dict(signature.read(entry.peer or entry.cls, {}).defaults)
-        return {name: value for name, value in defaults.items() if not signature.is_path_flag(name)}
-
     def shared(self) -> set[str]:
-        return set(self._torch_defaults)
+        return {part for parts in self.names.values() for part in parts}
+
+    def describe(self, result: Result) -> None:
+        if result.likeness is None and (found := search.likenesses(self.source)):
+            result.matches, result.likeness = search.matches(found), search.in_words(found)
+            if found[0].followed and not result.matches:
+                result.add(Finding("trait", "reference", result.likeness))
 
     def experiment(self, case: InputCase) -> Experiment | None:
         if not case.used_dtypes <= {"float32", "float64"}:
             return None
-        options = {**_NEUTRAL, **self.settings(case)}
+        options = {**meanings.defaults(self.spec), **meanings.translated(self.spec, self.settings(case))}
         starts, gradients = self.runner.inputs(case)
         ends = []
         for i, start in enumerate(starts):
-            state = {"param": flat(start)}
-            for count, grad in enumerate((row[i] for row in gradients if row[i] is not None), 1):
-                assert grad is not None
-                param = state.pop("param")
-                new = oracle.step(
-                    str(self.request.spec), param, flat(grad), state, options, count, Precision("float64")
-                )
-                state = {key: result.value for key, result in new.items()}
-            ends.append(torch.tensor(state["param"]).view(start.shape).tolist())
-        expected = program.constants(f"by the {self.request.spec} oracle, in float64", ends)
+            given = (flat(grad) for row in gradients if (grad := row[i]) is not None)
+            *_, end = (flat(start), *Variant(self.spec, options).steps(flat(start), given, options))
+            ends.append(torch.tensor(end).view(start.shape).tolist())
+        expected = program.constants(f"by the {self.spec} oracle, in float64", ends)
         return Experiment(case, self.runner.on_backend(case), expected, PARAMETERS)
 
 
@@ -115,7 +121,7 @@ class AgainstOther(_Reference):
         return None if self.request.against and not self.base.region_options else "no reference was given"
 
     @functools.cached_property
-    def _imports(self) -> str:
+    def imports(self) -> str:
         assert self.request.against
         code = self.request.against.import_code("Reference")
         self.runner.executor.load(code)
@@ -123,7 +129,7 @@ class AgainstOther(_Reference):
 
     @functools.cached_property
     def _signature(self) -> signature.Signature:
-        assert self._imports
+        assert self.imports
         return signature.read(self.runner.executor.names["Reference"], {})
 
     def shared(self) -> set[str]:
@@ -131,6 +137,17 @@ class AgainstOther(_Reference):
         return {name for name in (*theirs.defaults, *theirs.given) if not signature.is_path_flag(name)}
 
     def experiment(self, case: InputCase) -> Experiment | None:
+        expected = self.by_reference(case, self.runner.plain(case, "by the reference optimizer"))
+        return Experiment(case, self.runner.on_backend(case), expected, PARAMETERS, imports=self.imports)
+
+    def on_reference(self, experiment: Experiment | None) -> Experiment | None:
+        """Another relation's experiment, with the reference in the subject's place."""
+        if not (experiment and experiment.expected):
+            return None
+        expected, actual = (self.by_reference(experiment.case, run) for run in experiment.runs)
+        return experiment.but(expected=expected, actual=actual, imports=self.imports)
+
+    def by_reference(self, case: InputCase, run: TrainingRun) -> TrainingRun:
         theirs = self._signature
         differing = {
             k: x
@@ -138,7 +155,4 @@ class AgainstOther(_Reference):
             if k not in theirs.defaults or x != theirs.defaults[k]
         }
         options = {**differing, **next(iter(theirs.paths.values()))}
-        expected = self.runner.plain(
-            case, "by the reference optimizer", options=options, build="Reference({arguments}{options})"
-        )
-        return Experiment(case, self.runner.on_backend(case), expected, PARAMETERS, imports=self._imports)
+        return run.but(options=options, build="Reference({arguments}{options})")

@@ -11,6 +11,7 @@ from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.wording import condition, sentence
 from truestep.verify.core.results import Finding
 
 _RUNAWAY = 7
@@ -34,6 +35,11 @@ class Runs(Relation):
     def observations(self) -> Iterator[Finding]:
         for backend, error in self.source.refused_backends.items():
             yield Finding("untested", self.name, f"The {backend} back end does not run here: {error.message}")
+        for name, option in self.source.known.items():
+            case = self.base.but(options={name: option.values[0]}, steps=1)
+            if needed := self.source.lacking(case):
+                summary = f"{condition(case)}{needed} needs a value. Left at None, it makes the step raise"
+                yield Finding("untested", self.name, sentence(summary))
         if (sample := self.request.sample) > 1:
             yield Finding(
                 "untested",

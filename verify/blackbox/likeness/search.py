@@ -1,0 +1,245 @@
+"""Follows a subject with every oracle, from the plainest case on, and takes on departures as they show."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from truestep.verify import oracle
+from truestep.verify.blackbox import tolerance
+from truestep.verify.blackbox.case import HALF, InputCase
+from truestep.verify.blackbox.cases import CaseSource, Options
+from truestep.verify.blackbox.contents import first_group
+from truestep.verify.blackbox.execution import Completed
+from truestep.verify.blackbox.likeness import departures, meanings
+from truestep.verify.blackbox.likeness.departures import Departure, Variant
+from truestep.verify.blackbox.wording import condition, sentence
+from truestep.verify.bounds import Array
+from truestep.verify.core.evidence import flat
+
+ELEMENTS = 32
+"""Of each tensor. The oracles are elementwise, so a few show as much as all."""
+LATE = 40
+"""The steps of the longest case."""
+LARGE = (64, 128)
+"""Past the sizes at which optimizers begin to factor, orthogonalize or quantize."""
+MOST_NEW = 2
+"""Departures that one case may add."""
+
+_RATES = ("betas", "alpha", "rho")
+_LAST = ("eps", "weight_decay")
+"""These have the most conventions, and the search ends at the first that it does not know."""
+_DEFINING = {"asgd": "lambd"}
+"""Without this option, the oracle is another in all but name."""
+_PREFERRED = ("adam", "adamw", "sgd")
+_TRACE = f"trace.append(torch.cat([p.detach().flatten()[:{ELEMENTS}].double() for p in params]))"
+
+
+class Probe(NamedTuple):
+    case: InputCase
+    option: str | None = None
+    """The oracle's name for the option that the case is about."""
+
+
+class Gap(NamedTuple):
+    """Where a subject leaves a variant."""
+
+    probe: Probe
+    step: int
+    share: float
+    """Of the distance that the parameters have moved."""
+
+
+@dataclass(frozen=True)
+class Likeness:
+    variant: Variant
+    plain: InputCase
+    """The first probe: the simplest case, without weight decay."""
+    followed: int
+    """The number of probes in which the variant takes the subject's steps."""
+    gap: Gap | None
+    """None if that is all of them."""
+    shown_by: tuple[Probe, ...] = ()
+    """For each departure, the first probe that needed it."""
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.gap or self.variant.departures)
+
+    @property
+    def distance(self) -> tuple[float, ...]:
+        """Lower is nearer."""
+        count = len(self.variant.departures)
+        if not self.gap:
+            return (0, count)
+        return (1 + (not self.followed), count, -self.followed, -self.gap.step, round(self.gap.share, 3))
+
+
+@functools.lru_cache(maxsize=1)
+def likenesses(source: CaseSource) -> Sequence[Likeness]:
+    """To each oracle that could be tried, the nearest first."""
+    if source.runner.driver.needs not in ("gradients", "sparse") or source.base.used_dtypes & set(HALF):
+        return []
+    subject = _Subject(source)
+    names = sorted(oracle.NAMES, key=lambda name: name not in _PREFERRED)
+    return sorted(filter(None, (_Search(subject, name).run() for name in names)), key=lambda x: x.distance)
+
+
+def matches(found: Sequence[Likeness]) -> list[str]:
+    return [x.variant.name for x in found if x.is_exact]
+
+
+def in_words(found: Sequence[Likeness]) -> str:
+    nearest = found[0]
+    name, gap = nearest.variant.name, nearest.gap
+    if nearest.is_exact:
+        return f"It steps {', and '.join(f'as {name} does' for name in matches(found))}"
+    but = " and ".join(x.words for x in nearest.variant.departures)
+    alike = f"It steps as {name} does" + (f", but {but}" if but else "")
+    if gap is None:
+        return alike
+    where = f"at step {gap.step}, by {float(f'{100 * gap.share:.2g}'):g}% of the distance moved"
+    if nearest.followed:
+        case = gap.probe.case
+        when = f"with a parameter of shape {list(LARGE)}, " if case.shapes == (LARGE,) else condition(case)
+        return f"{alike}. {sentence(f'{when}it departs from that {where}')}"
+    return f"It steps as no oracle does. The nearest is {name}, from which it departs {where}"
+
+
+class _Subject:
+    """Its settings and its steps, each worked out once for all the oracles."""
+
+    def __init__(self, source: CaseSource) -> None:
+        self.source, self._runner = source, source.runner
+        ran = self._runner.run(source.base)
+        self._in_group = dict(first_group(ran.optimizer)) if isinstance(ran, Completed) else {}
+        self._in_group.pop("decoupled_weight_decay", None)  # torch's AdamW is its Adam with this set.
+        self._traces: dict[str, Array | None] = {}
+
+    def settings(self, case: InputCase) -> dict[str, Any]:
+        """A factory or a parent may set options that the signature does not show."""
+        return {**self._in_group, **self._runner.settings(case)}
+
+    def trace(self, case: InputCase) -> Array | None:
+        """For each step, the parameters after it. None if it raises or they do not stay finite."""
+        if (key := repr(case)) not in self._traces:
+            finish = 'results(optimizer, params)\nreturn {"trace": torch.stack(trace)}'
+            ran = self._runner.run(
+                case, self._runner.plain(case, first="trace = []", after=_TRACE, finish=finish)
+            )
+            steps = ran.results["trace"].cpu().numpy() if isinstance(ran, Completed) else None
+            self._traces[key] = steps if steps is not None and np.isfinite(steps).all() else None
+        return self._traces[key]
+
+    def inputs(self, case: InputCase) -> tuple[Array, Iterator[Array]]:
+        starts, gradients = self._runner.inputs(case)
+        rows = (
+            np.concatenate([flat(x)[:ELEMENTS] for x in row if x is not None]) for row in [starts, *gradients]
+        )
+        return next(rows), rows
+
+
+class _Search:
+    def __init__(self, subject: _Subject, name: str) -> None:
+        self._subject, self._source, self._name = subject, subject.source, name
+        self._names = meanings.names(name, subject.settings(subject.source.base))
+        decays = [x for x in self._names.get("weight_decay", ()) if x in self._source.known]
+        without_decay = {x: 0.0 for x in decays if self._source.known[x].default}
+        self._plain = self._source.base.but(
+            options=without_decay if self._source.accepts(without_decay) else {}
+        )
+
+    def run(self) -> Likeness | None:
+        if (defining := _DEFINING.get(self._name)) and defining not in self._names:
+            return None
+        if self._subject.trace(self._plain) is None:
+            return None
+        variant = Variant(self._name, self._options(self._plain))
+        followed: list[Probe] = []
+        shown_by: tuple[Probe, ...] = ()
+        for probe in self._probes():
+            if gap := self._gap(variant, probe):
+                fitting = (
+                    x
+                    for x in self._extended(variant, probe)
+                    if not any(self._gap(x, each) for each in (probe, *followed))
+                )
+                if (longer := next(fitting, None)) is None:
+                    return Likeness(variant, self._plain, len(followed), gap, shown_by)
+                shown_by += (probe,) * (len(longer.departures) - len(variant.departures))
+                variant = longer
+            followed.append(probe)
+        return Likeness(variant, self._plain, len(followed), None, shown_by)
+
+    def _options(self, case: InputCase) -> dict[str, Any]:
+        """An option that the subject lacks is taken to be written into its code, with torch's default."""
+        return {
+            **meanings.defaults(self._name),
+            **meanings.translated(self._name, self._subject.settings(case)),
+        }
+
+    def _probes(self) -> Iterator[Probe]:
+        source, plain = self._source, self._plain
+        yield Probe(plain)
+        # Other options are tried beside faster averages, without which AMSGrad's maximum barely shows.
+        beside: Options = plain.options
+        for name in sorted(self._names, key=lambda x: (x not in _RATES, x in _LAST, x != "momentum")):
+            for setting in (x for part in self._names[name] for x in source.settings.get(part, [])[:1]):
+                options = {**beside, **setting}
+                if name in ("nesterov", "dampening", "centered") and "momentum" in source.known:
+                    options = {**next(iter(source.settings["momentum"]), {}), **options}
+                yield Probe(plain.but(options=options), name)
+                beside = options if name in _RATES else beside
+        yield Probe(plain.but(grad_size=1e-7))
+        shared = {part for parts in self._names.values() for part in parts}
+        many = {name: value for name, value in source.few_options[-1].items() if name in shared}
+        yield Probe(source.base)
+        for case in source.cross([many]):
+            if not source.runner.interprets(case):
+                yield Probe(case)
+        yield Probe(source.base.but(shapes=(LARGE,), steps=3))
+        if not source.heavy:
+            yield Probe(source.base.but(steps=LATE))
+
+    def _gap(self, variant: Variant, probe: Probe) -> Gap | None:
+        if (trace := self._subject.trace(probe.case)) is None:
+            return None
+        options = self._options(probe.case)
+        start, gradients = self._subject.inputs(probe.case)
+        share = tolerance.share_of_update(tolerance.FLOAT32, options)
+        moved = 0.0
+        for step, (seen, right) in enumerate(
+            zip(trace, variant.steps(start, gradients, options), strict=True), 1
+        ):
+            moved = max(moved, _largest(right - start), _largest(seen - start))
+            gap = _largest(seen - right)
+            if not gap <= share * moved + step * tolerance.FLOAT32 * _largest(seen):
+                return Gap(probe, step, gap / moved if math.isfinite(gap) else math.inf)
+        return None
+
+    def _extended(self, variant: Variant, probe: Probe) -> Iterator[Variant]:
+        """The variant with further departures, the fewest first."""
+        options = self._options(probe.case)
+        choices = [
+            x
+            for x in departures.KNOWN
+            if self._name in x.oracles
+            and x not in variant
+            and (not x.shows_with or options.get(x.shows_with))
+        ]
+        if probe.option:
+            own = " and ".join(self._names[probe.option])
+            choices.insert(0, Departure(f"ignores {own}", ignored=probe.option))
+        for count in range(1, MOST_NEW + 1):
+            for new in itertools.combinations(choices, count):
+                parts = [x.part for x in (*variant.departures, *new) if x.part]
+                if len(parts) == len(set(parts)):
+                    yield replace(variant, departures=(*variant.departures, *new))
+
+
+def _largest(values: Array) -> float:
+    return float(np.abs(values).max(initial=0.0))
