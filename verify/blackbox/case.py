@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 Shape: TypeAlias = tuple[int, ...]
 
 HALF = ("bfloat16", "float16")
+NO_FLAGS = ("default-backend", "the back end that it chooses by default")
+"""A region in which the simplest back end is not asked for."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from truestep.verify.blackbox.finder import FaultFinder
 from truestep.verify.blackbox.reach.stage import Reach
 from truestep.verify.blackbox.relations import (
     agreement,
+    basis,
     complex_values,
     conventions,
     derivatives,
@@ -48,6 +49,7 @@ RELATIONS: tuple[type[Relation], ...] = (
     conventions.PeakShortens,
     conventions.EpsShortens,
     conventions.RestsAtZero,
+    basis.MomentumFollowsBasis,
     memory.GradientsKept,
     memory.ReusedBuffer,
     memory.TensorRate,

@@ -65,11 +65,11 @@ def uncoalesced(g):
 ''',
     "results": '''
 def results(optimizer, params):
-    """The parameters and their state, by name."""
+    """The parameters and their state, by name. Quantised state counts only through the parameters."""
     found = {f"parameter {i}": p.detach() for i, p in enumerate(params)}
     for i, p in enumerate(params):
         for key, value in getattr(optimizer, "state", {}).get(p, {}).items():
-            if torch.is_tensor(value) or isinstance(value, (int, float)):
+            if isinstance(value, (torch.Tensor, int, float)) and not hasattr(value, "__tensor_flatten__"):
                 found[f"{key!r} of parameter {i}"] = torch.as_tensor(value).detach()
     return found
 ''',

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias
 import torch
 
 from truestep.verify.blackbox import program, tolerance
-from truestep.verify.blackbox.case import InputCase, Shape
+from truestep.verify.blackbox.case import NO_FLAGS, InputCase, Shape
 from truestep.verify.blackbox.execution import Completed, Executor, Raised, Tensors, uses_interpreter
 from truestep.verify.blackbox.program import Driver, Experiment, TrainingRun
 from truestep.verify.core.signature import Signature
@@ -76,6 +76,8 @@ class Runner:
     def options(self, case: InputCase) -> dict[str, Any]:
         """All the arguments that the case gives to the constructor."""
         flags = self.signature.paths[self.backend_name(case.backend)]
+        if case.backend is None and NO_FLAGS in case.region:
+            flags = {}
         return {**self.signature.given, **case.region_options, **case.options, **flags}
 
     def settings(self, case: InputCase) -> dict[str, Any]:

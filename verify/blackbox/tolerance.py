@@ -88,6 +88,8 @@ class OperationLog(TorchDispatchMode):
         self.complex_sign = False
         self.largest_float32 = 0
         """The elements of the largest float32 tensor."""
+        self.decomposes = False
+        """Whether it finds a basis, by a QR, an eigenvalue or a singular value decomposition."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1
@@ -98,6 +100,7 @@ class OperationLog(TorchDispatchMode):
             [self.largest_float32, *(x.numel() for x in made if x.dtype == torch.float32)]
         )
         self.work += sum(x.numel() for x in made)
+        self.decomposes |= bool(re.match(r"_?linalg_(qr|eig|svd)", func.overloadpacket.__name__))
         if re.match(r"(add|badd|b)?b?mm$|_?linalg_(?!vector_norm)", func.overloadpacket.__name__):
             operands = [x for x in (*args, *made) if isinstance(x, Tensor) and x.dim() > 1]
             self.work += max((x.numel() * min(x.shape[-2:]) for x in operands), default=0) // 8

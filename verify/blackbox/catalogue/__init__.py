@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from truestep.verify.blackbox.catalogue import (
     faults_checkpoints,
     faults_derivatives,
+    faults_guarded,
     faults_isolation,
     faults_meaning,
     faults_memory,
@@ -19,6 +20,7 @@ from truestep.verify.blackbox.catalogue import (
     faults_options,
     faults_protocol,
     faults_rules,
+    sound_guarded,
     sound_meaning,
     sound_rounding,
     sound_traits,
@@ -62,6 +64,7 @@ def _fault(cls: type[Optimizer]) -> str:
 _BASES = (Adadelta, Adagrad, Adam, AdamW, Lamb, Lion, OptimisticSGD, RMSprop, SGD)
 _NEED_NO_REFERENCE = _classes(
     faults_memory,
+    faults_guarded,
     faults_isolation,
     faults_options,
     faults_protocol,
@@ -73,7 +76,7 @@ _NEED_NO_REFERENCE = _classes(
 
 CATALOGUE: tuple[KnownOptimizer, ...] = (
     *(KnownOptimizer(cls, None, _spec(cls)) for cls in (*_BASES, *_classes(sound_rounding))),
-    *(KnownOptimizer(cls, None) for cls in _classes(sound_traits, sound_meaning)),
+    *(KnownOptimizer(cls, None) for cls in _classes(sound_guarded, sound_meaning, sound_traits)),
     *(KnownOptimizer(cls, _fault(cls)) for cls in _NEED_NO_REFERENCE),
     *(KnownOptimizer(cls, _fault(cls), _spec(cls)) for cls in _classes(faults_rules)),
 )

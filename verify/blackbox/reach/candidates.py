@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from truestep.verify.blackbox.case import Shape
+from truestep.verify.blackbox.case import NO_FLAGS, Shape
 from truestep.verify.blackbox.cases import CONVOLUTION, CaseSource
 from truestep.verify.blackbox.program import Driver
 from truestep.verify.blackbox.reach.conditions import Conditions, Operand
@@ -26,7 +26,7 @@ class Change:
     case: Mapping[str, Any] = field(default_factory=dict)
     driver: Mapping[str, Any] = field(default_factory=dict)
     feature: tuple[str, str] | None = None
-    """For a change of the driver: its name in a trigger, and in words."""
+    """For a change that is no option and no part of the tensors: its name in a trigger, and in words."""
     valid: bool = True
     """Whether the input is surely valid, and not only guessed."""
 
@@ -46,6 +46,8 @@ def changes(
     yield Change("dtype", case={"dtypes": ("float64",)})
     for gradients in ({"steady": True}, {"grad_size": 1e4}, {"grad_size": 1e-4}):
         yield Change("gradients", case=gradients)
+    if next(iter(source.runner.signature.paths.values())):
+        yield Change("flags", feature=NO_FLAGS)
     if driver.needs == "gradients":
         yield Change("sparse", driver={"needs": "sparse"}, feature=("sparse", "sparse gradients"))
     yield from _sizes(shapes, conditions)
@@ -73,6 +75,8 @@ def _both_ways(conditions: Conditions) -> Iterator[tuple[Operand, Operand]]:
 def _compared_with(conditions: Conditions, name: str, value: Any) -> Iterator[Operand]:
     """The other side wherever one names the option, or has its string value under another name."""
     for one, other in _both_ways(conditions):
+        if one.text == repr(name):  # As in `"rank" in group`, which says nothing of its value.
+            continue
         named = re.search(rf"(?<![A-Za-z0-9]){re.escape(name)}\b", one.text)
         if named or (one.code and isinstance(value, str) and one.strings == [value]):
             yield other
