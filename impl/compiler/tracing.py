@@ -96,6 +96,8 @@ class Program:
     """The keys that the rule looked for in the state and did not find."""
     unreturned: frozenset[str] = frozenset()
     """The keys that the results depend on, and that get no new value."""
+    variant: tuple[tuple[tuple[str, bool], ...], frozenset[str]] = ((), frozenset())
+    """What `trace` was given besides the rule."""
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -156,4 +158,5 @@ def trace(rule: Rule, nonzero: tuple[tuple[str, bool], ...], present: frozenset[
     if wrong := [key for key, node in numbers.items() if node.is_tensor]:
         raise TypeError(f"The state {wrong[0]!r} is a scalar, so it cannot depend on a tensor.")
     absent = frozenset(state.tested - present)
-    return Program(rule.__name__, outputs | unscaled, numbers, state.initial, absent, unreturned)
+    variant = nonzero, present
+    return Program(rule.__name__, outputs | unscaled, numbers, state.initial, absent, unreturned, variant)

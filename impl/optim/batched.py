@@ -89,22 +89,21 @@ class BatchedOptimizer(CheckedOptimizer):
         alike = defaultdict(list)
         for param in params:
             state, shapes, grad = self.state.setdefault(param, {}), self._state_shapes(param), param.grad
-            for key, shape in shapes.items():
-                if key not in state and shape == param.shape:
-                    state[key] = torch.zeros_like(param, dtype=grad.dtype)
-                elif key not in state:
-                    state[key] = param.new_zeros(shape, dtype=grad.dtype)
             count = 0.0
             if self._counts_steps:
                 if not scalar_state.can_stay("step", state.get("step"), CPU):
                     state["step"] = scalar_state.new_number("step", state.get("step", 0), CPU)
                 count = state["step"].item() + 1
                 state["step"].fill_(count)
+            for key, shape in shapes.items():
+                if key not in state and shape == param.shape:
+                    state[key] = torch.zeros_like(param, dtype=grad.dtype)
+                elif key not in state:
+                    state[key] = param.new_zeros(shape, dtype=grad.dtype)
             if param.numel():
                 entry = {"param": param, "grad": grad, **{key: state[key] for key in shapes}}
-                alike[param.shape, tuple([x.dtype for x in entry.values()]), param.device, count].append(
-                    entry
-                )
+                dtypes = tuple([x.dtype for x in entry.values()])
+                alike[param.shape, dtypes, param.device, count].append(entry)
         for (shape, dtypes, device, count), entries in alike.items():
             room = STACK_CPU if device.type == "cpu" else STACK_GPU
             size = max(1, room // shape.numel()) if batched else 1

@@ -199,7 +199,8 @@ class CheckedOptimizer(Optimizer):
                     param, present, layout.numbers, [*layout.shapes], layout.shapes
                 ):
                     raise ValueError(
-                        f"The checkpoint does not fit {describe(index, group, param)}: {problem}."
+                        f"The checkpoint does not fit {describe(index, group, param)}: {problem}. To start "
+                        f'that parameter afresh, delete checkpoint["state"][{key!r}].'
                     )
 
 

@@ -91,7 +91,9 @@ def read(
         if isinstance(kind, type):
             values[name] = bool(group.get(name))
         elif name not in group:
-            raise ValueError(f"A parameter group has no {name!r}. Is it from another kind of optimizer?")
+            raise ValueError(
+                f"A parameter group has no {name!r}. Is it from another kind of optimizer? If not, add it."
+            )
         elif isinstance(kind, Range):
             values[name] = _number(name, group[name], kind, tracked, stepping, on_device, checked)
         else:

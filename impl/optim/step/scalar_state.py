@@ -64,9 +64,11 @@ def new_number(key: str, value: Any, device: torch.device) -> Tensor:
     dtype = count_dtype()
     if key == "step" and (device != CPU or float(value) >= _LAST_COUNT[dtype]):
         dtype = torch.float64
-    if not isinstance(value, Tensor):
-        return torch.full((), float(value), dtype=dtype, device=device)
-    return value.reshape(()).to(device, torch.float64 if value.dtype == torch.float64 else dtype, copy=True)
+    if isinstance(value, Tensor):
+        return value.reshape(()).to(device, value.dtype if value.dtype == torch.float64 else dtype, copy=True)
+    if device == CPU:  # Under FakeTensorMode, only a tensor that is made this way keeps its value.
+        return torch.tensor(float(value), dtype=dtype, device=CPU)
+    return torch.full((), float(value), dtype=dtype, device=device)
 
 
 def sharing_problem(key: str, number: Any, device: torch.device) -> str | None:

@@ -163,3 +163,69 @@ def test_a_key_that_the_user_adds_later_is_noticed(param):
             optimizer.state[weight]["mask"] = torch.tensor([0.0, 1.0, 0.0])
         optimizer.step()
     assert weight.tolist() == [-3, -4, -3]
+
+
+def _rate():
+    return RATE
+
+
+def _imported_rate():
+    import os
+
+    return float(os.environ["RATE"])
+
+
+RATE, SETTINGS = 1.0, {"rate": 1.0}
+
+
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.deep)])
+@pytest.mark.parametrize("source", ["global", "helper", "nested", "closure", "object", "import"])
+def test_a_variable_that_has_changed_is_refused(source, fused, param, monkeypatch):
+    enclosed = 1.0
+    monkeypatch.setenv("RATE", "1")
+    rate = {
+        "global": lambda: RATE,
+        "helper": lambda: _rate(),
+        "nested": lambda: sum(RATE for _ in range(1)),
+        "closure": lambda: enclosed,
+        "object": lambda: SETTINGS["rate"],
+        "import": _imported_rate,
+    }[source]
+
+    @optim.from_rule(scaled=False)
+    def Descent(param, grad, state, h):
+        return {"param": param - (rate() if h.scaled else 5) * grad}
+
+    optimizer = Descent([weight := param(0.0)], scaled=True, fused=fused)
+    for _ in range(3):
+        optimizer.step()
+    enclosed = 2.0
+    monkeypatch.setitem(globals(), "RATE", 2.0)
+    monkeypatch.setitem(SETTINGS, "rate", 2.0)
+    monkeypatch.setenv("RATE", "2")
+    with pytest.raises(optim.StepRefused, match=r"variable that has changed.*Make that value an option"):
+        optimizer.step()
+    assert (weight.tolist(), optimizer.state[weight]["step"]) == ([-3] * 3, 3)
+    optimizer.param_groups[0]["scaled"] = False
+    optimizer.step()
+    assert weight.tolist() == [-8] * 3
+
+
+def test_a_random_draw_is_refused(param):
+    noisy = optim.from_rule()(lambda param, grad, state, h: {"param": param - torch.rand(()).item() * grad})
+    with pytest.raises(optim.StepRefused, match="draws a random number"):
+        noisy([weight := param()]).step()
+    assert weight.tolist() == [1] * 3
+
+
+def test_a_rule_that_reads_only_constants_is_not_traced_on_every_step(param, capsys):
+    @optim.from_rule()
+    def Descent(param, grad, state, h):
+        print("traced")
+        return {"param": param - _rate() * torch.sign(grad)}
+
+    optimizer = Descent([weight := param(0.0)])
+    for _ in range(3):
+        capsys.readouterr()
+        optimizer.step()
+    assert (capsys.readouterr().out, weight.tolist()) == ("", [-3] * 3)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from truestep.impl import optim
 
@@ -300,3 +301,13 @@ def test_torchs_default_device_and_dtype_change_nothing(name, flags, device, dty
         found = program(weight)
     torch.set_default_dtype(torch.float32)
     torch.testing.assert_close(found[0], expected[0])
+
+
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "Adagrad", "SGD"])
+def test_memory_can_be_estimated_on_fake_tensors(name):
+    def program(cls, options):
+        with FakeTensorMode():
+            (state,) = train(cls([matrix()], **options))[1]
+            return {key: x.nbytes if x.dim() else x.item() for key, x in state.items()}
+
+    assert_as_in_torch(program, name, {})

@@ -1,0 +1,74 @@
+"""Tells whether a user's rule still computes what it was traced to. A trace freezes what the rule reads
+outside its arguments, such as a global variable or a random draw."""
+
+import dis
+import functools
+import math
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType
+
+import torch
+
+from truestep.impl.compiler.graph import Node, in_order
+from truestep.impl.compiler.tracing import Program, Rule, trace
+
+_IMMUTABLE = frozenset([bool, int, float, str, type(None)])
+_EMPTY_CELL = CellType()
+_UNKNOWN = object()
+"""Stands for a value that may change without being assigned anew."""
+
+_confirmed: dict[Program, list[object]] = {}
+"""What the rule could read when it last gave each program."""
+
+
+def is_stale(program: Program, rule: Rule) -> bool:
+    """Tracing takes longer than a small step, so it is repeated only if the answer may have changed."""
+    values = list(_readable(rule, set()))
+    if values == _confirmed.get(program) and _UNKNOWN not in values:
+        return False
+    if _listing(trace.__wrapped__(rule, *program.variant)) != _listing(program):
+        return True
+    _confirmed[program] = values
+    return False
+
+
+def _readable(value: object, seen: set[FunctionType]) -> Iterator[object]:
+    """The values that can be reached from a function or a tuple."""
+    if type(value) in _IMMUTABLE or value is torch or value is math:
+        yield value
+    elif type(value) is tuple:
+        for item in value:
+            yield from _readable(item, seen)
+    elif not isinstance(value, FunctionType) or (names := _global_names(value.__code__)) is None:
+        yield _UNKNOWN
+    elif value not in seen:
+        seen.add(value)
+        yield value.__code__
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != _EMPTY_CELL]
+        own = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values()
+        yield from _readable((*map(value.__globals__.get, names), *cells, *own), seen)
+
+
+@functools.cache
+def _global_names(code: CodeType) -> tuple[str, ...] | None:
+    """None if the code imports, and so may read anything."""
+    instructions = list(dis.get_instructions(code))
+    nested = [_global_names(x) for x in code.co_consts if isinstance(x, CodeType)]
+    if None in nested or any(x.opname == "IMPORT_NAME" for x in instructions):
+        return None
+    own = (x.argval for x in instructions if x.opname == "LOAD_GLOBAL")
+    return tuple({*own, *(name for names in nested for name in names or ())})
+
+
+def _listing(program: Program) -> object:
+    """Equal for programs that compute the same."""
+    parts = program.outputs, program.numbers, program.initial
+    places = {node: i for i, node in enumerate(in_order(x for part in parts for x in part.values()))}
+    return (
+        [(x.op, [places[arg] for arg in x.args] or _leaf(x)) for x in places],
+        [{key: places[x] for key, x in part.items()} for part in parts],
+    )
+
+
+def _leaf(node: Node) -> str | None:
+    return node.constant.hex() if node.op == "constant" else node.name
