@@ -88,6 +88,8 @@ class Executor:
         self.names: dict[str, Any] = {module.__name__: module for module in modules}
         exec(_compiled("\n".join(program.HELPERS.values())), self.names)
         self.tracer = LineTracer()
+        self.uses_compile = False
+        """Whether the subject has been seen to call code that torch.compile would compile."""
         self._imported: set[str] = set()
         self._last: tuple[Any, list[Tensor]] = (None, [])
         self._other_random_state = _other_random_state()

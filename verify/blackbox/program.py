@@ -59,8 +59,8 @@ def set_lr(group, lr):
 ''',
     "uncoalesced": '''
 def uncoalesced(g):
-    """A sparse gradient that names each row twice, as that of an embedding may."""
-    rows = torch.arange(len(g), device=g.device).flip(0).repeat(2)
+    """A sparse gradient that names each row twice and in no order, as that of an embedding may."""
+    rows = g.reshape(len(g), -1)[:, 0].argsort().repeat(2)
     return torch.sparse_coo_tensor(rows[None], g[rows] / 2, g.shape, check_invariants=True)
 ''',
     "results": '''

@@ -21,13 +21,20 @@ PROPERTIES = (
     "layout",
     "independence",
     "groups",
+    "schedule",
     "checkpoint",
+    "modes",
     "complex",
     "scaler",
     "closure",
+    "protocol",
     "derivatives",
     "half",
     "long-run",
+    "memory",
+    "default-dtype",
+    "distributed",
+    "compiled",
 )
 """Those of any optimizer, in the order of checking. A cause is reported under the first that shows it."""
 

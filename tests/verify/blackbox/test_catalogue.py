@@ -52,6 +52,7 @@ def test_an_optimizer_matches_torch_unless_its_rule_is_faulty(known):
 
 
 @each(CATALOGUE)
+@torch.compiler.set_stance("force_eager")
 def test_an_optimizer_takes_a_default_step_on_every_back_end(known):
     for path in paths(known.cls):
         assert run(known.cls, steps=1, **path).isfinite().all(), path

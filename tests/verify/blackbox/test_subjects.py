@@ -44,6 +44,7 @@ def test_each_fault_of_torchs_sgd_is_found_once(examine, status_of):
         "layout/fused+grad-strides",
         "layout/fused+non-contiguous+strided-param",
         "layout/offset-param+sparse",
+        "memory/momentum+sparse-growth",
         "paths/fused+half",
         "runs/fused+missing-grad+momentum",
         "scaler/fused+momentum+skipped-step",

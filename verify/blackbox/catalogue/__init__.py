@@ -20,9 +20,11 @@ from truestep.verify.blackbox.catalogue import (
     faults_options,
     faults_protocol,
     faults_rules,
+    faults_trainer,
     sound_guarded,
     sound_meaning,
     sound_rounding,
+    sound_trainer,
     sound_traits,
 )
 from truestep.verify.blackbox.catalogue.adam_bases import Adam, AdamW, Lamb
@@ -72,11 +74,15 @@ _NEED_NO_REFERENCE = _classes(
     faults_numerics,
     faults_derivatives,
     faults_meaning,
+    faults_trainer,
 )
 
 CATALOGUE: tuple[KnownOptimizer, ...] = (
     *(KnownOptimizer(cls, None, _spec(cls)) for cls in (*_BASES, *_classes(sound_rounding))),
-    *(KnownOptimizer(cls, None) for cls in _classes(sound_guarded, sound_meaning, sound_traits)),
+    *(
+        KnownOptimizer(cls, None)
+        for cls in _classes(sound_guarded, sound_meaning, sound_trainer, sound_traits)
+    ),
     *(KnownOptimizer(cls, _fault(cls)) for cls in _NEED_NO_REFERENCE),
     *(KnownOptimizer(cls, _fault(cls), _spec(cls)) for cls in _classes(faults_rules)),
 )

@@ -70,7 +70,10 @@ class StochasticSGD(SGD):
         super().write_weights(param, weights, group)
 
     def dither(self, weights: Tensor) -> Tensor:
-        return torch.randint(1 << 16, weights.shape, dtype=torch.int32, device=weights.device)
+        """Seeded from the weights, which are the same on every replica and after a resume."""
+        generator = torch.Generator().manual_seed(int(weights.view(torch.int32).sum()))
+        noise = torch.randint(1 << 16, weights.shape, dtype=torch.int32, generator=generator)
+        return noise.to(weights.device)
 
 
 class KahanAdamW(AdamW):

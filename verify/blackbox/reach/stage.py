@@ -45,7 +45,11 @@ class Reach:
             finder.report(Finding("untested", "runs", summary, cause="regions left out"))
 
     def coverage(self) -> Coverage:
+        compiles = self._root.runner.executor.uses_compile
         switched_off = {
+            "torch.compile, for every property but `compiled`": compiles,
+            "torch.compile's kernels, which only --thorough generates": compiles
+            and not self._request.thorough,
             "Triton's compiler, for its interpreter": uses_interpreter(),
             "the search for inputs that open further code (--quick)": self._request.quick,
         }

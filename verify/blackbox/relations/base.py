@@ -100,6 +100,10 @@ class Relation:
     def describe(self, result: Result) -> None:
         """Adds to the result what is known of the subject even if the relation does not apply."""
 
+    def step_of(self, case: InputCase) -> int:
+        """The step at which the relation acts. Unless it is the first, it comes after any delay."""
+        return case.at and case.at + self.runner.driver.delay
+
     def trait(self, summary: str) -> Finding:
         return Finding("trait", self.name, summary)
 

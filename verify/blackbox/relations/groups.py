@@ -149,6 +149,33 @@ class OnlyGroup(OwnOption):
         )
 
 
+class FirstGroup(_OfGroups):
+    fault = "the first group's {option} changes the step of the second group"
+    feature = "group-option"
+    doing = "a step with an option set on the first group"
+    merges_options = True
+
+    def cases(self) -> Iterable[InputCase]:
+        for option in self.group_options():
+            beside = next(self.beside(option[0]))
+            yield from self.source.cross([beside], [self.base.but(under_test=option, steps=2)])
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        assert case.under_test
+        if len(case.shapes) < 2:
+            return None
+        groups = f'[{group("params[:1]", dict([case.under_test]))}, {{"params": params[1:]}}]'
+        actual = self.runner.plain(case, "with the option given to the first group", groups=groups)
+        expected = self.runner.plain(case, "with the option given to no group", groups=_TWO_GROUPS)
+        return Experiment(case, actual, expected, "^parameter 1$")
+
+    def applies(self, case: InputCase) -> bool:
+        return self.independent(case)
+
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        return self.unless_random(case)
+
+
 class Scheduled(_OfGroups):
     """The option starts at one value that is not zero and changes to another, as under a scheduler."""
 
@@ -172,8 +199,10 @@ class Scheduled(_OfGroups):
         name, value = case.under_test
         new = tuple(round(0.8 * x, 6) for x in value) if isinstance(value, tuple) else value / 2
         steady = self.runner.plain(case.but(options={name: value}), f"with {name} unchanged")
-        change = f"if step == {case.at}:\n    for group in optimizer.param_groups:\n"
-        change += f'        group["{name}"] = {literal(new)}'
+        change = f"set_lr(group, {new})" if name == "lr" else f'group["{name}"] = {literal(new)}'
+        change = program.block(
+            f"if step == {case.at}", program.block("for group in optimizer.param_groups", change)
+        )
         changed = steady.but(about=f"with {name} changed after step {case.at}", before=change)
         return steady, changed, self.runner.plain(case.but(options={name: new}))
 

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
+import torch
+
 from truestep.verify.blackbox import program
 from truestep.verify.blackbox.case import HALF, InputCase
 from truestep.verify.blackbox.cases import Options
@@ -10,6 +13,7 @@ from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.core.evidence import flat
 
 
 class FollowsFloat32(Relation):
@@ -38,6 +42,54 @@ class FollowsFloat32(Relation):
             return Explanation(
                 "trait", "in half precision, it loses over a quarter of the update to rounding", general=False
             )
+        return self.unless_random(case)
+
+
+class StateFollowsFloat32(Relation):
+    """A cast to the same dtype copies nothing, so work on the update may then overwrite the state.
+
+    What is lost shows when gradients differ in size. State that only half precision needs differs too, so it
+    counts only if the update is far off as well.
+    """
+
+    name = "half"
+    fault = "its state is far from that in float32, as if the update were computed in the state's own memory"
+    feature = "overwritten-state"
+    needs_gradients = True
+
+    _FAR = 0.25
+
+    def cases(self) -> Iterable[InputCase]:
+        source, half = self.source, self.source.half("bfloat16")
+        large, small = (half.but(steps=3, grad_size=size, shapes=half.shapes[1:]) for size in (1e3, 1e-2))
+        yield from source.cross(source.few_options[:2], [large, small])
+        yield from (large.but(options=x) for x in source.single_options[1:])
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        finish = """
+found = results(optimizer, params)
+state = {key: x for key, x in found.items() if key[0] == "'" and type(x) is torch.Tensor and x.dim()}
+norms = {f"{key} (its norm)": x.double().norm() for key, x in state.items() if x.is_floating_point()}
+return {**found, **norms}
+"""
+        if "half" not in case.features:
+            return None
+        actual = self.runner.plain(case, "in half precision", finish=finish)
+        expected = actual.but(about="with the same values in float32", convert="x.float()")
+        return Experiment(case, actual, expected, "its norm", tolerance=0.5)
+
+    def applies(self, case: InputCase) -> bool:
+        experiment = self.experiment(case)
+        if experiment is None or not self.runner.differs(experiment):
+            return False
+        expected, actual = self.runner.outcomes(experiment)
+        assert isinstance(expected, Completed) and isinstance(actual, Completed)  # noqa: PT018
+        right, seen = expected.values("parameter 0"), actual.values("parameter 0")
+        update = np.linalg.norm(right - flat(self.runner.inputs(case)[0][0]))
+        rounding = case.steps * torch.finfo(actual.params[0].dtype).eps * np.linalg.norm(right)
+        return bool(np.linalg.norm(seen - right) > self._FAR * update + rounding)
+
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return self.unless_random(case)
 
 

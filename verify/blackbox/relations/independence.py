@@ -21,7 +21,8 @@ def _with_others(relation: Relation) -> Iterable[InputCase]:
         source.few_options, [base, base.but(shapes=base.shapes[:1] * 3), *missing_gradients]
     )
     unusual = [source.odd_shapes.empty, source.mixed_dtypes, source.long_list, *source.missing_among_equals]
-    yield from source.cross(source.few_options[-1:], unusual)
+    half_first = source.mixed_dtypes.but(dtypes=("bfloat16", "float32"), shapes=base.shapes[:1] * 2)
+    yield from source.cross(source.few_options[-1:], [*unusual, half_first])
 
 
 class Order(Relation):

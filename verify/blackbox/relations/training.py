@@ -1,18 +1,30 @@
 """What training loops do around a step: checkpoints, loss scaling and closures."""
 
 import inspect
-import textwrap
 from collections.abc import Iterable
 
 from truestep.verify.blackbox import program
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CONVOLUTION
-from truestep.verify.blackbox.execution import Completed
+from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed, ExperimentRunner
-from truestep.verify.blackbox.program import Experiment, TrainingRun
+from truestep.verify.blackbox.program import Driver, Experiment, TrainingRun
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 
-_SAVE = "file = io.BytesIO()\ntorch.save(optimizer.state_dict(), file)\nfile.seek(0)"
+SAVE = "file = io.BytesIO()\ntorch.save(optimizer.state_dict(), file)\nfile.seek(0)"
+LOAD = "optimizer.load_state_dict(torch.load(file, weights_only=False))"
+
+
+def rebuilding(
+    runner: ExperimentRunner,
+    run: TrainingRun,
+    value: str = "p.detach().clone()",
+    over: str = "p in params",
+    driver: Driver | None = None,
+) -> str:
+    """Code that makes new parameters of `value`, and a new optimizer for them as `run` does."""
+    built = (driver or runner.driver).construct(run.groups, run.options)
+    return f"params = [{program.parameter(run, value)} for {over}]\n{built}"
 
 
 def resuming(
@@ -20,14 +32,7 @@ def resuming(
 ) -> str:
     """Code that goes on from a checkpoint at step `at`, in a new optimizer with the options of `run`."""
     copied = f"{layout}(p.detach())" if layout else "p.detach().clone()"
-    lines = [
-        _SAVE,
-        f"params = [{program.parameter(run, copied)} for p in params]",
-        runner.driver.construct("params", run.options),
-        "optimizer.load_state_dict(torch.load(file, weights_only=False))",
-        then,
-    ]
-    return f"if step == {at}:\n" + textwrap.indent("\n".join(lines).rstrip(), "    ")
+    return program.block(f"if step == {at}", SAVE, rebuilding(runner, run, copied), LOAD, then)
 
 
 class Resume(Relation):
@@ -60,7 +65,7 @@ class Resume(Relation):
     def experiment(self, case: InputCase) -> Experiment:
         """A layout is that of the model into which the checkpoint is loaded."""
         plain = self.runner.plain(case, "in uninterrupted training", layout=None, grad_layout=None)
-        at = case.at + self.runner.driver.delay * bool(case.at)
+        at = self.step_of(case)
         resumed = plain.but(
             about=f"in a new optimizer, resumed from a checkpoint after step {at}",
             before=resuming(self.runner, plain, at, case.layout),
@@ -79,6 +84,10 @@ class Resume(Relation):
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return self.unless_random(case) if case.layout else None
+
+    def excuses(self, case: InputCase, error: Raised) -> bool:
+        """To reject its own checkpoint is a fault, however clear the message."""
+        return self.may_crash or error.unsupported or error.in_constructor
 
 
 class ResumeScheduled(Resume):
@@ -107,7 +116,7 @@ class WeightsOnly(Resume):
         ]
 
     def experiment(self, case: InputCase) -> Experiment:
-        finish = f"{_SAVE}\ntorch.load(file, weights_only=True)\nreturn results(optimizer, params)"
+        finish = f"{SAVE}\ntorch.load(file, weights_only=True)\nreturn results(optimizer, params)"
         return Experiment(
             case,
             self.runner.plain(case, "with a checkpoint saved and loaded at the end", finish=finish),
