@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +41,7 @@ def changes(
     """Of an input with these shapes and this driver, which has left this parameter group."""
     yield from _shapes()
     yield from _option_values(source, conditions)
-    yield from _group_keys(conditions, group)
+    yield from _group_keys(conditions, group, source.runner.signature.defaults)
     yield Change("dtype", case={"dtypes": ("bfloat16",), "size": 2**-4})
     yield Change("dtype", case={"dtypes": ("float64",)})
     for gradients in ({"steady": True}, {"grad_size": 1e4}, {"grad_size": 1e-4}):
@@ -123,31 +123,43 @@ def key_values(conditions: Conditions, key: str) -> tuple[Any, ...]:
     return tuple(x for x in dict.fromkeys(strings) if x not in (default, key)) or _guesses(key)
 
 
-def _group_keys(conditions: Conditions, group: Mapping[str, Any]) -> Iterator[Change]:
+def _group_keys(
+    conditions: Conditions, group: Mapping[str, Any], arguments: Container[str]
+) -> Iterator[Change]:
+    """Those that the group lacks, and other strings for those that are no argument of the constructor."""
     for key in list(conditions.group_keys):
-        if key not in group and key not in ("params", "param_names", "initial_lr"):
-            values = () if signature.is_path_flag(key) else key_values(conditions, key)
+        if key in ("params", "param_names", "initial_lr") or signature.is_path_flag(key):
+            continue
+        if key not in group or (isinstance(group[key], str) and key not in arguments):
+            values = (x for x in key_values(conditions, key) if x != group.get(key))
             yield from (Change(GROUP + key, {GROUP + key: value}, valid=False) for value in values)
 
 
 def _sizes(shapes: tuple[Shape, ...], conditions: Conditions) -> Iterator[Change]:
-    """Tensors on the far side of each number that a size of the base case is compared with."""
-    sizes = {size for shape in shapes for size in (*shape, math.prod(shape))}
+    """Tensors on the far side of each number that a size of the base case is compared with, the smallest
+    first."""
+    sides = {side for shape in shapes if len(shape) > 1 for side in shape}
+    sizes = sides | set(map(math.prod, shapes))
     sizes |= {4 * size for size in sizes}  # In bytes.
-    limits = set()
+    with_vectors = any(len(shape) == 1 for shape in shapes)
+    found: list[tuple[Shape, ...]] = []
     for one, other in _both_ways(conditions):
         if one.code and not one.counts_steps and not sizes.isdisjoint(one.whole_numbers):
-            limits |= {x for x in other.whole_numbers if x > 5 and x not in sizes}
-    limits |= {x // 4 for x in limits if x > MOST_ELEMENTS}
-    with_vectors = any(len(shape) == 1 for shape in shapes)
-    for limit in sorted(limits):
-        for found in _beyond(limit, with_vectors):
-            if max(map(math.prod, found)) <= MOST_ELEMENTS:
-                yield Change("size", case={"shapes": found})
+            limits = {x for x in other.whole_numbers if x > 5 and x not in sizes}
+            for limit in sorted(limits | {x // 4 for x in limits if x > MOST_ELEMENTS}):
+                found += _with_more_elements(limit, with_vectors)
+                found += _with_longer_sides(limit) if sides.intersection(one.whole_numbers) else ()
+    for each in sorted(dict.fromkeys(found), key=_elements):
+        if _elements(each) <= MOST_ELEMENTS:
+            yield Change("size", case={"shapes": each})
 
 
-def _beyond(limit: int, with_vectors: bool) -> Iterator[tuple[Shape, ...]]:
-    """By their number of elements, ragged and then round. And then by the length of their sides."""
+def _elements(shapes: tuple[Shape, ...]) -> int:
+    return max(map(math.prod, shapes))
+
+
+def _with_more_elements(limit: int, with_vectors: bool) -> Iterator[tuple[Shape, ...]]:
+    """A ragged number of them, and a multiple of the limit."""
     side = math.isqrt(limit) + 1
     ragged = (side + 2, side)
     rows = 2 ** (limit.bit_length() // 2)
@@ -156,6 +168,9 @@ def _beyond(limit: int, with_vectors: bool) -> Iterator[tuple[Shape, ...]]:
     if with_vectors:
         yield from ((ragged, (limit + 3,)), (round_, (2 * limit,)))
     yield from ((ragged, (side + 3, side)), (round_, (2 * rows, width)))
+
+
+def _with_longer_sides(limit: int) -> Iterator[tuple[Shape, ...]]:
     yield from (((limit + 3, 3), (limit + 1, 5)), ((3, limit + 3), (5, limit + 1)))
     yield from (((limit + 3, limit + 1), (limit + 2, limit + 1)), ((2 * limit, limit), (limit, limit)))
 

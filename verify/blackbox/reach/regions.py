@@ -162,7 +162,7 @@ class _Search:
             return None
         visited, error = self._visit(tried, all_backends=not parent.changes)
         if error:
-            if fuller := self._with_missing_key(tried, error):
+            if fuller := self._with_better_keys(tried, error):
                 return self._try(parent, fuller)
             # Sparse gradients are valid input only for a class that has code for them.
             claimed = change.kind != "sparse" or not visited.lines <= self._covered.lines
@@ -176,16 +176,19 @@ class _Search:
         self._cover(tried)
         return replace(tried, opens=self._covered.instructions - before)
 
-    def _with_missing_key(self, tried: _Input, error: Raised) -> Change | None:
-        """One key in a group may call for others, as a rank does for a scale and a period."""
+    def _with_better_keys(self, tried: _Input, error: Raised) -> Change | None:
+        """One key in a group may call for others, as a rank does for a scale and a kind of projection."""
         change, missing = tried.changes[-1], re.fullmatch(r"KeyError: '(\w+)'", error.message)
-        if not (missing and change.kind.startswith(GROUP)) or len(change.options) >= _MOST_KEYS:
-            return None
-        if (name := GROUP + missing[1]) in change.options:
+        if not change.kind.startswith(GROUP) or len(change.options) >= _MOST_KEYS:
             return None
         self._watch(tried.runner, tried.case)
-        value = candidates.key_values(self._conditions, missing[1])[0]
-        return replace(change, options={**change.options, name: value}, valid=False)
+        if missing and GROUP + missing[1] not in change.options:
+            better = {GROUP + missing[1]: candidates.key_values(self._conditions, missing[1])[0]}
+        else:  # The run has now come far enough to show with which strings a key is compared.
+            numbers = (name for name, value in change.options.items() if not isinstance(value, str))
+            values = ((x, candidates.key_values(self._conditions, x.removeprefix(GROUP))) for x in numbers)
+            better = {name: x[0] for name, x in values if isinstance(x[0], str)}
+        return replace(change, options={**change.options, **better}, valid=False) if better else None
 
     def _merged(self, found: list[_Input]) -> list[_Input]:
         """Fewer inputs that open the same code. Shrinking takes them apart again for a fault."""
