@@ -15,6 +15,7 @@ PLANTED = {
     "ShapedMaximizeSGD": "maximize/maximize+shaping",
     "SharedLimitSGD": "independence/group.limit+group.slack",
     "UnsavedRestartsSGD": "checkpoint/late+resume",
+    "LargeUndecayedSGD": "options/large+weight_decay",
     "StaleBasisAdam": "options/basis",
 }
 MINE = """
@@ -84,6 +85,26 @@ def test_the_lines_are_counted_and_only_the_impossible_stay_shut(condition, exam
         (path, 6, 7, "p.device.type == 'xpu'"),
         (path, 24, 24, "p.device.type == 'xpu'"),
     ]
+
+
+@pytest.mark.parametrize(("scale", "wrong"), [(1, False), (2, True)])
+def test_quantised_state_is_no_fault_against_a_reference_but_a_wrong_step_is(scale, wrong, examine, write):
+    path = write(
+        f"from {sound_guarded.__name__} import BlockSGD\n"
+        "class Mine(BlockSGD):\n"
+        "    def rule(self, weights, grad, state, group):\n"
+        f"        grad = grad * ({scale} if weights.numel() >= self.least_quantised_size else 1)\n"
+        "        return super().rule(weights, grad, state, group)\n"
+    )
+    fixed = {"maximize": False, "weight_decay": 0.0}
+    subject = examine(f"{path}:Mine", "reference", search=True, spec="sgd", fixed=fixed)
+    assert [x.id for x in faults(subject)] == ["reference/large"] * wrong
+    assert wrong or any("quantised" in x.summary for x in subject.findings)
+
+
+def test_a_group_key_gets_the_keys_and_strings_that_it_needs(examine, write):
+    path = write(MINE.format(opens="'rank' in group and {'left': 0, 'right': 1}[group['side']]"))
+    assert examine(f"{path}:Mine", "runs", search=True).coverage.reached == 10
 
 
 def test_a_quick_run_does_not_search_and_says_so(examine, write):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from truestep.verify.blackbox.catalogue.sound_guarded import GuardedSGD, RotatedAdam
+from truestep.verify.blackbox.catalogue.sound_guarded import BlockSGD, GuardedSGD, RotatedAdam
 from truestep.verify.blackbox.catalogue.stepping import Group
 
 
@@ -47,6 +47,13 @@ class UnsavedRestartsSGD(GuardedSGD):
     def options(self, group: Group) -> Group:
         options = super().options(group)
         return options | {"lr": options["lr"] / (1 + self.restarts)}
+
+
+class LargeUndecayedSGD(BlockSGD):
+    """The code for tensors with quantised state leaves out the weight decay."""
+
+    def decay_of_large(self, group: Group) -> float:
+        return 0.0
 
 
 class StaleBasisAdam(RotatedAdam):

@@ -58,6 +58,48 @@ class GuardedSGD(RuleOptimizer):
         return float(group["lr"]) / 2
 
 
+class BlockSGD(RuleOptimizer):
+    """SGD with momentum, which a large tensor keeps in 8 bits."""
+
+    least_quantised_size = 1024
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.01,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr=lr, momentum=momentum, weight_decay=weight_decay, maximize=maximize)
+
+    def initial(self, group: Group) -> dict[str, float]:
+        return {}
+
+    def read_state(self, param: Tensor, group: Group) -> State:
+        return dict(self.state[param])
+
+    def write_state(self, param: Tensor, state: State, group: Group) -> None:
+        self.state[param].update(state)
+
+    def restore(self, param: Tensor, saved: Tensor) -> Tensor:
+        return saved.to(param.device, copy=True)
+
+    def rule(self, weights: Tensor, grad: Tensor, state: State, group: Group) -> Tensor:
+        large = weights.numel() >= self.least_quantised_size
+        grad = grad + (self.decay_of_large(group) if large else group["weight_decay"]) * weights
+        momentum = group["momentum"] * state.get("scale", 1.0) * state.get("codes", 0.0) + grad
+        state["codes"] = momentum
+        if large:
+            state["scale"] = (momentum.abs().max() / 127).clamp(min=1e-30)
+            state["codes"] = (momentum / state["scale"]).round().to(torch.int8)
+        return weights.sub(group["lr"] * momentum)
+
+    def decay_of_large(self, group: Group) -> float:
+        return float(group["weight_decay"])
+
+
 class RotatedAdam(RuleOptimizer):
     """Takes Adam's step on a matrix in the eigenbasis of its rows' covariance, renewed now and then."""
 

@@ -90,7 +90,9 @@ class Effect(Relation):
         for region in source.regions:  # Such as the size from which state is kept in blocks.
             if region.runner.driver == self.runner.driver and name not in region.base.region_options:
                 setting = source.settings[name][0]
-                yield region.base.but(options=setting, under_test=(name, setting[name]), steps=2).without(name)
+                yield region.base.but(options=setting, under_test=(name, setting[name]), steps=2).without(
+                    name
+                )
         for case in source.cross(source.few_options, [base, half]):
             setting = source.settings[name][0]
             yield case.but(options={**case.options, **setting}, under_test=(name, setting[name])).without(

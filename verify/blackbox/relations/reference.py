@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from truestep.verify.blackbox import program
+from truestep.verify.blackbox import program, quantised
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.likeness import meanings, search
@@ -15,6 +15,7 @@ from truestep.verify.blackbox.program import Experiment, TrainingRun
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.independence import IdleSteps
 from truestep.verify.blackbox.relations.long_run import LONG
+from truestep.verify.blackbox.tolerance import MOST_SHARE
 from truestep.verify.core import signature
 from truestep.verify.core.evidence import flat
 from truestep.verify.core.results import Finding, Result
@@ -60,6 +61,15 @@ class _Reference(Relation):
         return f"{self.fault}: the option {name} is ignored" if name else self.fault
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        if bits := quantised.state_bits(self.runner.run(case)):
+            if difference.gap <= MOST_SHARE * difference.scale:
+                summary = f"its state is quantised, so {MOST_SHARE:.0%} of the update is allowed as its error"
+                return Explanation("trait", summary, general=False)
+            # A value far below the largest of its block may be stored as zero.
+            uneven = case.some_zeros or case.grad_size != 1 or case.steps > self.base.steps
+            if bits < 8 or uneven:
+                summary = "its state is quantised too coarsely for some comparisons with the reference"
+                return Explanation("untested", summary, general=False)
         idle = IdleSteps(self.source, self.request)
         if case.missing and any(self.runner.differs(idle.experiment(x)) for x in idle.cases()):
             return Explanation(
