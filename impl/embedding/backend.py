@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,7 +15,10 @@ from truestep.impl.tensors import COMPUTE_DTYPE
 
 @dataclass(frozen=True)
 class Work:
-    """Every tensor is contiguous, on one device, and of the size that the settings and lookups say."""
+    """Every tensor is contiguous, on one device, and of the size that the settings and lookups say.
+
+    Only a table may have fewer rows than the settings say, if no index goes past them.
+    """
 
     settings: Settings
     weights: Sequence[Tensor]
@@ -58,5 +61,17 @@ class Backend(Protocol):
     def forward(self, work: Work) -> Tensor:
         """The pooled output."""
 
-    def backward(self, work: Work, grad: Tensor, update: Update | None, sample_grad: Tensor | None) -> None:
-        """Fill `sample_grad`, if given, from the rows as they are. Then take the update, if there is one."""
+    def sample_gradient(self, work: Work, grad: Tensor) -> Tensor:
+        """The gradient of the per-sample weights, from that of the output."""
+
+    def step(self, work: Work, grad: Tensor, update: Update) -> None:
+        """Sum each row's gradient, from that of the output, and update the row."""
+
+
+class Tables(NamedTuple):
+    """A module's tensors, once they have been found to be as the kernels assume."""
+
+    settings: Settings
+    weights: list[Tensor]
+    state: list[Tensor]
+    backend: Backend

@@ -6,7 +6,9 @@ then visits each row once, in the order of memory.
 
 import functools
 import math
+import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ from truestep.impl.compiler import codegen, templates
 from truestep.impl.compiler.tracing import Program
 from truestep.impl.embedding import rules
 from truestep.impl.embedding.backend import Update, Work
-from truestep.impl.embedding.lookups import Integers
+from truestep.impl.embedding.lookups import SEGMENT, Integers
 from truestep.impl.errors import StepRefused
 from truestep.impl.runtime import native
 
@@ -31,24 +33,26 @@ _ELEMENTS_A_THREAD = 1 << 15
 
 def forward(work: Work) -> Tensor:
     output = work.empty(*work.lookups.shape)
-    tables, tasks = work.table_words(), _pieces(work.lookups.segments)
-    job = np.array(_batch(work, tables, tasks, output, len(tasks)), np.int64)
-    native.run_on_threads(
-        native.load(forward_source(work.dtype)).work, job.ctypes.data, _threads(work, len(tasks))
-    )
+    _run_by_bags(work, _library(forward_source(work.dtype)).work, output)
     return output
 
 
-def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tensor | None) -> None:
+def sample_gradient(work: Work, grad: Tensor) -> Tensor:
+    result, limit = work.empty(len(work.lookups.indices)), _scalars(work, ())
+    worker = _library(forward_source(work.dtype)).sample_gradient
+    _run_by_bags(work, worker, grad, limit.ctypes.data, result.data_ptr())
+    return result
+
+
+def step(work: Work, grad: Tensor, update: Update) -> None:
     lookups, settings = work.lookups, work.settings
     if not len(lookups.indices):
         return
-    worker = native.load(backward_source(settings.program, work.dtype, _large_dims(settings.tables))).work
-    tables = work.table_words(update.keys if update else None)
-    order = np.argsort(lookups.segments["table"], kind="stable")
-    segments, (begins, ends) = lookups.segments[order], lookups.spans()
-    used, firsts, runs = np.unique(segments["table"], return_index=True, return_counts=True)
-    counts, bags = (np.add.reduceat(x, firsts) for x in ((ends - begins)[order], segments["bags"]))
+    worker = _library(backward_source(settings.program, work.dtype, _large_dims(settings.tables))).work
+    tables = work.table_words(update.keys)
+    order, segments, used, firsts, runs, bags = _by_table(lookups.segments.tobytes())
+    begins, ends = lookups.spans()
+    counts = np.add.reduceat((ends - begins)[order], firsts)
     rows, widths = tables[used, 2], _rounded_up(tables[used, 3], 16)
     if (2.0 * rows * counts >= 2.0**63).any():
         raise StepRefused("A table's rows times its indices in one batch must stay under 2**62.")
@@ -65,11 +69,9 @@ def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tenso
     packed = int(((np.minimum(bags, counts) + 1) * widths).max()) * grad.itemsize
     each = most * (16 if work.sample_weights is None else 32) + packed
     scratch = torch.empty(threads * each, dtype=torch.uint8, device="cpu")
-    limit = settings.max_gradient or math.inf
-    scalars = torch.tensor([limit, *(update.scalars if update else ())], dtype=grad.dtype, device="cpu")
-    words = [*_batch(work, tables, segments, grad, len(tasks)), tasks.ctypes.data, scalars.data_ptr()]
-    words += [_address(sample_grad), update is not None, bool(update and update.keys)]
-    job = np.array([*words, scratch.data_ptr(), each, most, 0], np.int64)
+    scalars = _scalars(work, update.scalars)
+    words = [*_batch(work, tables, segments, grad, len(tasks)), tasks.ctypes.data, scalars.ctypes.data]
+    job = np.array([*words, bool(update.keys), scratch.data_ptr(), each, most, 0], np.int64)
     native.run_on_threads(worker, job.ctypes.data, threads)
 
 
@@ -99,6 +101,29 @@ def _large_dims(tables: tuple[tuple[int, int], ...]) -> tuple[int, ...]:
     return tuple(sorted(dim for dim, _ in counts.most_common(3)))
 
 
+def _library(source: str) -> Any:
+    """`native.load` looks for the cache's folder at each call, which takes as long as a small batch does."""
+    return _loaded(source, os.environ.get("CC"))
+
+
+@functools.cache
+def _loaded(source: str, compiler: str | None) -> Any:
+    return native.load(source)
+
+
+def _run_by_bags(work: Work, worker: Any, pooled: Tensor, *more_words: int) -> None:
+    tables, tasks = work.table_words(), _pieces(work.lookups.segments.tobytes())
+    job = np.array([*_batch(work, tables, tasks, pooled, len(tasks)), *more_words], np.int64)
+    native.run_on_threads(worker, job.ctypes.data, _threads(work, len(tasks)))
+
+
+def _scalars(work: Work, of_rule: Sequence[float]) -> NDArray[Any]:
+    """The limit on the gradient comes first."""
+    values = [work.settings.max_gradient or math.inf, *of_rule]
+    with np.errstate(over="ignore"):
+        return np.array(values, np.float64 if work.dtype == torch.float64 else np.float32)
+
+
 def _batch(work: Work, tables: Integers, segments: NDArray[Any], pooled: Tensor, tasks: int) -> list[int]:
     """The words of the kernels' `Batch`. The caller keeps the arrays alive."""
     tensors = (work.lookups.indices, work.lookups.offsets, work.sample_weights, pooled)
@@ -110,8 +135,23 @@ def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _pieces(segments: NDArray[Any]) -> NDArray[Any]:
+# These two take the segments as bytes, to be cached: the segments change only with the batch's size.
+@functools.lru_cache(maxsize=32)
+def _by_table(layout: bytes) -> tuple[NDArray[Any], ...]:
+    """The order that sorts the segments by table, and its result. Then the tables that have any, each one's
+    first segment, and its numbers of segments and of bags.
+    """
+    segments = np.frombuffer(layout, SEGMENT)
+    order = np.argsort(segments["table"], kind="stable")
+    segments = segments[order]
+    used, firsts, runs = np.unique(segments["table"], return_index=True, return_counts=True)
+    return order, segments, used, firsts, runs, np.add.reduceat(segments["bags"], firsts)
+
+
+@functools.lru_cache(maxsize=32)
+def _pieces(layout: bytes) -> NDArray[Any]:
     """The same bags, in segments short enough for threads to share evenly."""
+    segments = np.frombuffer(layout, SEGMENT)
     counts = -(-segments["bags"] // _BAGS_A_TASK)
     pieces = np.repeat(segments, counts)
     skipped = (np.arange(len(pieces)) - np.repeat(counts.cumsum() - counts, counts)) * _BAGS_A_TASK

@@ -5,6 +5,7 @@ atomic operations, so the order of every sum is fixed.
 """
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,28 +34,31 @@ class Launch(NamedTuple):
 
 def forward(work: Work) -> Tensor:
     output = work.empty(*work.lookups.shape)
-    _run(work, forward_launches(work, output))
+    _run_by_bags(work, "forward.triton.jinja", output)
     return output
 
 
-def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tensor | None) -> None:
-    launches = backward_launches(work, grad, update, sample_grad)
+def sample_gradient(work: Work, grad: Tensor) -> Tensor:
+    result, limit = work.empty(len(work.lookups.indices)), _scalars(work, grad, ())
+    _run_by_bags(work, "sample_gradient.triton.jinja", grad, limit, result)
+    return result
+
+
+def step(work: Work, grad: Tensor, update: Update) -> None:
+    launches = _step_launches(work, grad, update)
     if work.device.type != "cpu":  # Compiles both first, so that a failure comes before any row has changed.
         _run(work, [launch._replace(programs=0) for launch in launches])
     _run(work, launches)
 
 
-def forward_launches(work: Work, output: Tensor) -> list[Launch]:
-    if not (count := len(work.lookups.offsets) - 1):
-        return []
-    tile = _tile(work, output, steps=1 if len(work.lookups.indices) < 2 * count else 4)
-    arguments = (*_shared_arguments(work, None, output), count)
-    return [Launch(_forward_source(work.dtype, **tile), -(-count // tile["items"]), arguments)]
+def _run_by_bags(work: Work, template: str, pooled: Tensor, *more: Tensor) -> None:
+    if count := len(work.lookups.offsets) - 1:
+        tile = _tile(work, pooled, steps=1 if len(work.lookups.indices) < 2 * count else 4)
+        arguments = (*_shared_arguments(work, None, pooled), count, *more)
+        _run(work, [Launch(_source(template, work.dtype, **tile), -(-count // tile["items"]), arguments)])
 
 
-def backward_launches(
-    work: Work, grad: Tensor, update: Update | None, sample_grad: Tensor | None
-) -> list[Launch]:
+def _step_launches(work: Work, grad: Tensor, update: Update) -> list[Launch]:
     lookups, settings = work.lookups, work.settings
     if not len(lookups.indices):
         return []
@@ -69,17 +73,13 @@ def backward_launches(
     ends = counts.cumsum(0)
     runs, long = torch.stack([ends - counts, ends], dim=1), counts > _LONG_RUN
 
-    values = [settings.max_gradient or 0.0, *(update.scalars if update else ())]
-    scalars = upload(torch.tensor(values, dtype=grad.dtype, device="cpu"), work.device)
-    switches = {"clipped": bool(settings.max_gradient), "wants_sample_grad": sample_grad is not None}
-    switches |= {"updates": update is not None, "stochastic": bool(update and update.keys)}
-    written = grad if sample_grad is None else sample_grad  # Without one, the kernel does not touch it.
+    scalars = _scalars(work, grad, update.scalars)
     launches = []
     for chosen, steps in ((runs[long], _TILE), (runs[~long], 1)):
         if len(chosen):
             tile = _tile(work, grad, steps)
-            source = _backward_source(settings.program, work.dtype, **tile, **switches)
-            arguments = (*shared, len(chosen), chosen, order, owners, scalars, written)
+            source = _backward_source(settings.program, work.dtype, **tile, stochastic=bool(update.keys))
+            arguments = (*shared, len(chosen), chosen, order, owners, scalars)
             launches.append(Launch(source, -(-len(chosen) // tile["items"]), arguments))
     return launches
 
@@ -89,11 +89,17 @@ def _run(work: Work, launches: list[Launch]) -> None:
         triton_runtime.launch(source, work.device, programs, *arguments)
 
 
+def _scalars(work: Work, grad: Tensor, of_rule: Sequence[float]) -> Tensor:
+    """The limit on the gradient comes first."""
+    values = [work.settings.max_gradient or 0.0, *of_rule]
+    return upload(torch.tensor(values, dtype=grad.dtype, device="cpu"), work.device)
+
+
 def _shared_arguments(work: Work, update: Update | None, pooled: Tensor) -> tuple[Tensor, ...]:
     """The tables; each bag's table and place in the output; and the batch."""
     lookups = work.lookups
     tables = upload(torch.from_numpy(work.table_words(update.keys if update else None)), work.device)
-    segments = upload(torch.from_numpy(lookups.segments.view(np.int64).reshape(-1, 5)), work.device)
+    segments = upload(torch.from_numpy(lookups.segments.view(np.int64).reshape(-1, 5).copy()), work.device)
     count = len(lookups.offsets) - 1
     segment_of_bag = segments.repeat_interleave(segments[:, 2], 0, output_size=count)
     table, first, _, place, stride = segment_of_bag.unbind(1)
@@ -103,7 +109,7 @@ def _shared_arguments(work: Work, update: Update | None, pooled: Tensor) -> tupl
 
 
 def _tile(work: Work, pooled: Tensor, steps: int) -> dict[str, Any]:
-    """What both templates are told. A program takes `items` bags or rows, and `steps` entries of each."""
+    """What every template is told. A program takes `items` bags or rows, and `steps` entries of each."""
     dims = work.settings.feature_dims
     width = 1 << (max(dims) - 1).bit_length()
     steps = max(1, min(steps, 64, _TILE // width))
@@ -116,14 +122,14 @@ def _tile(work: Work, pooled: Tensor, steps: int) -> dict[str, Any]:
         "items": max(1, min(128, _TILE // (steps * width))),
         "vector": vector if aligned and not any(dim % vector for dim in dims) else 1,
         "weighted": work.sample_weights is not None,
+        "clipped": bool(work.settings.max_gradient),
         "mean": work.settings.pooling == "mean",
     }
 
 
 @functools.cache
-def _forward_source(dtype: torch.dtype, **values: Any) -> str:
-    template = Path(__file__).with_name("forward.triton.jinja")
-    return templates.render(template, dtype, kernel=triton_runtime.KERNEL, **values)
+def _source(template: str, dtype: torch.dtype, **values: Any) -> str:
+    return templates.render(Path(__file__).with_name(template), dtype, kernel=triton_runtime.KERNEL, **values)
 
 
 @functools.cache

@@ -5,6 +5,8 @@ outputs are evenly spaced. Without pooling, each index is a bag of its own. The 
 private copies, so nothing that the caller does before `backward` can send a kernel outside a table.
 """
 
+import functools
+import math
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -37,6 +39,11 @@ class Lookups:
         """Where each segment's indices begin and end."""
         first = self.segments["first_bag"]
         return self.host_offsets[first], self.host_offsets[first + self.segments["bags"]]
+
+    def for_each_index(self, by_table: Integers) -> Tensor:
+        """For each index, the entry of its table."""
+        starts = np.append(self.spans()[0], len(self.indices))
+        return _for_each_index(by_table[self.segments["table"]], starts, self.indices.device)
 
 
 def prepare(
@@ -83,9 +90,50 @@ def prepare(
         kept_before = np.concatenate([[0], good.cpu().numpy().cumsum()])
         skipped, bounds, indices = len(indices) - int(kept_before[-1]), kept_before[bounds], indices[good]
         sample_weights = None if sample_weights is None else sample_weights[good]
-    return Lookups(
-        indices, torch.from_numpy(bounds).to(device), bounds, segments, shape, skipped
-    ), sample_weights
+    return _lookups(indices, bounds, segments, shape, skipped), sample_weights
+
+
+def output_shape(
+    settings: Settings, indices: Tensor, offsets: Tensor, batch_sizes: Sequence[Sequence[int]] | None
+) -> tuple[int, ...]:
+    """Needs no values, so it serves the meta device."""
+    sizes = _batch_sizes(settings, len(offsets), batch_sizes)
+    if settings.pooling == "none":
+        return len(indices), settings.feature_dims[0]
+    return (_fixed if batch_sizes is None else _variable)(settings, sizes)[1]
+
+
+def joined(calls: Sequence[Lookups]) -> Lookups:
+    """The lookups of several calls, whose outputs lie end to end."""
+    segments, bounds = [], [np.zeros(1, np.int64)]
+    indices = bags = outputs = 0
+    for call in calls:
+        segments.append(moved := call.segments.copy())
+        moved["first_bag"] += bags
+        moved["place"] += outputs
+        bounds.append(call.host_offsets[1:] + indices)
+        indices += len(call.indices)
+        bags += len(call.host_offsets) - 1
+        outputs += math.prod(call.shape)
+    return _lookups(
+        torch.cat([call.indices for call in calls]),
+        np.concatenate(bounds),
+        np.concatenate(segments),
+        (outputs,),
+    )
+
+
+def one_to_a_bag(settings: Settings, indices: Tensor, starts: Integers) -> Lookups:
+    """Indices that come table by table, each from its place in `starts`. Their outputs lie end to end."""
+    counts, dims = np.diff(starts)[:, None], np.array(settings.tables)[:, 1:]
+    segments = _segments(range(len(dims)), counts, _before(counts * dims), dims)
+    return _lookups(indices, np.arange(len(indices) + 1), segments, (int((counts * dims).sum()),))
+
+
+def _lookups(
+    indices: Tensor, bounds: Integers, segments: NDArray[Any], shape: tuple[int, ...], skipped: int = 0
+) -> Lookups:
+    return Lookups(indices, torch.from_numpy(bounds).to(indices.device), bounds, segments, shape, skipped)
 
 
 def _check_vector(name: str, tensor: object, device: torch.device) -> None:
@@ -186,10 +234,10 @@ def _in_range(settings: Settings, indices: Tensor, starts: Integers) -> Tensor |
     )
 
 
-def _segments(settings: Settings, bags: Integers, places: Integers, strides: Any) -> NDArray[Any]:
+def _segments(tables: Sequence[int], bags: Integers, places: Integers, strides: Any) -> NDArray[Any]:
     """From arrays by feature and rank."""
     found = np.empty(bags.shape, SEGMENT)
-    found["table"] = np.array(settings.feature_table_map)[:, None]
+    found["table"] = np.array(tables)[:, None]
     found["first_bag"] = _before(bags)
     found["bags"], found["place"], found["stride"] = bags, places, strides
     return found[bags > 0]
@@ -201,16 +249,30 @@ def _before(counts: Integers) -> Integers:
 
 
 def _fixed(settings: Settings, sizes: Integers) -> tuple[NDArray[Any], tuple[int, ...]]:
-    dims = np.array(settings.feature_dims)[:, None]
-    return _segments(settings, sizes, _before(dims), dims.sum()), (int(sizes[0, 0]), int(dims.sum()))
+    return _layout_of_size(settings.feature_table_map, tuple(settings.feature_dims), int(sizes[0, 0]))
+
+
+@functools.lru_cache(maxsize=32)
+def _layout_of_size(
+    tables: tuple[int, ...], feature_dims: tuple[int, ...], size: int
+) -> tuple[NDArray[Any], tuple[int, ...]]:
+    dims = np.array(feature_dims)[:, None]
+    segments = _segments(tables, np.full(dims.shape, size), _before(dims), dims.sum())
+    segments.flags.writeable = False
+    return segments, (size, sum(feature_dims))
 
 
 def _variable(settings: Settings, sizes: Integers) -> tuple[NDArray[Any], tuple[int, ...]]:
     """Inputs come by feature and then rank, and outputs go by rank and then feature."""
     dims = np.array(settings.feature_dims)[:, None]
-    return _segments(settings, sizes, _before((sizes * dims).T).T, dims), (int((sizes * dims).sum()),)
+    return _segments(settings.feature_table_map, sizes, _before((sizes * dims).T).T, dims), (
+        int((sizes * dims).sum()),
+    )
 
 
 def _unpooled(settings: Settings, starts: Integers) -> tuple[NDArray[Any], tuple[int, ...]]:
     dim = settings.feature_dims[0]
-    return _segments(settings, np.diff(starts)[:, None], starts[:-1, None] * dim, dim), (int(starts[-1]), dim)
+    return _segments(settings.feature_table_map, np.diff(starts)[:, None], starts[:-1, None] * dim, dim), (
+        int(starts[-1]),
+        dim,
+    )

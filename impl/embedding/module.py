@@ -1,22 +1,30 @@
-"""The module that users hold, and its node in autograd."""
+"""The module that users hold."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from truestep.impl.arguments import one_of
 from truestep.impl.compiler import rounding
-from truestep.impl.embedding import checkpoint, fused_cpu, fused_triton, lookups, pages, reference
+from truestep.impl.embedding import (
+    checkpoint,
+    fused_cpu,
+    fused_triton,
+    gradients,
+    node,
+    pages,
+    reference,
+    scaling,
+)
 from truestep.impl.embedding import settings as checked
-from truestep.impl.embedding.backend import Backend, Update, Work
+from truestep.impl.embedding.backend import Backend, Tables, Update
+from truestep.impl.embedding.deferred import DeferredParameter
+from truestep.impl.embedding.gradients import OutputGradient, RowGradient
 from truestep.impl.embedding.rules import ROW_STATE
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim.choice import choose_backend
-from truestep.impl.optim.options import SCHEDULER_ROUNDING
+from truestep.impl.optim.choice import FUSED_BY_DEVICE
 from truestep.impl.tensors import COMPUTE_DTYPE
 
 _BACKENDS: Mapping[str, Backend] = {
@@ -29,11 +37,16 @@ _BACKENDS: Mapping[str, Backend] = {
 class TableBatchedEmbedding(nn.Module):
     """Many embedding tables with FBGEMM's input layout. `backward` updates the rows that were looked up.
 
+    For gradient accumulation, clipping, a `GradScaler` or a scheduler, give the model to an
+    `EmbeddingOptimizer`. The tables then wait for its `step()`.
+
     The tables are buffers, so they get no `.grad` and no other optimizer sees them. docs/embedding.md
     describes every argument.
     """
 
     _interpret_triton = False
+    _group: dict[str, Any] | None = None
+    """Its parameter group in an `EmbeddingOptimizer`, which then holds the learning rate and saves it."""
 
     def __init__(
         self,
@@ -81,7 +94,7 @@ class TableBatchedEmbedding(nn.Module):
         self.skipped_indices = 0
         """How many bad indices have been skipped. It may be set back to 0."""
 
-        # Autograd runs a backward pass only for something that wants a gradient. This never gets one.
+        # Autograd runs a backward pass only for something that wants a gradient.
         self.trainable = nn.Parameter(torch.empty(0, dtype=dtype, device=device))
         self._weight_shapes = {f"weight_{table}": shape for table, shape in enumerate(shapes)}
         self._state_shapes = {
@@ -93,6 +106,7 @@ class TableBatchedEmbedding(nn.Module):
             kind = dtype if name in self._weight_shapes else COMPUTE_DTYPE[dtype]
             self.register_buffer(name, pages.prefer_huge(torch.empty(shape, dtype=kind, device=device)))
         self.reset_parameters()
+        scaling.watch_scalers()
 
     def reset_parameters(self) -> None:
         """Draw the weights uniformly from ±0.01, as FBGEMM does, and set the state to zero."""
@@ -114,11 +128,26 @@ class TableBatchedEmbedding(nn.Module):
     @property
     def lr(self) -> float:
         """The learning rate of the next update. It may be set at any time."""
-        return self._progress.lr
+        return self._progress.lr if self._group is None else float(self._group["lr"])
 
     @lr.setter
     def lr(self, value: float) -> None:
-        self._progress = self._progress._replace(lr=checked.amount("lr", value, slack=SCHEDULER_ROUNDING))
+        self._progress = self._progress._replace(lr=checked.learning_rate(value))
+        if self._group is not None:
+            self._group["lr"] = self._progress.lr
+
+    @property
+    def deferred(self) -> bool:
+        """Whether the tables wait for an `EmbeddingOptimizer`, which sets this, or step in backward."""
+        return isinstance(self._parameters["trainable"], DeferredParameter)
+
+    @deferred.setter
+    def deferred(self, value: bool) -> None:
+        one_of("deferred", value, (True, False))
+        if value != self.deferred:
+            self.lr, self._group = self.lr, None
+            self.trainable.grad = None
+            self.trainable.__class__ = DeferredParameter if value else nn.Parameter
 
     @property
     def backend(self) -> str:
@@ -127,13 +156,10 @@ class TableBatchedEmbedding(nn.Module):
             return "reference"
         if self._interpret_triton:
             return "fused-triton"
-        try:
-            return choose_backend([self.weight_0.device], fused=True).name  # type: ignore[list-item]
-        except StepRefused:
-            device = self.weight_0.device
-            raise StepRefused(
-                f"There are no kernels for {device}. Move the module, or pass fused=False."
-            ) from None
+        device = self._first_table().device
+        if device.type not in FUSED_BY_DEVICE:
+            raise StepRefused(f"There are no kernels for {device}. Move the module, or pass fused=False.")
+        return FUSED_BY_DEVICE[device.type]
 
     def forward(
         self,
@@ -143,8 +169,7 @@ class TableBatchedEmbedding(nn.Module):
         feature_requires_grad: Sequence[bool] | Tensor | None = None,
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> Tensor:
-        call = _look_up_eagerly if torch.compiler.is_compiling() else _look_up
-        return call(
+        return node.look_up(
             self, indices, offsets, per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank
         )
 
@@ -154,9 +179,14 @@ class TableBatchedEmbedding(nn.Module):
             f"{list(found.tables)}, optimizer={found.optimizer!r}, lr={self.lr:g}, pooling={found.pooling!r}"
         )
 
-    def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+    def _first_table(self) -> Tensor:
+        first = self._buffers["weight_0"]
+        assert first is not None
+        return first
+
+    def _tables(self) -> Tables:
         """The weights and state, as kernels assume them. A user may have swapped one, or its `.data`."""
-        first: Any = self._buffers["weight_0"]
+        first = self._first_table()
         one_of("The dtype of table 0", first.dtype, checked.DTYPES)
         found: tuple[list[Tensor], list[Tensor]] = ([], [])
         for tensors, shapes, dtype in (
@@ -172,14 +202,33 @@ class TableBatchedEmbedding(nn.Module):
                         f"replaced by {x.dtype} of shape {tuple(x.shape)} on {x.device}. Set it with copy_."
                     )
                 tensors.append(x)
-        return found
+        return Tables(self._settings, *found, _BACKENDS[self.backend])
 
-    def _next_update(self, dtype: torch.dtype) -> Update:
-        (lr, seed, updates), found = self._progress, self._settings
-        stochastic = found.stochastic_rounding and dtype != COMPUTE_DTYPE[dtype]
-        return Update(
-            found.scalars(lr), rounding.table_keys(seed, updates, len(found.tables)) if stochastic else None
-        )
+    def _step(self, tables: Tables, gradient: OutputGradient | RowGradient, lr: float) -> None:
+        (_, seed, updates), settings, dtype = self._progress, tables.settings, tables.weights[0].dtype
+        stochastic = settings.stochastic_rounding and dtype != COMPUTE_DTYPE[dtype]
+        keys = rounding.table_keys(seed, updates, len(settings.tables)) if stochastic else None
+        gradients.step(tables, gradient, Update(settings.scalars(lr), keys))
+        self._progress = self._progress._replace(updates=updates + 1)
+        torch.autograd.graph.increment_version(tables.weights + tables.state)
+
+    def _kept_gradient(self) -> RowGradient | None:
+        """What backward has left for a deferred step."""
+        if not isinstance(self.trainable, DeferredParameter):
+            return None
+        first = self._first_table()
+        return self.trainable.kept(first.device, COMPUTE_DTYPE[first.dtype])
+
+    def _place_trainable(self) -> None:
+        """Put it where the tables are. No checkpoint has it, so loading one can leave it behind."""
+        old, first = self.trainable, self._first_table()
+        if (old.device, old.dtype) == (first.device, first.dtype):
+            return
+        with torch.inference_mode(False):
+            if torch._has_compatible_shallow_copy_type(old, first):
+                old.data = first.new_empty(0)
+            else:  # To or from the meta device, torch replaces a parameter too.
+                self.trainable = type(old)(first.new_empty(0), old.requires_grad)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `.to()` and `.half()` call. The state moves with the tables, and keeps its precision."""
@@ -191,9 +240,19 @@ class TableBatchedEmbedding(nn.Module):
         def convert(tensor: Tensor) -> Tensor:
             narrowed = id(tensor) in state and fn(tensor.new_empty(0)).dtype != wide
             new = tensor.to(like.device, wide) if narrowed else fn(tensor)
-            return new if new is tensor else pages.prefer_huge(new, filled=True)
+            if new is tensor:
+                return new
+            # After `to_empty`, users set the weights, and expect the state of a new optimizer.
+            fresh = id(tensor) in state and tensor.is_meta
+            return pages.prefer_huge(new.zero_() if fresh else new, filled=True)
 
-        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        # torch would round a deferred gradient to the tables' dtype, and may replace the parameter's class.
+        trainable, self._parameters["trainable"] = self.trainable, None
+        try:
+            super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters["trainable"] = trainable
+        self._place_trainable()
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -224,8 +283,14 @@ class TableBatchedEmbedding(nn.Module):
         for name in own.keys() & saved.keys() - {*checkpoint.KEYS}:
             if local_metadata.get("assign_to_params_buffers"):
                 setattr(self, name, saved[name].detach().contiguous())
+            elif own[name].is_meta and not saved[name].is_meta:
+                error_msgs.append(
+                    f"{prefix}{name} is on the meta device, which holds no values. Pass assign=True, or call "
+                    "to_empty first"
+                )
             else:
                 own[name].copy_(saved[name].detach())
+        self._place_trainable()
         given = {key: saved[key].item() for key in checkpoint.Progress._fields if key in saved}
         self._progress = self._progress._replace(**given)
 
@@ -235,48 +300,3 @@ class _Tables(list[Tensor]):
         raise TypeError(
             "Replacing an item of this list would not reach the module. Write table.copy_(values)."
         )
-
-
-def _look_up(module: TableBatchedEmbedding, *inputs: Any) -> Tensor:
-    weights, state = module._tensors()
-    dtype = weights[0].dtype
-    batch, sample_weights = lookups.prepare(module._settings, weights[0].device, *inputs)
-    if sample_weights is not None:
-        sample_weights = sample_weights.to(
-            COMPUTE_DTYPE[dtype], copy=True, memory_format=torch.contiguous_format
-        )
-    work = Work(module._settings, weights, state, batch, sample_weights)
-    output: Tensor = _Lookup.apply(module.trainable, sample_weights, module, work)  # type: ignore[no-untyped-call]
-    module.skipped_indices += batch.skipped
-    return output.to(module._output_dtype or dtype)
-
-
-# Unlike torch.compiler.disable, this imports the compiler only when it is called.
-_look_up_eagerly = torch._disable_dynamo(_look_up)  # type: ignore[attr-defined]
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, trainable: Tensor, sample_weights: Any, module: TableBatchedEmbedding, work: Work
-    ) -> Tensor:
-        ctx.module, ctx.work, ctx.placed = module, work, (work.dtype, work.device)
-        return _BACKENDS[module.backend].forward(work)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None, None, None]:
-        module: TableBatchedEmbedding = ctx.module
-        weights, state = module._tensors()
-        work = dataclasses.replace(ctx.work, weights=weights, state=state)
-        if (work.dtype, work.device) != ctx.placed:
-            raise StepRefused("The tables were moved or converted between forward and backward.")
-        update = module._next_update(work.dtype) if ctx.needs_input_grad[0] else None
-        sample_grad = work.empty(len(work.lookups.indices)) if ctx.needs_input_grad[1] else None
-        _BACKENDS[module.backend].backward(
-            work, grad.to_dense().resolve_neg().contiguous(), update, sample_grad
-        )
-        if update:
-            module._progress = module._progress._replace(updates=module._progress.updates + 1)
-            torch.autograd.graph.increment_version([*weights, *state])
-        return None, sample_grad, None, None

@@ -28,26 +28,33 @@ def forward(work: Work) -> Tensor:
     return output
 
 
-def backward(work: Work, grad: Tensor, update: Update | None, sample_grad: Tensor | None) -> None:
-    if limit := work.settings.max_gradient:
-        grad = grad.clamp(-limit, limit)
+def sample_gradient(work: Work, grad: Tensor) -> Tensor:
+    result = work.empty(len(work.lookups.indices))
+    for table, positions, each in _row_gradients(work, grad):
+        result[positions] = (each * work.weights[table][work.lookups.indices[positions]]).sum(1)
+    return result
+
+
+def step(work: Work, grad: Tensor, update: Update) -> None:
     looked_up: dict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    for table, positions, lengths, bags in _segments(work, grad):
-        indices = work.lookups.indices[positions]
-        each = _scaled(work, bags, lengths).repeat_interleave(lengths, 0)
-        if sample_grad is not None:
-            sample_grad[positions] = (each * work.weights[table][indices]).sum(1)
-        looked_up[table].append((indices, _weighted(work, each, positions)))
-    if update is None:
-        return
+    for table, positions, each in _row_gradients(work, grad):
+        looked_up[table].append((work.lookups.indices[positions], _weighted(work, each, positions)))
     for table, parts in looked_up.items():
         indices, grads = (torch.cat(column) for column in zip(*parts, strict=True))
         indices, order = indices.sort(stable=True)
         rows, counts = indices.unique_consecutive(return_counts=True)
-        _step(work, update, table, rows, _sums(grads[order], counts))
+        _step_rows(work, update, table, rows, _sums(grads[order], counts))
 
 
-def _step(work: Work, update: Update, table: int, rows: Tensor, grad: Tensor) -> None:
+def _row_gradients(work: Work, grad: Tensor) -> Iterator[tuple[int, slice, Tensor]]:
+    """For each segment: its table, its indices' positions, and each one's gradient before any weight."""
+    if limit := work.settings.max_gradient:
+        grad = grad.clamp(-limit, limit)
+    for table, positions, lengths, bags in _segments(work, grad):
+        yield table, positions, _scaled(work, bags, lengths).repeat_interleave(lengths, 0)
+
+
+def _step_rows(work: Work, update: Update, table: int, rows: Tensor, grad: Tensor) -> None:
     program, weights = work.settings.program, work.weights[table]
     inputs = {"param": weights[rows].to(grad.dtype), "grad": grad}
     state = {program.state_keys[0]: work.state[table]} if work.state else {}

@@ -11,6 +11,7 @@ import torch
 from truestep.impl.arguments import one_of, whole
 from truestep.impl.compiler import terms, tracing
 from truestep.impl.embedding.rules import RULES
+from truestep.impl.optim.options import SCHEDULER_ROUNDING
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -74,6 +75,10 @@ def amount(name: str, value: Any, *, slack: float = 0.0) -> float:
     if not -slack <= float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number of 0 or more, not {value!r}.")
     return float(value)
+
+
+def learning_rate(value: Any) -> float:
+    return amount("lr", value, slack=SCHEDULER_ROUNDING)
 
 
 def limit(name: str, value: Any) -> float | None:

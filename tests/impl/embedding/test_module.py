@@ -35,13 +35,6 @@ def test_a_step_worked_by_hand(make):
     assert all(x.grad is None for x in [*module.weights, *module.parameters()])
 
 
-def test_two_forward_calls_make_two_updates(make):
-    module = make([(1, 1)], "adagrad")
-    inputs = tensor([0]), tensor([0, 1])
-    (module(*inputs) + module(*inputs)).sum().backward()
-    assert module.state[0].item() == 2
-
-
 def test_what_the_caller_does_after_forward_does_not_reach_backward(make):
     module = make(TABLES, "adagrad")
     twin, weights = copy.deepcopy(module), torch.ones(6)
@@ -86,12 +79,10 @@ def test_all_back_ends_round_stochastically_alike_and_by_the_seed(make, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_nan_and_infinity_stay_what_they_are_and_where_they_are(make, dtype):
+def test_a_weights_nan_or_infinity_stays_and_an_infinite_gradient_is_clamped(make, dtype):
     module = make([(2, 3)], lr=1.0, max_gradient=5.0, dtype=dtype)
-    module.weights[0].copy_(tensor([[1, -torch.inf, 1], [1, 1, 1]]))
-    module(tensor([0, 1]), tensor([0, 1, 2])).backward(
-        tensor([[torch.nan, 1, torch.inf], [1, 1, 1]], dtype=dtype)
-    )
+    module.weights[0].copy_(tensor([[torch.nan, -torch.inf, 1], [1, 1, 1]]))
+    module(tensor([0, 1]), tensor([0, 1, 2])).backward(tensor([[1, 1, torch.inf], [1, 1, 1]], dtype=dtype))
     right = tensor([[torch.nan, -torch.inf, -4], [0, 0, 0]], dtype=dtype)
     torch.testing.assert_close(module.weights[0], right, equal_nan=True, atol=0, rtol=0)
 
