@@ -56,9 +56,7 @@ class Aggregate:
             self.extreme = (max if self.reduction == "max" else min)(self.extreme, value)
 
 
-def merged(name: str, parts: list[Aggregate]) -> Aggregate:
-    if len(reductions := {part.reduction for part in parts}) > 1:
-        raise ValueError(f"The ranks log {name!r} with different reduce_fx: {sorted(reductions)}.")
+def merged(parts: list[Aggregate]) -> Aggregate:
     whole = Aggregate(parts[0].reduction, sum(x.total for x in parts), sum(x.weight for x in parts))
     for part in parts:
         if part.extreme is not None:

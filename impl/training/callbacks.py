@@ -1,6 +1,7 @@
 """The callbacks that come with the loop."""
 
 import os
+import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,7 +9,8 @@ from typing import TYPE_CHECKING
 from rich import progress
 from rich.console import Console
 
-from truestep.impl.training import validation
+from truestep.impl import files
+from truestep.impl.training import checkpoint, validation
 from truestep.impl.training.limits import is_due
 
 if TYPE_CHECKING:
@@ -30,12 +32,21 @@ class Checkpoint:
         self._epochs = validation.limit("every_n_epochs", every_n_epochs)
 
     def on_train_start(self, loop: "Loop") -> None:
+        """Refuses now what the first save would."""
         if self.path.is_dir():
             raise IsADirectoryError(f"{self.path} is a folder. Name a file, such as {self.path / 'last.pt'}.")
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if (rows := loop.metrics._file) and rows.path.resolve() == self.path.resolve():
+            raise ValueError(f"{self.path} is also the metrics_path. Give the checkpoint a file of its own.")
+        checkpoint.check(loop)
+        if loop.metrics._ranks.own == 0:
+            folder = self.path.resolve().parent
+            with files.naming(self.path):
+                folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+        loop.metrics._shared.add(("train", "epoch"))  # A rank with fewer batches must wait for the saves.
 
     def on_train_step_end(self, loop: "Loop") -> None:
-        if is_due(loop.tracker.step, self._steps):
+        if is_due(loop.tracker.step + loop.metrics._ranks.steps_behind, self._steps):
             loop.save(self.path)
 
     def on_train_epoch_end(self, loop: "Loop") -> None:

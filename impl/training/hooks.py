@@ -18,7 +18,11 @@ def collect(module: Any, callbacks: Sequence[Any], loop: Any) -> dict[str, list[
         if isinstance(owner, type):
             raise TypeError(f"A callback is an object, so call the class: {owner.__name__}().")
         own = [x for x in dir(owner) if x.startswith("on_") and callable(getattr(owner, x))]
-        has_state = hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
+        has_state = hasattr(owner, "state_dict")
+        if has_state and not hasattr(owner, "load_state_dict"):
+            raise TypeError(
+                f"{type(owner).__name__} has a state_dict, so it needs a load_state_dict to resume."
+            )
         if not (own or has_state):
             raise TypeError(f"The callback {owner!r:.60} has no hook, such as on_train_step_end(loop).")
         for name in own:

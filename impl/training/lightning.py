@@ -67,6 +67,7 @@ class PhaseCallback(Callback):
 
     def _enter(self, phase: str) -> contextlib.ExitStack:
         self._inner.close()
+        self.tracker._restart_epoch("evaluate")  # Lightning starts one that was cut short anew.
         self._phases.append(stack := contextlib.ExitStack())
         stack.enter_context(self.tracker.in_phase(phase))
         return stack

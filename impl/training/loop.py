@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,22 @@ from rich.console import Console
 from torch import nn
 from torch.optim import Optimizer
 
-from truestep.impl.training import checkpoint, hooks, mistakes
+from truestep.impl.training import checkpoint, hooks, mistakes, randomness
 from truestep.impl.training.callbacks import ProgressBar
 from truestep.impl.training.feed import Feed
+from truestep.impl.training.interruptions import Interruptions
 from truestep.impl.training.limits import Limits, is_due, reached
 from truestep.impl.training.metrics import MetricLog
 from truestep.impl.training.module import Module, configured
+from truestep.impl.training.rollback import Rollback
+from truestep.impl.training.sections import Timed
 from truestep.impl.training.tracker import PHASES, PhaseTracker, _Step
 
 _STEPS = {"train": "training_step", "evaluate": "validation_step", "predict": "predict_step"}
+
+
+class PredictedAlready(RuntimeError):
+    pass
 
 
 class Loop:
@@ -51,9 +57,10 @@ class Loop:
         self._limits, self._predictions = Limits(), list[Any]()
         self._wants_bar = progress_bar
         self._bar: ProgressBar | None = None
-        self._stopping = self._owes_row = False
-        self._half_done = False
-        """Whether an exception ended the latest training step."""
+        self._stopping = self._owes_row = self._returned_a_loss = False
+        self._interruptions = Interruptions()
+        self._resuming = False
+        """Whether the next training goes on from a checkpoint or from a run that did not end."""
         self._saves: dict[Path, None] = {}
         module._loop = self
 
@@ -100,18 +107,19 @@ class Loop:
 
     def evaluate(self, batches: Iterable[Any], *, max_steps_per_epoch: int | None = None) -> dict[str, float]:
         """One epoch. Returns what was logged for it."""
-        with self._entered("evaluate", Limits(max_steps_per_epoch=max_steps_per_epoch), evaluate=batches):
-            return self._evaluate_or_predict("evaluate")
+        self._run_alone("evaluate", batches, max_steps_per_epoch)
+        return self.metrics._last_epoch
 
     def predict(self, batches: Iterable[Any], *, max_steps_per_epoch: int | None = None) -> list[Any]:
         """What the steps return, other than None. A loop predicts once, so that a resumed job does too."""
-        outputs = self._predictions = []
-        with self._entered("predict", Limits(max_steps_per_epoch=max_steps_per_epoch), predict=batches):
-            if self.tracker["predict"].epochs:
-                warnings.warn("This loop has predicted already. Make a new one to do it again.", stacklevel=2)
-            else:
-                self._evaluate_or_predict("predict")
+        if self.tracker["predict"].epochs:
+            raise PredictedAlready(
+                "This loop has predicted already. To do it again, make a new Loop, and load a checkpoint "
+                "into it with module_only=True."
+            )
         self._predictions = []
+        self._run_alone("predict", batches, max_steps_per_epoch)
+        outputs, self._predictions = self._predictions, []
         return outputs
 
     def stop(self) -> None:
@@ -126,17 +134,17 @@ class Loop:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint. During a run that happens once the step or epoch in progress has ended."""
-        self._saves[Path(path)] = None
-        if not self._batches:
-            mistakes.warn_if_half_done(self)
-            self._save_if_asked()
+        if self._batches:
+            self._saves[Path(path)] = None
+        else:
+            checkpoint.save(self, Path(path))
 
     def load(self, path: str | os.PathLike[str], *, module_only: bool = False) -> None:
         """The next run goes on from that checkpoint, or with `module_only` just has its module's state."""
         if self._batches:
             raise RuntimeError("A checkpoint cannot be loaded during a run.")
         (checkpoint.load_module if module_only else checkpoint.load)(self, Path(path))
-        self._half_done &= module_only
+        self._resuming |= not module_only
 
     @functools.cached_property
     def _configured(self) -> tuple[list[Optimizer], list[Any]]:
@@ -155,65 +163,116 @@ class Loop:
                 raise TypeError(f"To {phase}, {type(self.module).__name__} needs a {_STEPS[phase]}.")
         if entry_point == "fit" and isinstance(batches["evaluate"], Iterator):
             raise TypeError("The batches to evaluate on are an iterator, which one evaluation would use up.")
+        if "train" in batches and (refusal := self._interruptions.refusal()):
+            raise RuntimeError(f"Training cannot go on, since {refusal}")
+        for phase, given in batches.items():
+            if phase == "train" or not self._feeds[phase].is_stale(entry_point):
+                self._feeds[phase].check(given, entry_point)
         self._hooks = hooks.collect(self.module, self.callbacks, self)
         self.tracker.entry_point, self._limits, self._stopping = entry_point, limits, False
         self.tracker._time_on(next((x.device for x in self.module.parameters()), None))
         outer = self.module._loop
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._interruptions.during_a_run())
             stack.callback(self._left, outer if outer and outer._batches else self)
             self.module._loop, self._batches = self, batches
+            self.metrics._hold = self._interruptions.hold
             for optimizer in self.optimizers if "train" in batches else ():
                 stack.callback(self.tracker.watch(optimizer))
             if self._wants_bar and self.metrics._ranks.own == 0 and (out := Console(stderr=True)).is_terminal:
                 self._bar = ProgressBar(out)
                 stack.enter_context(self._bar)
-            yield
+            try:
+                yield
+                self._pause(goes_on=False)
+            except BaseException as error:
+                for path in self._saves | self.metrics._ranks.postponed:
+                    error.add_note(f"{path} was not written, since the run ended before it could be.")
+                raise
 
     def _left(self, module_is_in: "Loop") -> None:
         self._batches, self._bar, self.batch, self.output = {}, None, None, None
+        self.metrics._hold = None
         self._saves.clear()
+        self.metrics._ranks.postponed.clear()
         if self.module._toggled and module_is_in is self:
             self.module.untoggle_optimizer(self.module._toggled[0])
         self.module._loop = module_is_in
 
     def _train(self) -> None:
         tracker, limits = self.tracker, self._limits
-        mistakes.warn_if_half_done(self)
+        resuming, self._resuming = self._resuming and tracker["train"] != (0, 0, 0), True
         with tracker.in_phase("train"), torch.enable_grad(), _in_mode(self.module, training=True):
-            self._call("on_train_start")
+            self._start("on_train_start", rollback := Rollback(self, "train"), again=resuming)
             self._finish_pending()
+            self._drop_open_epoch("evaluate")  # It was of weights that are about to change.
             while self._feeds["train"].mid_epoch or not (self._stopping or limits.out_of_training(tracker)):
                 before = tracker["train"]
-                self._epoch("train")
-                self._save_if_asked()
+                self._epoch("train", rollback)
+                self._pause()
                 self._finish_pending()
+                self._interruptions.whole = True
                 mistakes.check_epoch(self, before)
-            self._end("on_train_end")
+                self._interruptions.whole = False
+            self._end("on_train_end", last=True)
+        self._resuming = False
+
+    def _run_alone(self, phase: str, batches: Iterable[Any], max_steps: int | None) -> None:
+        with (
+            self._entered(phase, Limits(max_steps_per_epoch=max_steps), **{phase: batches}),
+            (rollback := Rollback(self, phase)).to_the_start(),
+        ):
+            self._evaluate_or_predict(phase, rollback)
 
     def _finish_pending(self) -> None:
         if self.tracker.evaluation_pending and self.tracker.entry_point == "fit":
-            self._evaluate_or_predict("evaluate")
+            self._evaluate_or_predict("evaluate", Rollback(self, "evaluate"))
         if self._owes_row:
             self._owes_row = False
             self.tracker._close_epoch("train")
 
-    def _evaluate_or_predict(self, phase: str) -> dict[str, float]:
-        if self._feeds[phase].is_stale(self.tracker.entry_point):
+    def _evaluate_or_predict(self, phase: str, rollback: Rollback) -> None:
+        tracker, feed = self.tracker, self._feeds[phase]
+        self._interruptions.whole = False
+        if feed.is_stale(tracker.entry_point):
+            self._drop_open_epoch(phase)
+        if not self._is_under_way(phase):
+            self.metrics._forget(phase)
+        tracker._unended = None
+        with tracker.in_phase(phase), torch.no_grad(), _in_mode(self.module, training=False):
+            self._start(f"{hooks.PREFIXES[phase]}_start", rollback, again=feed.mid_epoch)
+            self._epoch(phase, rollback)
+            tracker._close_epoch(phase)
+            self._end(f"{hooks.PREFIXES[phase]}_end", last=False)
+
+    def _drop_open_epoch(self, phase: str) -> None:
+        if self._feeds[phase].mid_epoch:
             self._feeds[phase].close()
             self.tracker._restart_epoch(phase)
-        if not self.tracker[phase].steps_in_epoch:
-            self.metrics._forget(phase)
-        with self.tracker.in_phase(phase), torch.no_grad(), _in_mode(self.module, training=False):
-            self._call(f"{hooks.PREFIXES[phase]}_start")
-            self._epoch(phase)
-            self.tracker._close_epoch(phase)
-            self._end(f"{hooks.PREFIXES[phase]}_end")
-        return self.metrics._last_epoch
 
-    def _epoch(self, phase: str) -> None:
-        tracker, limits, feed, prefix = self.tracker, self._limits, self._feeds[phase], hooks.PREFIXES[phase]
-        if not tracker[phase].steps_in_epoch:
+    def _is_under_way(self, phase: str) -> bool:
+        return self._feeds[phase].mid_epoch or self.tracker[phase].steps_in_epoch > 0
+
+    def _epoch(self, phase: str, rollback: Rollback) -> None:
+        tracker, prefix = self.tracker, hooks.PREFIXES[phase]
+        if not self._is_under_way(phase):
             self._call(f"{prefix}_epoch_start")
+        with rollback.to_the_mark():
+            self._steps(phase, rollback)
+        self._feeds[phase].close()
+        tracker._count_epoch()
+        if phase == "train":
+            tracker.evaluation_pending |= is_due(tracker.epoch, self._limits.evaluate_every_n_epochs)
+            self._owes_row = True  # It follows the evaluation's.
+        self.metrics._summarise(phase, "epoch")  # For the hooks to read. They may still add to it.
+        self._saves = self.metrics._ranks.postponed | self._saves
+        self.metrics._ranks.postponed.clear()
+        self._call(f"{prefix}_epoch_end")
+
+    def _steps(self, phase: str, rollback: Rollback) -> None:
+        tracker, limits, feed, prefix = self.tracker, self._limits, self._feeds[phase], hooks.PREFIXES[phase]
+        # If a hook has swapped in other weights, a checkpoint waits until the last hook has put them back.
+        can_pause = not rollback.module_changed()
         with tracker.timed("data"):
             batches = tracker.fetching(
                 feed.open(self._batches[phase], tracker.entry_point, tracker.entry_epoch)
@@ -227,22 +286,18 @@ class Loop:
             or reached(tracker._progress[phase].steps_in_epoch, cap)
             or (training and limits.out_of_steps(tracker))
         ):
+            rollback.mark()
             if (batch := next(batches, feed)) is feed:
                 break
+            if training or starts:
+                rollback.unmark()
             self._step(phase, batch, step, starts, ends)
             if self._bar:
                 self._bar.update(self, total)
-            if self._saves:
-                self._save_if_asked()
+            if can_pause and (self._saves or self._interruptions.held):
+                self._pause()
             if training and tracker.evaluation_pending:
                 self._finish_pending()
-        feed.close()
-        tracker._count_epoch()
-        if training:
-            tracker.evaluation_pending |= is_due(tracker.epoch, limits.evaluate_every_n_epochs)
-            self._owes_row = True  # It follows the evaluation's.
-        self.metrics._summarise(phase, "epoch")  # For the hooks to read. They may still add to it.
-        self._call(f"{prefix}_epoch_end")
 
     def _step(
         self, phase: str, batch: Any, step: Callable[..., Any], starts: list[Any], ends: list[Any]
@@ -251,13 +306,13 @@ class Loop:
         with (current := _Step(tracker, batch)):
             for hook in starts:
                 hook()
-            self._half_done |= phase == "train"
-            with tracker.timed("forward"):
+            with Timed(tracker._sections, phase, "forward"):
                 self.output = step(batch, tracker._progress[phase].steps_in_epoch)
             current.count()
             self._feeds[phase].taken += 1
             if phase == "train":
-                self._half_done = False
+                if self.output is not None and not tracker.optimizer_steps:
+                    self._returned_a_loss = mistakes.is_a_loss(self.output)
                 tracker.evaluation_pending |= is_due(current.number + 1, self._limits.evaluate_every_n_steps)
             elif phase == "predict" and self.output is not None:
                 self._predictions.append(self.output)
@@ -269,18 +324,38 @@ class Loop:
         for hook in self._hooks[name]:
             hook()
 
-    def _end(self, name: str) -> None:
-        self.metrics._refusal = f"{name}, after the last row"
+    def _start(self, name: str, rollback: Rollback, *, again: bool) -> None:
+        """Their random draws are undone if they fail, or if a run that never stopped would not call them."""
+        self._interruptions.whole = False
+        if not self._hooks[name]:
+            return
+        before = randomness.capture()
+        try:
+            self._call(name)
+        except BaseException:
+            randomness.restore(before)
+            self._interruptions.whole = not rollback.module_changed()
+            raise
+        if again:
+            randomness.restore(before)
+
+    def _end(self, name: str, *, last: bool) -> None:
+        """A resumed run calls the `last` hooks again, so a failure in them leaves nothing half done."""
+        self.metrics._refusal, self._interruptions.whole = f"{name}, after the last row", last
         try:
             self._call(name)
         finally:
             self.metrics._refusal = None
-        self._save_if_asked()
+        self._pause(goes_on=not last)
 
-    def _save_if_asked(self) -> None:
-        paths, self._saves = self._saves, {}
-        for path in paths:
+    def _pause(self, *, goes_on: bool = True) -> None:
+        """Where a checkpoint can describe the run: write those asked for, and raise what was held."""
+        self._interruptions.whole = True
+        while self._saves:
+            del self._saves[path := next(iter(self._saves))]
             checkpoint.save(self, path)
+        self._interruptions.raise_held()
+        self._interruptions.whole = not goes_on
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`metrics.csv`, laid out as Lightning's: a sorted header, and blanks for absent values."""
 
 import csv
+import functools
 import io
 import itertools
 import shutil
@@ -31,6 +32,9 @@ class Mark(NamedTuple):
 class MetricsFile:
     """A row is one write at the end. A new column, or the first row after a start or resume, rewrites it."""
 
+    unwritten: tuple[Mapping[str, float], ...] = ()
+    """Rows that the disk did not take. They are tried again before the next."""
+
     def __init__(self, path: Path) -> None:
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / 'metrics.csv'}.")
@@ -38,21 +42,23 @@ class MetricsFile:
         self._ends_at_mark = False
 
     def append(self, values: Mapping[str, float]) -> None:
-        row = {cell(name): repr(value) for name, value in values.items()}
-        mark = self._mark.after(row)
-        if self._ends_at_mark and mark.columns == self._mark.columns:
-            self._extend(_text(mark.columns, [row]))
+        self.unwritten += (values,)
+        rows = [{cell(name): repr(value) for name, value in x.items()} for x in self.unwritten]
+        mark = functools.reduce(Mark.after, rows, self._mark)
+        ends_at_mark, self._ends_at_mark = self._ends_at_mark, False  # Until the write has succeeded.
+        if ends_at_mark and mark.columns == self._mark.columns:
+            self._extend(_text(mark.columns, rows))
         else:
-            self._rewrite(mark.columns, row)
-        self._mark, self._ends_at_mark = mark, True
+            self._rewrite(mark.columns, rows)
+        self._mark, self._ends_at_mark, self.unwritten = mark, True, ()
 
     def mark(self) -> list[Any]:
         """For a checkpoint, which must not reach the disk before the rows that it counts."""
-        if self._ends_at_mark:
+        if self._mark.rows and self.path.exists():
             files.flush(self.path)
         return [self._mark.rows, self._mark.checksum, list(self._mark.columns)]
 
-    def resume(self, saved: Iterable[Any]) -> None:
+    def resume(self, saved: Iterable[Any], unwritten: Iterable[Mapping[str, float]]) -> None:
         """The file changes only with the next row. If there is none, it starts from there."""
         rows, checksum, columns = saved
         wanted, found = Mark(rows, checksum, tuple(columns)), Mark()
@@ -64,20 +70,23 @@ class MetricsFile:
                     f"{self.path} does not begin with the {rows} rows that this run had written when it was "
                     f"saved. {_REMEDY}"
                 )
-        self._mark, self._ends_at_mark = found, False
+        self._mark, self._ends_at_mark, self.unwritten = found, False, tuple(unwritten)
 
     def _extend(self, text: bytes) -> None:
-        with self.path.open("r+b", buffering=0) as file:
+        with files.naming(self.path), self.path.open("r+b", buffering=0) as file:
             end = file.seek(0, io.SEEK_END)
-            if file.write(text) != len(text):
+            try:
+                while text:  # After a short write, the next one raises with the cause.
+                    text = text[file.write(text) :]
+            except BaseException:
                 file.truncate(end)
-                raise OSError(f"There is no room for another row in {self.path}.")
+                raise
 
-    def _rewrite(self, columns: tuple[str, ...], new: Mapping[str, str]) -> None:
+    def _rewrite(self, columns: tuple[str, ...], new: Iterable[Mapping[str, str]]) -> None:
         old = self._read() if self._mark.rows else iter(())
         with files.replacing(self.path, sole_writer=True) as partial, partial.open("wb") as file:
             file.write(_text(columns, [{name: name for name in columns}]))
-            for row in itertools.chain(itertools.islice(old, self._mark.rows), [new]):
+            for row in itertools.chain(itertools.islice(old, self._mark.rows), new):
                 file.write(_text(columns, [row]))
             if self.path.exists() and (not self._mark.rows or _has_more(old)):
                 self._keep_a_copy()

@@ -1,12 +1,20 @@
 """Names the mistakes under which a loop would run on without training as it should."""
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from truestep.impl.training.tracker import Progress
 
 if TYPE_CHECKING:
     from truestep.impl.training.loop import Loop
+
+
+def is_a_loss(output: Any) -> bool:
+    """As a training step returns it under Lightning's automatic optimization."""
+    loss = output.get("loss") if isinstance(output, dict) else output
+    return isinstance(loss, Tensor) and loss.requires_grad
 
 
 def check_epoch(loop: "Loop", before: Progress) -> None:
@@ -24,18 +32,7 @@ def check_epoch(loop: "Loop", before: Progress) -> None:
         and not tracker.optimizer_steps
         and all(x.grad is None for x in loop.module.parameters())
     ):
-        warnings.warn(
-            "An epoch has ended, and no optimizer has stepped yet. training_step itself must call "
-            "manual_backward, and the optimizer's step and zero_grad.",
-            stacklevel=4,
-        )
-
-
-def warn_if_half_done(loop: "Loop") -> None:
-    if loop._half_done:
-        warnings.warn(
-            f"Training step {loop.tracker['train'].steps} was cut short and will be taken again, but any "
-            "gradients and updates that it made remain. Clear the gradients with zero_grad, or load an "
-            "earlier checkpoint to go on exactly.",
-            stacklevel=3,
-        )
+        advice = "training_step itself must call manual_backward, and the optimizer's step and zero_grad."
+        if loop._returned_a_loss:
+            raise RuntimeError(f"training_step returns its loss, which trains nothing. {advice}")
+        warnings.warn(f"An epoch has ended, and no optimizer has stepped yet. {advice}", stacklevel=4)

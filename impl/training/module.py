@@ -106,7 +106,7 @@ def configured(module: Module) -> tuple[list[Optimizer], list[Any]]:
     paired = len(parts) == 2 and all(isinstance(x, list | tuple) for x in parts)
     optimizers, schedulers = map(list, parts) if paired else (parts, [])
     if not all(isinstance(x, Optimizer) for x in optimizers) or not all(
-        hasattr(x, "state_dict") for x in schedulers
+        hasattr(x, "state_dict") and hasattr(x, "load_state_dict") for x in schedulers
     ):
         raise TypeError(
             "configure_optimizers must return an optimizer, a list of them, or that list and a list of "

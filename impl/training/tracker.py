@@ -38,6 +38,12 @@ class Listener(Protocol):
 class PhaseTracker:
     """Counts and times the phases of any loop. On a CUDA `device`, the times are the device's."""
 
+    # These defaults also serve a tracker that was pickled without them.
+    _unended: str | None = None
+    """Why an evaluation is open: it has "logged" between steps, its block was "left", or it was "loaded"."""
+    _updating = 0
+    """Above 0 while the counters and the logs are out of step, and for good if Ctrl-C struck then."""
+
     def __init__(self, entry_point: str = "fit", *, device: torch.device | str | None = None) -> None:
         self.optimizer_steps = 0
         self.evaluation_pending = False
@@ -66,7 +72,7 @@ class PhaseTracker:
     def entry_point(self, name: str) -> None:
         if self._phases:
             raise RuntimeError(f"The entry point cannot change while {self._phases[-1]} is active.")
-        self._entry_point = arguments.one_of("The entry point", name, _ENTRY_POINTS)
+        self._entry_point = str.__str__(arguments.one_of("The entry point", name, _ENTRY_POINTS))
 
     @property
     def active_phase(self) -> str | None:
@@ -100,6 +106,7 @@ class PhaseTracker:
     def in_phase(self, phase: str) -> Iterator[None]:
         """Under `fit`, an evaluation may lie inside training, between two steps."""
         arguments.one_of(f"A phase of {self._entry_point}", phase, _ENTRY_POINTS[self._entry_point])
+        phase = str.__str__(phase)
         self._between_steps(f"Entering {phase}")
         if self._phases and [*self._phases, phase] != ["train", "evaluate"]:
             raise RuntimeError(f"{phase} cannot be entered while {self._phases[-1]} is active.")
@@ -110,18 +117,28 @@ class PhaseTracker:
                 yield
         finally:
             self._phases.pop()
+            if phase == "evaluate" and (self._unended or self._progress[phase].steps_in_epoch):
+                self._unended = "left"
 
     def in_step(self, batch: Any = None) -> AbstractContextManager[object]:
         """The step counts when the block ends without an exception. `batch` gives metrics their weight."""
+        if self._unended:
+            self._check_ended()
         return _Step(self, batch)
 
     def end_epoch(self) -> None:
-        self._close_epoch(self._count_epoch())
+        self._updating += 1
+        try:
+            self._close_epoch(self._count_epoch())
+        except Exception:
+            self._updating -= 1
+            raise
+        self._updating -= 1
 
     def timed(self, section: str) -> AbstractContextManager[None]:
         """The block's time goes to `section` of the active phase, less that of any section inside it."""
-        if not isinstance(section, str):
-            raise TypeError(f"A section's name is a string, such as 'forward', and not {section!r:.60}.")
+        if type(section) is not str:
+            section = validation.name("A section's name", section)
         return Timed(self._sections, self._active("Timing"), section)
 
     def fetching(self, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -145,10 +162,11 @@ class PhaseTracker:
             optimizer.register_step_pre_hook(watcher.before),
             optimizer.register_step_post_hook(watcher.after),
         )
-        self._watched.add(optimizer)
+        self._watched, watcher.active = self._watched | {optimizer}, True
 
         def stop() -> None:
-            self._watched.discard(optimizer)
+            if watcher.active:
+                self._watched, watcher.active = self._watched - {optimizer}, False
             for handle in handles:
                 handle.remove()
 
@@ -163,11 +181,12 @@ class PhaseTracker:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data. A step in progress is not in it, and neither is the entry point."""
+        self._check_whole()
         return {
             "format": FORMAT,
             "progress": {phase: list(progress) for phase, progress in self._progress.items()},
             "optimizer_steps": self.optimizer_steps,
-            "evaluation_pending": self.evaluation_pending,
+            "evaluation_pending": bool(self.evaluation_pending),
             "seconds": self.timings(),
         }
 
@@ -184,7 +203,9 @@ class PhaseTracker:
             }
             optimizer_steps = arguments.whole("optimizer_steps", state["optimizer_steps"])
             seconds = {
-                (phase, key): float(x) for phase, own in state["seconds"].items() for key, x in own.items()
+                (str.__str__(phase), str.__str__(key)): float(x)
+                for phase, own in state["seconds"].items()
+                for key, x in own.items()
             }
             if not isinstance(state["evaluation_pending"], bool):
                 raise TypeError("evaluation_pending must be true or false.")
@@ -192,6 +213,7 @@ class PhaseTracker:
             raise ValueError(f"The state of the PhaseTracker is damaged: {error}") from None
         self._progress, self.optimizer_steps = progress, optimizer_steps
         self.evaluation_pending = state["evaluation_pending"]
+        self._unended, self._updating = "loaded" if progress["evaluate"].steps_in_epoch else None, 0
         self.timings()
         self._sections.stopwatch.seconds.clear()
         self._sections.stopwatch.seconds.update(seconds)
@@ -203,6 +225,24 @@ class PhaseTracker:
 
     def _restart_epoch(self, phase: str) -> None:
         self._progress[phase] = self._progress[phase]._replace(steps_in_epoch=0)
+        if phase == "evaluate":
+            self._unended = None
+
+    def _check_ended(self) -> None:
+        """Raise if what comes next would be mixed into an evaluation that lacks its `end_epoch`."""
+        trains = (self._entry_point, self.active_phase) == ("fit", "train")
+        if trains or (self.active_phase, self._unended) == ("evaluate", "left"):
+            raise RuntimeError(
+                "The last evaluation has not ended, so the next one would be mixed into it. Call "
+                "tracker.end_epoch() inside the evaluate phase, also after a break or an exception."
+            )
+
+    def _check_whole(self) -> None:
+        if self._updating:
+            raise RuntimeError(
+                "An interruption struck while a step or an epoch was being recorded, so the state holds only "
+                "part of it. Go on from an earlier state, with load_state_dict."
+            )
 
     def _active(self, what: str) -> str:
         if not self._phases:
@@ -218,6 +258,8 @@ class PhaseTracker:
         self._between_steps("Ending an epoch")
         epochs, steps, _ = self._progress[phase]
         self._progress[phase] = Progress(epochs + 1, steps, 0)
+        if phase == "evaluate":
+            self._unended = None
         if (self._entry_point, phase) == ("fit", "evaluate"):
             self.evaluation_pending = False
         return phase
@@ -237,7 +279,8 @@ class _Step:
     def __enter__(self) -> None:
         tracker = self._tracker
         self.phase = tracker._active("A step")
-        tracker._between_steps("Another step")
+        if tracker._step is not None:
+            tracker._between_steps("Another step")
         self.number, tracker._step = tracker._progress[self.phase].steps, self
 
     def count(self) -> None:
@@ -248,8 +291,15 @@ class _Step:
             self._counted = True
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._tracker._step = None
-        if kind is None:
-            self.count()
-        for listener in self._tracker._listeners:
-            listener._step_ended(self.phase) if self._counted else listener._step_failed()
+        tracker = self._tracker
+        tracker._updating += 1
+        tracker._step = None
+        try:
+            if kind is None:
+                self.count()
+            for listener in tracker._listeners:
+                listener._step_ended(self.phase) if self._counted else listener._step_failed()
+        except Exception:  # Such as a full disk, which leaves the counters and the sums whole.
+            tracker._updating -= 1
+            raise
+        tracker._updating -= 1

@@ -13,6 +13,13 @@ def limit(name: str, value: Any) -> int | None:
         raise ValueError(f"{error} None turns it off.") from None
 
 
+def name(what: str, value: Any) -> str:
+    """As a plain string. A subclass, such as an enum or NumPy's, would not load from a checkpoint."""
+    if not isinstance(value, str):
+        raise TypeError(f"{what} must be a string, not {value!r:.60}.")
+    return str.__str__(value)
+
+
 def check_saved(what: str, state: Any, keys: Collection[str], version: int) -> None:
     """Raise unless `state` has that format, and all its keys."""
     found = state.get("format") if isinstance(state, Mapping) else None

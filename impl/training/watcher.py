@@ -15,10 +15,12 @@ class Watcher:
     def __init__(self, tracker: "PhaseTracker") -> None:
         self._tracker = tracker
         self._depth: int | None = None
+        self.active = False
+        """Hooks that an interruption has left on an optimizer must not count its steps twice."""
 
     def before(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracker = self._tracker
-        if (phase := tracker.active_phase) is None:
+        if not self.active or (phase := tracker.active_phase) is None:
             return None
         if self._depth is None or not tracker._sections.innermost_is("optimizer"):
             self._depth = tracker._sections.enter(phase, "optimizer")

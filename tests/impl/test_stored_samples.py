@@ -99,7 +99,9 @@ def test_the_states_of_a_tracker_and_a_metric_log_with_their_rows(tmp_path):
     metrics = MetricLog(tracker := PhaseTracker(), path, every_n_steps=1)
     tracker.load_state_dict(saved["tracker"])
     metrics.load_state_dict(saved["metrics"])
-    assert {"tracker": tracker.state_dict(), "metrics": metrics.state_dict()} == saved
+    added = {"format": 2, "steps_behind": 0, "unwritten": []}
+    added["metrics"] = [[*x, 1, 0] for x in saved["metrics"]["metrics"]]
+    assert (tracker.state_dict(), metrics.state_dict()) == (saved["tracker"], saved["metrics"] | added)
     finish_the_epoch(tracker, metrics)
     assert path.read_text(encoding="utf-8").splitlines() == [
         "epoch,größe,loss_epoch,loss_step,step",

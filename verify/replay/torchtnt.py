@@ -1,14 +1,15 @@
 """torchtnt's recorded runs, hook by hook, with `truestep.impl.training.Loop`."""
 
+import contextlib
 import functools
 import inspect
 import itertools
-import warnings
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from truestep.impl.training import Loop, Module, hooks
+from truestep.impl.training.loop import PredictedAlready
 from truestep.verify.core.errors import Violation
 from truestep.verify.replay.recorded import Malformed
 
@@ -76,8 +77,7 @@ def replay(case: Recorded, device: str) -> list[str]:
     loop = Loop(_Idle(), callbacks=[recorder], progress_bar=False)
     call = _call(loop, case)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This loop has predicted")
+        with contextlib.suppress(PredictedAlready):  # torchtnt does nothing, and does not say so.
             for _ in range(case.calls or 1):
                 call()
     except Exception as error:

@@ -19,6 +19,7 @@ from truestep.verify.core.hypothesis_runner import Failure, quiet_settings
 Action = tuple[str, str]
 _PHASES = ("train", "evaluate", "predict")
 _ENTRY_POINTS = ("fit", *_PHASES)
+_MARKS = ("finish", "leave")
 
 
 class _Model:
@@ -33,10 +34,22 @@ class _Model:
             return not self.stepping and (nests or (not self.inside and noun in self.phases()))
         if verb in ("finish", "fail"):
             return self.stepping
+        if verb == "begin" and self.inside and self.would_mix_evaluations():
+            return False
         return verb in ("optimize", "resume") or (bool(self.inside) and not self.stepping)
+
+    def would_mix_evaluations(self) -> bool:
+        """One with steps and no end goes on only in its own block, or in the first after a resume."""
+        if not self.counts("evaluate")[2]:
+            return False
+        if self.inside[-1] != "evaluate":
+            return self.entry_point == "fit"
+        marks = [x for x, where in self.history if x == "resume" or (where == "evaluate" and x in _MARKS)]
+        return marks[-1] == "leave"
 
     def apply(self, verb: str, noun: str) -> None:
         if verb == "resume":
+            self.history.append((verb, ""))
             self.entry_point, self.inside, self.stepping = noun, [], False
             return
         self.inside += [noun] * (verb == "enter")

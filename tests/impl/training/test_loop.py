@@ -5,7 +5,6 @@ import shutil
 import signal
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from rich.console import Console
@@ -95,8 +94,8 @@ def test_evaluate_and_predict_return_their_results():
     assert loop.evaluate(BATCHES) == {"size": 14 / 6}
     assert loop.evaluate([]) == {}
     assert [(x.item(), x.requires_grad) for x in loop.predict(BATCHES[:2])] == [(1, False), (2, False)]
-    with pytest.warns(UserWarning, match="predicted already"):
-        assert loop.predict(BATCHES) == []
+    with pytest.raises(RuntimeError, match="predicted already"):
+        loop.predict(BATCHES)
 
 
 def test_an_evaluation_that_was_cut_short_does_not_leak_into_another():
@@ -175,9 +174,10 @@ def flip_a_bit(path):
     ("damage", "said"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-50]), "is damaged"),
+        (lambda path: path.write_bytes(path.read_bytes().replace(b"data.pkl", b"\xffata.pkl")), "is damaged"),
         (flip_a_bit, "fails its checksum"),
         (lambda path: torch.save({"weight": 1}, path), "not a checkpoint of a Loop"),
-        (lambda path: torch.save(torch.load(path) | {"format": 2}, path), "Upgrade"),
+        (lambda path: torch.save(torch.load(path) | {"format": 3}, path), "Upgrade"),
         (lambda path: torch.save(torch.load(path) | {"optimizers": []}, path), "state of 0 optimizers"),
         (lambda path: torch.save(torch.load(path) | {"ranks": [{}, {}]}, path), "saved by 2 ranks"),
         (lambda path: path.with_name("metrics.csv").write_text("mine"), "does not begin with"),
@@ -189,14 +189,6 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(damage, said, tmp_path):
     with pytest.raises(ValueError, match=said):
         (loop := new_loop(tmp_path)).load(path)
     assert (loop.module.w, loop.tracker["train"], loop.optimizers[0].state) == (1, (0, 0, 0), {})
-
-
-def test_a_state_that_could_not_be_loaded_is_not_written(tmp_path):
-    Loop(Line()).save(path := tmp_path / "last.pt")
-    before = path.read_bytes()
-    with pytest.raises(TypeError, match="numpy"):
-        Loop(Line(), callbacks=[Hook(on_train_end=print, state_dict=lambda: np.float32(1))]).save(path)
-    assert ([x.name for x in tmp_path.iterdir()], path.read_bytes()) == (["last.pt"], before)
 
 
 @pytest.mark.parametrize(
@@ -213,6 +205,7 @@ def test_a_state_that_could_not_be_loaded_is_not_written(tmp_path):
         (lambda: Loop(nn.Linear(1, 1)), "runs a training.Module"),
         (lambda: Loop(Line(), callbacks=[Hook(on_validation_batch_end=print)]), "mean on_eval_step_end"),
         (lambda: Loop(Line(), callbacks=[Checkpoint]), "call the class"),
+        (lambda: Loop(Line(), callbacks=[Hook(state_dict=dict)]), "needs a load_state_dict"),
         (
             lambda: Loop(Line(), callbacks=[Hook(on_eval_end=lambda x: x.evaluate([]))]).evaluate([]),
             "another",
@@ -233,16 +226,6 @@ def test_the_progress_bar_shows_the_count_and_the_chosen_metrics_as_text(monkeyp
     Loop(Line(), callbacks=[hook]).train(BATCHES, max_epochs=1)
     for shown in ("train, epoch 0", "3/3", "loss_step=2.625", "[red]x=2"):
         assert shown in screen.getvalue()
-
-
-def test_two_ranks_with_unequal_batches_log_the_exact_mean(forked, tmp_path):
-    assert forked(HERE / "two_ranks.py", [0], [1]) == [0, 0]
-    assert (tmp_path / "metrics.csv").read_text().splitlines() == [
-        "epoch,local,most,one,second only,size_epoch,size_step,step",
-        "0,,,,,,2.5,0",
-        "0,,,,,,2.0,1",
-        "0,0.0,4.0,1.0,7.0,3.0,,1",
-    ]
 
 
 def test_the_module_alone_loads_from_any_run_and_no_row_is_lost(tmp_path):
@@ -277,31 +260,12 @@ def test_a_scaler_among_the_callbacks_is_in_the_checkpoint(tmp_path):
         Loop(Line(), callbacks=[print])
 
 
-@pytest.mark.filterwarnings("error")
-def test_going_on_from_half_a_training_step_is_not_silent(tmp_path, monkeypatch):
-    def interrupt(*_, **__):
-        raise KeyboardInterrupt
-
-    (loop := Loop(Line())).save(tmp_path / "start.pt")
-    for go_on in (lambda: loop.train(BATCHES, max_epochs=1), lambda: loop.save(tmp_path / "half.pt")):
-        loop.load(tmp_path / "start.pt")
-        with monkeypatch.context() as patch:
-            patch.setattr(Line, "log", interrupt)
-            with pytest.raises(KeyboardInterrupt):
-                loop.train(BATCHES, max_epochs=1)
-        with pytest.warns(UserWarning, match="step 0 was cut short"):
-            go_on()
-    loop.load(tmp_path / "start.pt")
-    loop.train(BATCHES, max_epochs=1)
-    loop.save(tmp_path / "whole.pt")
-
-
 def test_an_epoch_that_trains_nothing_is_not_silent():
     class Automatic(Line):
         def training_step(self, batch, batch_idx):
             return (self.w * batch).mean()
 
-    with pytest.warns(UserWarning, match="no optimizer has stepped"):
+    with pytest.raises(RuntimeError, match="returns its loss, which trains nothing"):
         Loop(Automatic()).train(BATCHES, max_epochs=1)
     with pytest.warns(UserWarning, match="had no batch"):
         Loop(Line()).train(iter(BATCHES), max_epochs=2)

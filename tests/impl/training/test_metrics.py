@@ -1,3 +1,5 @@
+import contextlib
+import cProfile
 import csv
 import gc
 import math
@@ -54,9 +56,7 @@ def test_a_mean_is_the_nearest_float_to_the_true_one_however_it_is_split(pairs):
     for number, pair in enumerate(pairs):
         parts[number % 3].add(*pair)
     exact = sum(Fraction(value) * weight for value, weight in pairs) / sum(weight for _, weight in pairs)
-    assert aggregates.merged("x", [aggregates.Aggregate.loaded(x.saved()) for x in parts]).value() == float(
-        exact
-    )
+    assert aggregates.merged([aggregates.Aggregate.loaded(x.saved()) for x in parts]).value() == float(exact)
 
 
 def test_a_late_metric_gets_its_column_and_no_row_is_lost(run):
@@ -130,6 +130,9 @@ def test_a_step_that_fails_leaves_nothing(run):
         ({"x": 1}, {"batch_size": -1}, "batch_size must be 0 or more"),
         ({"step": 1}, {}, "not empty, 'epoch' or 'step'"),
         ({"a\n=b": 1}, {}, "printable"),
+        ({"\ud800": 1}, {}, "printable"),
+        ({"x" * 200_000: 1}, {}, "at most 100,000 characters"),
+        ({"x": torch.ones(1, device="meta")}, {}, "meta device"),
     ],
 )
 def test_what_cannot_be_logged_is_named(run, logged, settings, said):
@@ -224,9 +227,60 @@ def test_memory_does_not_grow_with_the_steps(steps, tmp_path, monkeypatch):
     assert held[1] - held[0] < steps  # Less than a byte a step.
 
 
-def test_an_evaluation_that_is_never_ended_is_not_silent():
-    MetricLog(tracker := PhaseTracker())
-    with tracker.in_phase("evaluate"), tracker.in_step():
-        pass
-    with pytest.warns(UserWarning, match="has not ended"), tracker.in_phase("train"), tracker.in_step():
-        pass
+def evaluation(tracker, metrics, value, *, in_step):
+    with tracker.in_phase("evaluate"), tracker.in_step() if in_step else contextlib.nullcontext():
+        metrics.log("x", value, batch_size=1)
+
+
+@pytest.mark.parametrize("in_step", [True, False])
+@pytest.mark.parametrize("entry_point", ["fit", "evaluate"])
+def test_an_evaluation_that_was_not_ended_is_never_mixed_into_the_next(entry_point, in_step):
+    metrics = MetricLog(tracker := PhaseTracker(entry_point))
+    evaluation(tracker, metrics, 1.0, in_step=in_step)
+    before = metrics.state_dict(), tracker["train"], tracker["evaluate"]
+    with pytest.raises(RuntimeError, match=r"has not ended.*end_epoch"):
+        evaluation(tracker, metrics, 5.0, in_step=in_step)
+    if entry_point == "fit":
+        with tracker.in_phase("train"), pytest.raises(RuntimeError, match="has not ended"):
+            tracker.in_step()
+    assert (metrics.state_dict(), tracker["train"], tracker["evaluate"]) == before
+    for value in (1.0, 5.0):
+        with tracker.in_phase("evaluate"):
+            tracker.end_epoch()
+        assert metrics.latest == {"x": value}
+        evaluation(tracker, metrics, 5.0, in_step=in_step)
+
+
+def test_a_new_name_costs_the_same_however_many_there_are(tmp_path):
+    def calls(names):
+        run, profile = Run(tmp_path / f"{names}.csv"), cProfile.Profile()
+        with profile:
+            run.step({f"norm/{index}": 1.0 for index in range(names)}, on_epoch=True)
+            with run.tracker.in_phase("evaluate"):
+                for index in range(names):
+                    with run.tracker.in_step():
+                        run.metrics.log(f"class/{index}", 1.0, batch_size=1)
+                run.tracker.end_epoch()
+            Run(run.path).load(run.saved()).end()
+        assert len(run.lines()[0].split(",")) == 3 * names + 2
+        return sum(x.callcount for x in profile.getstats())
+
+    assert calls(400) < 10 * calls(40)
+
+
+def test_a_state_with_half_a_steps_values_is_refused(run, monkeypatch):
+    def add_one_and_stop(self, value, weight):
+        monkeypatch.setattr(aggregates.Aggregate, "add", interrupt)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    run.step({"a": 1, "b": 1}, on_epoch=True)
+    saved = run.saved()
+    monkeypatch.setattr(aggregates.Aggregate, "add", add_one_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        run.step({"a": 2, "b": 2}, on_epoch=True)
+    for owner in (run.tracker, run.metrics):
+        with pytest.raises(RuntimeError, match="holds only part of it"):
+            owner.state_dict()
+    assert run.load(saved).metrics.state_dict() == saved[1]
