@@ -4,7 +4,6 @@ outside its arguments, such as a global variable or a random draw."""
 import dis
 import functools
 import math
-from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
 
 import torch
@@ -14,17 +13,15 @@ from truestep.impl.compiler.tracing import Program, Rule, trace
 
 _IMMUTABLE = frozenset([bool, int, float, str, type(None)])
 _EMPTY_CELL = CellType()
-_UNKNOWN = object()
-"""Stands for a value that may change without being assigned anew."""
 
-_confirmed: dict[Program, list[object]] = {}
+_confirmed: dict[Program, list[object] | None] = {}
 """What the rule could read when it last gave each program."""
 
 
 def is_stale(program: Program, rule: Rule) -> bool:
     """Tracing takes longer than a small step, so it is repeated only if the answer may have changed."""
-    values = list(_readable(rule, set()))
-    if values == _confirmed.get(program) and _UNKNOWN not in values:
+    values = _readable(rule)
+    if values is not None and values == _confirmed.get(program):
         return False
     if _listing(trace.__wrapped__(rule, *program.variant)) != _listing(program):
         return True
@@ -32,21 +29,27 @@ def is_stale(program: Program, rule: Rule) -> bool:
     return False
 
 
-def _readable(value: object, seen: set[FunctionType]) -> Iterator[object]:
-    """The values that can be reached from a function or a tuple."""
-    if type(value) in _IMMUTABLE or value is torch or value is math:
-        yield value
-    elif type(value) is tuple:
-        for item in value:
-            yield from _readable(item, seen)
-    elif not isinstance(value, FunctionType) or (names := _global_names(value.__code__)) is None:
-        yield _UNKNOWN
-    elif value not in seen:
-        seen.add(value)
-        yield value.__code__
-        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != _EMPTY_CELL]
-        own = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values()
-        yield from _readable((*map(value.__globals__.get, names), *cells, *own), seen)
+def _readable(rule: Rule) -> list[object] | None:
+    """The values that the rule can reach, through functions and tuples. None if one may change in place."""
+    found: list[object] = []
+    pending: list[object] = [rule]
+    seen = set()
+    while pending:
+        value = pending.pop()
+        if type(value) in _IMMUTABLE or value is torch or value is math:
+            found.append(value)
+        elif type(value) is tuple:
+            pending += value
+        elif type(value) is not FunctionType or (names := _global_names(value.__code__)) is None:
+            return None
+        elif value not in seen:
+            seen.add(value)
+            found.append(value.__code__)
+            pending += map(value.__globals__.get, names)
+            pending += [cell.cell_contents for cell in value.__closure__ or () if cell != _EMPTY_CELL]
+            pending += value.__defaults__ or ()
+            pending += {**(value.__kwdefaults__ or {}), **vars(value)}.values()
+    return found
 
 
 @functools.cache

@@ -59,11 +59,11 @@ class NativeFingerprint(Fingerprint):
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._reader = dlpack.Reader()
-        self._types = set(map(type, tensors))
+        self._types = list(map(type, tensors))
         self._layouts = self._reader.layouts(tensors)
 
     def fits(self, tensors: Sequence[Any]) -> bool:
-        if set(map(type, tensors)) != self._types:
+        if list(map(type, tensors)) != self._types:
             return False
         try:
             return self._reader.layouts(tensors, len(self._layouts)) == self._layouts
