@@ -189,4 +189,5 @@ def keep_gradients_in_another_dtype(optimizer, param, n):
 
 @action
 def go_on_with_a_copy(optimizer, param, n):
+    optimizer.zero_grad()  # torch cannot copy a tensor whose gradient has another dtype.
     return copy.deepcopy(optimizer) if n % 2 else pickle.loads(pickle.dumps(optimizer))
