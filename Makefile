@@ -23,7 +23,8 @@ test-deep: $(READY)
 
 test-model: $(READY)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt transformers
-	TRUESTEP_TEST_MODEL=1 $(BIN)/pytest --capture no tests/impl/optim/test_fine_tuning.py $(ARGS)
+	TRUESTEP_TEST_MODEL=1 $(BIN)/pytest --capture no tests/impl/optim/test_fine_tuning.py \
+		tests/impl/static/test_transformers.py $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -7,8 +7,8 @@ import torch
 from torch import fx
 from torch.optim import Optimizer
 
-from truestep.impl.static import capture, sizes, tensors
-from truestep.impl.static.core import Core, can_have_gradient, first_version, name_of
+from truestep.impl.static import capture, context, hooks, sizes, tensors
+from truestep.impl.static.core import Core, can_have_gradient, clock, first_version, name_of
 from truestep.impl.static.derive import derive
 from truestep.impl.static.program import Program
 from truestep.impl.static.values import Value, Values, listed, node_of
@@ -25,7 +25,7 @@ def gradients(
 ) -> list[Variable | None]:
     """Append the gradient of the sum of `targets` for each of `inputs`, or None where there is no path."""
     targets, inputs = listed(targets), listed(inputs)
-    core = capture.owner([*targets, *inputs])
+    core = _owner([*targets, *inputs])
     with capture.building(core):
         ends, starts = _nodes(core, targets, "targets"), _sources(core, inputs, "inputs")
         given = [None] * len(ends) if target_gradients is None else listed(target_gradients)
@@ -51,7 +51,19 @@ def append_backward(
     Each callback is called with the program and the fx node of every operation that was added. Of the values
     before the last of `checkpoints`, only those are kept, and the others are computed again.
     """
-    core, callbacks = capture.owner([loss]), listed(callbacks)
+    core = _owner([loss])
+    with capture.building(core):
+        pairs = _append_backward(core, loss, parameter_list, no_grad_set, callbacks, checkpoints)
+        for _, grad in pairs:
+            core.put(core.unstepped, grad._node, None)
+        hooks.check_not_accumulated(core)
+    return pairs
+
+
+def _append_backward(
+    core: Core, loss: Value, parameter_list: Any, no_grad_set: Any, callbacks: Any, checkpoints: Any
+) -> list[tuple[Variable, Variable]]:
+    callbacks = listed(callbacks)
     if wrong := [x for x in callbacks if not callable(x)]:
         raise TypeError(f"callbacks takes functions of (program, node), not {wrong[0]!r:.60}.")
     with capture.building(core):
@@ -66,7 +78,8 @@ def append_backward(
         pairs = zip(parameters, _named(core, parameters, found), strict=True)
         result = [(tensors.lift(core, node.meta["tensor"]), grad) for node, grad in pairs if grad is not None]
         for node in [node for node in core.graph.nodes if last < node] if callbacks else ():
-            with torch._C._EnableTorchFunction():  # A callback's torch calls are recorded like any others.
+            # A callback's torch calls are recorded like any others.
+            with torch._C._EnableTorchFunction(), context.watching(True):
                 for callback in callbacks:
                     callback(core.owner, node)
     return result
@@ -83,7 +96,7 @@ def minimize(
     """`append_backward` for the optimizer's parameters. Each run of the program then ends with its step."""
     if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
         raise TypeError(f"minimize needs an optimizer that has been built, not {optimizer!r:.60}.")
-    core = capture.owner([loss])
+    core = _owner([loss])
     with capture.building(core):
         end = node_of(core, loss, "loss")
         if optimizer in core.optimizers:
@@ -93,14 +106,28 @@ def minimize(
             raise TypeError(
                 f"The optimizer holds the Variable {symbolic[0].name}. Give it program.parameters()."
             )
-        pairs = append_backward(
-            loss, [x for x in own if id(x) in core.lifted], no_grad_set, callbacks, checkpoints
+        pairs = _append_backward(
+            core, loss, [x for x in own if id(x) in core.lifted], no_grad_set, callbacks, checkpoints
         )
         if not pairs:
             raise ValueError(f"{name_of(end)} has a gradient for none of the optimizer's parameters.")
         stepped = [(tensors.source(x).meta["tensor"], grad._node) for x, grad in pairs]  # type: ignore[union-attr]
         core.put(core.optimizers, optimizer, (end, stepped))
+        core.put(vars(core), "step_time", next(clock))
+        trained = {id(x) for x in own if x.requires_grad}
+        left_out = {
+            id(x): name_of(node)
+            for node in core.owner._parameters()
+            if id(x := node.meta["tensor"]) not in trained
+        }
+        core.put(core.left_out, optimizer, left_out)
     return pairs
+
+
+def _owner(values: Sequence[Any]) -> Core:
+    if (recording := context.watcher()) and not recording.running:
+        recording.generators.check_others()  # A draw in Python may have picked the values.
+    return capture.owner(values)
 
 
 def _nodes(core: Core, values: Any, role: str) -> list[fx.Node]:
@@ -139,5 +166,6 @@ def _named(core: Core, inputs: Sequence[fx.Node], grads: Sequence[fx.Node | None
     made: dict[fx.Node, Variable] = {}
     for node, grad in zip(inputs, grads, strict=True):
         if grad is not None and node not in made:
-            made[node] = variable_of(core, core.renamed(grad, core.unused_name(f"{name_of(node)}@GRAD")))
+            name = core.unused_name(f"{name_of(node)}@GRAD")
+            made[node] = variable_of(core, core.renamed(grad, name, gradient_of=node.meta.get("tensor")))
     return [made.get(node) for node in inputs]

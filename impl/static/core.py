@@ -9,10 +9,15 @@ Every operation in the graph is one of ATen's, and changes nothing in place. A n
 - "tensor": the real one behind a parameter, buffer or constant
 - "replaces": the value that this one was written over unseen by autograd, and which gets its gradient
 - "origin": the node that this one computes again, to save memory
+- "time": when the user's code made it, which is the order of a run, so that draws come as they do eagerly
+- "generator": the one that it draws from, which generated code cannot name
+- "gradient_of": the parameter whose hooks it passes through
 """
 
 import contextlib
+import itertools
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
@@ -24,6 +29,7 @@ from torch.optim import Optimizer
 from truestep.impl.static.sizes import Sizes
 
 _ABSENT = object()
+clock = itertools.count()
 
 
 class Core:
@@ -40,11 +46,41 @@ class Core:
         """What a run leaves in parameters and buffers. It is written last, so a failed run writes nothing."""
         self.optimizers: dict[Optimizer, tuple[fx.Node, list[tuple[Tensor, fx.Node]]]] = {}
         """The loss of each, and its parameters with their gradients."""
-        self.initializers: dict[int, tuple[str, Tensor, Callable[[Tensor], object]]] = {}
+        self.step_time = 0
+        """The time of the last `minimize`."""
+        self.after_step: dict[fx.Node, Any] = {}
+        """The writes that follow the steps, or None for one that a later write has taken in."""
+        self.left_out: dict[Optimizer, dict[int, str]] = {}
+        """The parameters that were frozen or not the optimizer's, and so have no gradient for it."""
+        self.unstepped: dict[fx.Node, None] = {}
+        """The gradients from `append_backward`, which reach no `.grad`."""
+        self.differentiated: dict[fx.Node, None] = {}
+        """The parameters' gradients through which another derivative passes."""
+        self.assignments: dict[tuple[int, Any], Any] = {}
+        """What a run assigns to attributes and other places in Python."""
+        self.watch: Any = None
+        """What the recorded code has read of those."""
+        self.observers: dict[Any, None] = {}
+        """The calls of module hooks that a run makes."""
+        self.initializers: dict[int, Any] = {}
         """What this program sets up, if it is another's startup program."""
-        self.recorded_calls: dict[Any, list[Any]] = {}
-        """The results of the calls on real tensors that have been recorded after all."""
-        self.module_names: dict[Any, str] = {}
+        self.served: weakref.WeakSet[Core] = weakref.WeakSet()
+        """Those others."""
+        self.recorded_steps: dict[Any, list[Any]] = {}
+        """The results of the operations on real tensors that have been recorded after all."""
+        self.replaying: int | None = None
+        """The time of the one that is being recorded."""
+        self.draws: dict[fx.Node, None] = {}
+        """Those that a forward made from no data. Each run makes them, needed or not, as a forward would."""
+        self.storages: dict[int, list[fx.Node]] = {}
+        """The real tensors' nodes, by the address of their storage."""
+        self.relied_on: dict[int, tuple[Tensor, int]] = {}
+        """The plain tensors whose numbers Python has read, each with its version then."""
+        self.replaced = 0
+        """How often another real tensor has taken the place of one."""
+        self.autocast = False
+        """Whether anything was recorded under autocast."""
+        self.module_paths: dict[Any, str] = {}
         self.module_counts: dict[str, int] = {}
         self.version = 0
         self._undo: list[Callable[[], object]] | None = None
@@ -75,6 +111,7 @@ class Core:
         base = getattr(getattr(target, "overloadpacket", target), "__name__", None)
         node = self.graph.create_node(op, target, tuple(args), kwargs, name=base)
         node.meta.update({"name": f"%{node.name}", "stopped": True} | meta)
+        node.meta["time"] = next(clock) if self.replaying is None else self.replaying
         self._on_failure(lambda: node._erased or self.graph.erase_node(node))
         self.put(self.names, node.meta["name"], node)
         return node
@@ -83,9 +120,9 @@ class Core:
         del self.names[node.meta["name"]]
         self.graph.erase_node(node)
 
-    def renamed(self, node: fx.Node, name: str) -> fx.Node:
+    def renamed(self, node: fx.Node, name: str, **meta: Any) -> fx.Node:
         """A node of that name with the same value, which can be stopped without stopping any other."""
-        meta = {"val": node.meta["val"], "stopped": is_stopped(node)}
+        meta |= {"val": node.meta["val"], "stopped": is_stopped(node)}
         return self.add("call_function", torch.ops.aten.alias.default, (node,), name=name, **meta)
 
     def unused_name(self, wanted: str) -> str:

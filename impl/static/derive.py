@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from truestep.impl.static import functional, recorder
+from truestep.impl.static import functional, hooks, recorder
 from truestep.impl.static.core import Core, ancestors, is_stopped, maker_of, name_of
 from truestep.impl.static.variable import Variable
 
@@ -37,6 +37,10 @@ def derive(
     reached = [node for node in dict.fromkeys(inputs) if node in region.active]
     if not reached:
         return [None] * len(inputs)
+    for node in region.active:
+        if node.meta.get("gradient_of") is not None:
+            core.put(core.differentiated, node, None)
+    hooks.check_not_differentiated(core)
     last = next(reversed(core.graph.nodes))
     with torch.enable_grad(), torch._C._DisableAutocast(), core.sizes.inside_torch():
         try:
@@ -195,10 +199,7 @@ class _Recomputed:
 
 
 def _draws(node: Any) -> bool:
-    """Attention counts as random even without dropout."""
-    given = dict(zip((x.name for x in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
-    without_dropout = "attention" in node.target.__name__ and not given.get("dropout_p")
-    return torch.Tag.nondeterministic_seeded in node.target.tags and not without_dropout
+    return functional.draws(node.target, node.args, node.kwargs)
 
 
 def _remove_unused(core: Core, after: fx.Node, wanted: Collection[fx.Node | None]) -> None:

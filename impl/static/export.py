@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from truestep.impl.static import hooks
+from truestep.impl.static.attributes import leaves_of
 from truestep.impl.static.core import Core, ancestors, maker_of, name_of
 from truestep.impl.static.sizes import computed
 
@@ -31,7 +33,8 @@ def needed(
     measured = [x for x in core.size_nodes.values() if is_size(x) and x.args[0] in at_hand]
     by_symbol = {node.meta["val"].node.expr: node for node in measured}
     sizes = {node: by_symbol.get(node.meta["val"].node.expr, node) for node in nodes if is_size(node)}
-    return sorted({*nodes, *(node.all_input_nodes[0] for node in sizes.values())}), sizes
+    found = sorted({*nodes, *(node.all_input_nodes[0] for node in sizes.values())})
+    return sorted(found, key=lambda x: x.meta["time"] if x.op == "call_function" else -1), sizes
 
 
 def copied(
@@ -41,17 +44,32 @@ def copied(
     for node in nodes:
         if node.target is aten.alias.default:
             copies[node] = copies[node.all_input_nodes[0]]
+            if hooks.applies_to(node):
+                copies[node] = graph.call_function(hooks.caller(node.meta["gradient_of"]), (copies[node],))
         elif node not in copies:
             like = sizes.get(node, node)
             args, kwargs = fx.map_arg((like.args, like.kwargs), copies.__getitem__)
             # A real kernel may lay its result out differently from the fake one. Nothing is written in place.
             target = aten.reshape.default if like.target in VIEWS else like.target
+            if (generator := node.meta.get("generator")) is not None:
+                target = _drawing_from(generator, target)
             copies[node] = graph.create_node(like.op, target, args, kwargs, name=node.name)
 
 
+def _drawing_from(generator: torch.Generator, op: Any) -> Any:
+    names = [x.name for x in op._schema.arguments]
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        return op(**dict(zip(names, args, strict=False)) | kwargs | {"generator": generator})
+
+    return draw
+
+
 def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModule:
-    updates = core.updates if update else {}
+    late = {node: write.value for node, write in core.after_step.items() if write}
+    updates = core.updates | late | _carried(core) if update else {}
     nodes, sizes = needed(core, [*fetched, *updates, *updates.values()])
+    hooks.check_not_differentiated(core)
     graph, root, copies = fx.Graph(), nn.Module(), {}
     taken = {*dir(fx.GraphModule), *dir(root), "torch", "self"}
     for node in sorted((x for x in nodes if x.op != "call_function"), key=lambda x: x.op != "placeholder"):
@@ -73,6 +91,10 @@ def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModu
                 known[size.node.expr] = graph.call_method("size", (copies[node], axis))
     for node in data:
         _add_check(core, node, copies[node], known)
+    for symbol in core.sizes.positive:
+        if (size := known.get(core.sizes.replace(symbol))) is not None:
+            holds = graph.call_function(operator.gt, (size, 0))
+            graph.call_function(torch._assert, (holds, f"{core.sizes.labels[symbol]} must not be 0."))
     copied(nodes, sizes, graph, copies)
     for node in filter(_shape_may_differ, nodes):
         _add_check(core, node, copies[node], known)
@@ -88,6 +110,17 @@ def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModu
         graph.call_function(aten.copy_.default, (copies[node], value))
     graph.output(tuple(results))
     return fx.GraphModule(root, graph)
+
+
+def _carried(core: Core) -> dict[fx.Node, fx.Node]:
+    """An export has no module to assign to, so it writes into the tensors that the attributes hold."""
+    found = {}
+    for each in (x for x in core.assignments.values() if x.carries):
+        nodes = dict(zip(map(id, each.parts), each.nodes, strict=True))
+        for old, new in zip(leaves_of(each.place.get()), leaves_of(each.value), strict=True):
+            if isinstance(old, Tensor):
+                found[core.lifted[id(old)][1]._source] = nodes[id(new)]
+    return found
 
 
 def _add_check(core: Core, node: fx.Node, copy: fx.Node, sizes: Mapping[Any, fx.Node]) -> None:

@@ -69,6 +69,8 @@ def check_shapes(sizes: Sizes, fed: Mapping[fx.Node, Tensor], nodes: Sequence[fx
                 f"The feed {name_of(node)} has shape {list(feed.shape)}, but must have "
                 f"{sizes.format_shape(declared)}{''.join(tied)}."
             )
+    if empty := [x for x in sizes.positive if sizes.replace(x).xreplace(given) == 0]:
+        raise ValueError(f"{sizes.labels[empty[0]]} is 0, which the recorded code does not allow.")
     if not sizes.assumptions_hold(given):
         _check_on_fake_tensors(sizes, fed, nodes, given)
 

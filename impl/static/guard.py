@@ -3,8 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
-from truestep.impl.static import capture, context, modules
+from torch.jit._fuser import optimized_execution
+
+from truestep.impl.static import capture, context, patches
 from truestep.impl.static.program import Program
+from truestep.impl.static.recording import Recording
 
 context.defaults.append(context.Pair(Program()._core, Program()._core))
 
@@ -27,12 +30,20 @@ def program_guard(main: Program, startup: Program | None = None) -> Iterator[Non
             raise TypeError(f"{name} must be a Program, not {given!r:.60}.")
     if main is startup:
         raise ValueError("main and startup must be two programs, or every run would start the training anew.")
-    guards = context.local.guards
-    mode = contextlib.nullcontext() if guards else capture.Capture()
-    depth = len(guards)
-    guards.append(context.Pair(main._core, context.startup() if startup is None else startup._core))
-    try:
-        with modules.watched(), mode:
+    outer = context.local.recording
+    recording = Recording(main._core, context.startup() if startup is None else startup._core)
+    with contextlib.ExitStack() as stack:
+        if outer is None:
+            stack.enter_context(patches.applied())
+            stack.enter_context(capture.Capture())
+            stack.enter_context(optimized_execution(False))  # Or it would hide derivatives.
+        elif not (outer.running or outer.modules):
+            outer.pause()
+            stack.callback(outer.resume)
+        stack.enter_context(context.watching(False))
+        stack.callback(setattr, context.local, "recording", outer)
+        context.local.recording = recording
+        recording.resume()
+        stack.push(lambda kind, error, traceback: recording.close(error))
+        with context.watching(True):
             yield
-    finally:
-        del guards[depth:]

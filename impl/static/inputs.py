@@ -1,5 +1,6 @@
 """What a program starts from: data that is fed, and parameters."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 
@@ -58,7 +59,8 @@ def parameter(
         raise TypeError(f"The value of {name} must be a real tensor, not {value!r:.60}.")
     if not (initializer is None or callable(initializer)):
         raise TypeError(f"The initializer of {name} must be a function such as nn.init.normal_.")
-    with capture.building(core):
+    recording = context.watcher()
+    with recording.generators.setting_up() if recording else contextlib.nullcontext(), capture.building(core):
         made = nn.Parameter(value.detach().clone(), trainable)
         known = tensors.facts(made)
         known.name, known.initializer = name, initializer

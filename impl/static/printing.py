@@ -19,7 +19,7 @@ def listing(core: Core) -> str:
     def typed(node: fx.Node) -> str:
         return f"{name_of(node)}: {describe(core, node.meta['val'])}"
 
-    lines = [f"initialise {name}: {describe(core, tensor)}" for name, tensor, _ in core.initializers.values()]
+    lines = [f"initialise {x.name}: {describe(core, x.tensor)}" for x in core.initializers.values()]
     for node in core.graph.nodes:
         value: Any = node.meta.get("val")
         if node.op != "call_function":
@@ -32,8 +32,12 @@ def listing(core: Core) -> str:
             name = str(node.target).removeprefix("aten.").removesuffix(".default")
             lines.append(f"{', '.join(map(typed, items))} = {name}({', '.join(arguments)}){again}")
     lines += [f"write {name_of(new)} to {name_of(node)}" for node, new in core.updates.items()]
+    for each in core.assignments.values():
+        lines.append(f"assign {', '.join(map(text_of, each.nodes)) or 'a constant'} to {each.place.label}")
+    lines += [f"call {x.label} with {', '.join(map(text_of, x.nodes))}" for x in core.observers]
     for optimizer, (_, pairs) in core.optimizers.items():
         lines.append(f"step {type(optimizer).__name__} with {', '.join(name_of(grad) for _, grad in pairs)}")
+    lines += [f"write {name_of(x.value)} to {name_of(node)}" for node, x in core.after_step.items() if x]
     return "\n".join(lines)
 
 

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, fx
 
-from truestep.impl.static import capture, execution, export, feeds, printing, tensors
+from truestep.impl.static import capture, execution, export, feeds, printing, startup, tensors
 from truestep.impl.static.core import Core
 from truestep.impl.static.values import Values, listed, node_of
 from truestep.impl.static.variable import Variable, variable_of
@@ -44,15 +43,17 @@ class Program:
     ) -> list[Tensor]:
         """Compute `fetch` from `feed`. With `update`, also write the buffers and step the optimizers."""
         core = self._core
-        with execution.unrecorded():
+        fetched = self._nodes(fetch, "fetch")
+        with execution.unrecorded(core):
             fed = feeds.read(core, feed or {})
-            fetched = self._nodes(fetch, "fetch")
             key = (core.version, tuple(fed), tuple(fetched), update)
-            if key not in self._plans:
+            if core.watch:
+                core.watch.check()
+            if key not in self._plans or self._plans[key].hooks_differ():
                 self._plans = {old: plan for old, plan in self._plans.items() if old[0] == core.version}
                 self._plans[key] = execution.Plan(core, list(fed), fetched, update)
-            if update:
-                execution.initialize(core)
+            if update and core.initializers:
+                startup.run(core)
             return self._plans[key](list(fed.values()))
 
     def export(self, fetch: Values, *, update: bool = True) -> fx.GraphModule:
@@ -60,13 +61,16 @@ class Program:
 
         It shares the parameters and buffers. With `update` it writes the buffers. It steps no optimizer.
         """
-        with torch._C.DisableTorchFunction():
-            return export.module(self._core, self._nodes(fetch, "fetch"), update)
+        fetched = self._nodes(fetch, "fetch")
+        with execution.unrecorded(None):
+            if self._core.watch:
+                self._core.watch.check()
+            return export.module(self._core, fetched, update)
 
     def _parameters(self) -> list[fx.Node]:
         nodes = [node for node in self.graph.find_nodes(op="get_attr") if node.meta["state"]]
         own = [node for node in nodes if tensors.is_parameter(node.meta["tensor"])]
-        return sorted(own, key=lambda node: tensors.facts(node.meta["tensor"]).rank)
+        return sorted(own, key=lambda node: node.meta["facts"].rank)
 
     def _nodes(self, values: Any, role: str) -> list[fx.Node]:
         values = listed(values)

@@ -10,12 +10,13 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from truestep.impl.static import functional, tensors
+from truestep.impl.static import context, functional, tensors
 from truestep.impl.static.core import Core, can_have_gradient, is_stopped, name_of
 from truestep.impl.static.sizes import SYMBOLIC, computed
 from truestep.impl.static.variable import Variable, View, describe
 
 aten = torch.ops.aten
+_SEEDED = torch.Tag.nondeterministic_seeded
 
 
 class Recorder(TorchDispatchMode):
@@ -47,8 +48,7 @@ def _detached(core: Core, variable: Variable) -> Variable:
 
 def append(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`op`'s result, as Variables."""
-    if op is aten.native_batch_norm.default and args[3] is not None and args[5]:
-        op = aten._native_batch_norm_legit.default  # Its schema says that it writes the running statistics.
+    op = functional.declaring_writes(op, args)
     args, kwargs = pytree.tree_map_only(Tensor, lambda x: _variable(core, x), (args, kwargs))
     if not op._schema.is_mutable:
         return _pure(core, op, args, kwargs)
@@ -108,7 +108,14 @@ def _pure(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         return current(x) if isinstance(x, Variable) else size_node(core, x) if isinstance(x, SYMBOLIC) else x
 
     nodes, options = fx.node.map_aggregate((tuple(args), dict(kwargs)), operand)
+    generator = functional.generator_of(op, nodes, options) if _SEEDED in op.tags else None
+    if generator is not None:
+        nodes, options = fx.node.map_aggregate((nodes, options), lambda x: None if x is generator else x)
     node = _node(core, op, nodes, options)
+    if functional.draws(op, nodes, options):
+        node.meta["generator"] = generator
+        if (recording := context.local.recording) and not recording.running and core.replaying is None:
+            recording.generators.recorded(generator, pytree.tree_leaves(node.meta["val"])[0].device)
 
     def result(of: fx.Node | None, item: int | None = None) -> Variable | None:
         view = View(args[0], nodes[0], op, nodes[1:], options, item) if op.is_view else None
@@ -146,7 +153,7 @@ def _node(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
             ]
             error.add_note(f"This came from recording {op} of {', '.join(given)}.")
             raise
-        raise needs_numbers(op.overloadpacket.__name__, ", ".join(map(name_of, sources))) from None
+        raise needs_numbers(functional.public_name(op), ", ".join(map(name_of, sources))) from None
     cut = frozenset(
         x for x in sources if is_stopped(x) or not torch.is_grad_enabled() or op is aten.detach.default
     )

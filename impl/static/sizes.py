@@ -1,9 +1,13 @@
 """Free dimensions: torch's symbolic sizes, on which only torch's own operations may branch."""
 
+import ast
 import contextlib
+import functools
+import linecache
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._dynamo.source import ConstantSource
@@ -23,6 +27,8 @@ class Sizes(ShapeEnv):
     def __init__(self) -> None:
         super().__init__(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False, duck_shape=False)
         self.labels: dict[Any, str] = {}
+        self.positive: set[Any] = set()
+        """The free sizes that the recorded code has checked not to be 0."""
         self._depth = 0
 
     def free(self, name: str, axis: int) -> Any:
@@ -46,14 +52,43 @@ class Sizes(ShapeEnv):
         if orig_expr.free_symbols and not (decides and (self._depth or context.in_torchs_module())):
             known, by_user = self._maybe_evaluate_static(orig_expr), torch._C._is_torch_function_enabled()
             # torch reasons that a free size is 2 or more, which a user's `if` must not count on.
-            ones = dict.fromkeys(self.labels, 1)
-            if known is not None and not (by_user and self.replace(orig_expr).xreplace(ones) != known):
+            if known is not None and not (by_user and self._differs_at(1, self.replace(orig_expr), known)):
                 return known
             raise TypeError(
                 f"`{self.format_size(orig_expr)}` is needed as a Python value, but depends on a free size, "
                 "which is known only when the program runs. Compute with it, or give `data` a fixed size."
             )
         return super().evaluate_expr(orig_expr, *arguments, **options)
+
+    def compared(self, relation: str, left: Any, right: Any) -> None:
+        """The user's code compares two sizes. torch takes them to be positive, and may already answer."""
+        sides = [self.replace(x.node.expr) if isinstance(x, SYMBOLIC) else x for x in (left, right)]
+        question = sympy.Rel(*sides, relation, evaluate=False)
+        if (known := self._maybe_evaluate_static(sympy.Rel(*sides, relation))) is None:
+            return
+        if self._differs_at(1, question, known):  # `evaluate_expr` will refuse it.
+            return
+        positive = {self.replace(x) for x in self.positive}
+        for symbol in question.free_symbols - positive:
+            if not self._differs_at(0, question, known, [symbol]):
+                continue
+            if not _caller_only_validates():
+                raise TypeError(
+                    f"`{self.format_size(question)}` depends on whether {self.labels[symbol]} is 0, which is "
+                    f"known only when the program runs. Put `assert {self.labels[symbol]} > 0` before it, or "
+                    "give `data` a fixed size."
+                )
+            self.positive.add(symbol)
+
+    def _differs_at(self, size: int, expression: Any, known: Any, symbols: Any = None) -> bool:
+        """Whether it has another value once one of the free sizes is that small, or all of them are."""
+        symbols = list(expression.free_symbols) if symbols is None else symbols
+        for small in (*([x] for x in symbols), symbols):
+            values = {x: sympy.Integer(size if x in small else 2) for x in expression.free_symbols}
+            with contextlib.suppress(ZeroDivisionError, TypeError):
+                if expression.xreplace(values) != known:
+                    return True
+        return False
 
     def format_size(self, size: Any) -> str:
         expression = size.node.expr if isinstance(size, SYMBOLIC) else size
@@ -68,6 +103,30 @@ class Sizes(ShapeEnv):
         """Whether sizes are among those that the recording is known to stand for. torch assumes 2 or more."""
         guards = (guard.expr.xreplace(given) for guard in self.guards)
         return min(given.values(), default=2) >= 2 and all(getattr(x, "free_symbols", 0) or x for x in guards)
+
+
+def _caller_only_validates() -> bool:
+    """Whether the comparison is torch's own, or that of an `assert` or of an `if` that only raises."""
+    frame = next(x for x in context.frames() if not x.f_globals.get("__name__", "").startswith(__package__))
+    if (
+        frame.f_globals.get("__name__", "").partition(".")[0] == "torch"
+        and frame.f_code.co_name != "__bool__"
+    ):
+        return True
+    frame = frame.f_back if frame.f_code.co_name == "__bool__" and frame.f_back else frame
+    return frame.f_lineno in _validating_lines("".join(linecache.getlines(frame.f_code.co_filename)))
+
+
+@functools.lru_cache(maxsize=16)
+def _validating_lines(source: str) -> set[int]:
+    lines: set[int] = set()
+    with contextlib.suppress(SyntaxError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Assert) or (
+                isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)
+            ):
+                lines.update(range(node.lineno, (node.test.end_lineno or node.lineno) + 1))
+    return lines
 
 
 def example(size: Any) -> int:
