@@ -1,6 +1,7 @@
 """What a subject's code mentions, for the questions that no run can answer."""
 
 import ast
+import dis
 import inspect
 import re
 import sys
@@ -23,6 +24,8 @@ class Mentions:
     """The names of attributes and globals."""
     others: set[str] = field(default_factory=set)
     """Strings, and the names of arguments and variables."""
+    computes: bool = False
+    """Whether it has arithmetic, or calls a tensor's in-place method."""
 
     def __contains__(self, name: str) -> bool:
         return name in self.attributes or name in self.others
@@ -31,6 +34,8 @@ class Mentions:
         if isinstance(value, CodeType):
             self.attributes.update(value.co_names)
             self.others.update(value.co_varnames)
+            self.computes |= any(x.opname == "BINARY_OP" for x in dis.get_instructions(value))
+            self.computes |= any(re.fullmatch(r".*[a-z]_", name) for name in value.co_names)
             self.add(value.co_consts)
         elif isinstance(value, tuple | frozenset):
             for item in value:
@@ -52,21 +57,20 @@ def mentioned_anywhere(cls: type) -> Mentions:
     return found
 
 
-def mentioned_by_step(cls: type) -> Mentions:
-    """In `step`, and in the methods and functions that it names, and so on. A base class's helper that the
+def mentioned_by_step(cls: type) -> Iterator[Mentions]:
+    """By `step`, and by each method and function that it names, and so on. A base class's helper that the
     step never calls does not count."""
     owners = [owner for owner in cls.__mro__ if owner not in (object, Optimizer)]
-    found, seen = Mentions(), set()
+    seen = set()
     waiting = list(_functions(vars(owner).get("step") for owner in owners))
     while waiting:
         if (function := waiting.pop()) in seen:
             continue
         seen.add(function)
         (own := Mentions()).add(function.__code__)
-        found.add(function.__code__)
+        yield own
         scopes = [function.__globals__, *map(vars, owners)]
         waiting += _functions(scope.get(name) for scope in scopes for name in own.attributes)
-    return found
 
 
 def may_act_in_constructor(cls: type, name: str) -> bool:

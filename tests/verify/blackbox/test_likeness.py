@@ -59,11 +59,12 @@ def test_no_two_departures_have_the_same_words():
     assert len({x.words for x in departures.KNOWN}) == len(departures.KNOWN)
 
 
-def test_options_are_matched_by_meaning(adam, examine, tmp_path):
-    subject = examine(adam(), "reference", spec="adam")
+@pytest.mark.parametrize("spec", [None, pytest.param("adam", marks=pytest.mark.deep)])
+def test_options_are_matched_by_meaning(spec, adam, examine, tmp_path):
+    subject = examine(adam(), "reference", spec=spec)
     assert result_file.to_json(subject, tmp_path)["matches"] == ["adam", "adamw"]
     assert "It steps as adam does" in str(subject).splitlines()[0]
-    assert (subject.findings, subject.verdict_on("reference")) == ([], ("pass", None))
+    assert (subject.findings, subject.verdict_on("reference")[0]) == ([], "pass" if spec else "untested")
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,7 @@ def test_options_are_matched_by_meaning(adam, examine, tmp_path):
     [
         ('m / (v.sqrt() + group["e"])', "as adam does, but without bias correction"),
         (RIGHT.replace(').sqrt() + group["e"])', ' + group["e"]).sqrt())'), "eps inside the square root"),
+        (f"{RIGHT} / 4", "as adam does, but with steps that are 0.25 times as long"),
         (f"{RIGHT} * (1 if t < 20 else 2)", "as adam does. It departs from that at step 20"),
         (f"{RIGHT} * (1 if p.numel() < 4096 else 2)", "With a parameter of shape [64, 128], it departs"),
     ],
@@ -80,6 +82,57 @@ def test_a_departure_is_named_and_is_a_trait(update, words, adam, examine):
     assert words in subject.likeness
     assert subject.matches == []
     assert [(x.kind, x.summary) for x in subject.findings] == [("trait", subject.likeness)]
+
+
+def test_the_nearest_oracle_is_the_one_with_the_same_directions(adam, examine):
+    subject = examine(adam(f"{RIGHT} * p.norm() / 9"), "reference")
+    assert "no oracle does. The nearest is adam, from which it departs at step 1" in subject.likeness
+
+
+@pytest.mark.parametrize(
+    ("update", "words"),
+    [
+        ('m / (1 - b2**t) / ((v / (1 - b1**t)).sqrt() + group["e"])', "for the other's beta"),
+        ('m / (1 - b1**t) / ((v / (1 - b1**t)).sqrt() + group["e"])', "both moments corrected for beta1"),
+        ('m * (1 - b1**t) / ((v * (1 - b2**t)).sqrt() + group["e"])', "multiplied by their bias corrections"),
+    ],
+)
+def test_a_mistake_that_nobody_would_choose_is_a_fault_without_a_reference(
+    update, words, adam, examine, status_of
+):
+    (found,) = faults(examine(adam(update), "reference"))
+    assert (found.id, words in found.summary, status_of(found.script)) == ("reference", True, 1)
+    adam()
+    assert status_of(found.script) == 0
+
+
+def test_amsgrad_may_leave_out_the_bias_correction_as_its_paper_does(write, examine):
+    peak = 'm / (s.__setitem__("p", v.maximum(s.get("p", v))) or s["p"].sqrt() + group["e"])'
+    code = ADAM.format(
+        update=f'({peak} if group["amsgrad"] else {RIGHT})', gradient="p.grad", more=", amsgrad=False"
+    )
+    subject = examine(
+        f"{write(code.replace('e=epsilon', 'e=epsilon, amsgrad=amsgrad'))}:Adam", "reference", "options"
+    )
+    assert (subject.likeness, faults(subject)) == (
+        "It steps as adam does, but without bias correction under AMSGrad",
+        [],
+    )
+
+
+def test_discounted_sums_are_not_taken_for_a_stuck_step_count(adam, examine):
+    subject = examine(adam('m / (1 - b1) / ((v / (1 - b2)).sqrt() + group["e"])'), "reference")
+    assert ("stuck at 1" in subject.likeness, faults(subject)) == (True, [])
+
+
+def test_a_step_may_pull_towards_zero_where_it_has_had_no_gradient(adam, examine):
+    assert faults(examine(adam(f"({RIGHT}).where(v > 0, p)"), "options")) == []
+
+
+def test_choosing_a_back_end_for_complex_parameters_does_not_claim_them(write, examine):
+    asks = "def is_plain(p):\n    return not p.is_complex()\n"
+    code = ADAM.format(update=RIGHT, gradient="p.grad if is_plain(p) else p.grad.clone()", more="")
+    assert [x.kind for x in examine(f"{write(asks + code)}:Adam", "complex").findings] == ["trait"]
 
 
 @pytest.mark.deep
@@ -106,11 +159,13 @@ def test_a_switch_that_follows_no_convention_is_a_fault_without_a_reference(exam
     assert [x.id for x in faults(subject)] == ["options/momentum+nesterov"]
 
 
+@pytest.mark.deep
 def test_an_ignored_option_is_one_finding_with_a_reference(adam, examine):
     (found,) = faults(examine(adam(more=", amsgrad=False"), "reference", "options", spec="adam"))
     assert "the option amsgrad is ignored" in found.summary
 
 
+@pytest.mark.deep
 def test_float32_inside_is_a_fault_only_if_the_reference_keeps_float64(adam, examine):
     target = adam(gradient="p.grad.float()")
     assert [x.id for x in faults(examine(target, "reference", spec="adam"))] == ["reference/float64"]

@@ -43,7 +43,7 @@ class RestlessLion(Lion):
     """Takes the sign of zero to be -1."""
 
     def sign(self, blend: Tensor, group: Group) -> Tensor:
-        return 2 * (blend > 0).to(blend.dtype) - 1
+        return (blend > 0).to(blend.dtype).mul(2).sub(1)
 
 
 class LiteralBetasAdamW(AdamW):
@@ -51,6 +51,27 @@ class LiteralBetasAdamW(AdamW):
 
     def correction(self, beta: float, step: int, group: Group) -> float:
         return super().correction(0.9 if beta == group["betas"][0] else 0.999, step, group)
+
+
+class UnrootedCorrectionAdam(Adam):
+    """Divides the root of the second moment by a bias correction that is not rooted."""
+
+    def denominator(self, second: Tensor, correction: float, group: Group) -> Tensor:
+        return super().denominator(second, correction**2, group)
+
+
+class StuckCountAdam(Adam):
+    """Never counts beyond its first step."""
+
+    def count(self, param: Tensor, group: Group) -> None:
+        self.state[param]["step"] = 1
+
+
+class DoubleDecayAdamW(AdamW):
+    """Adds its weight decay to the gradient too."""
+
+    def rule(self, weights: Tensor, grad: Tensor, state: State, group: Group) -> Tensor:
+        return super().rule(weights, self.penalize(grad, weights, group), state, group)
 
 
 class AddedMeanRMSprop(RMSprop):

@@ -1,7 +1,8 @@
 """The common ways in which an optimizer departs from an oracle, and the steps that it then takes."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,10 +27,14 @@ class Departure:
     """Whether nobody would choose it."""
     ignored: str | None = None
     """An option that keeps its default, whatever is given."""
+    scale: float = 1.0
+    """A factor on every update."""
 
 
 _ADAM = ("adam", "adamw")
 _MOMENTS = (*_ADAM, "adamax", "nadam", "radam")
+_COUNTING = (*_ADAM, "adamax", "nadam", "adagrad")
+"""RAdam's first step is that of plain momentum, which needs no count."""
 _ROOTS = (*_ADAM, "adagrad", "rmsprop")
 _DECAYING = tuple(name for name in oracle.NAMES if name != "rprop")
 _DECOUPLED = ("adamw", "lion")
@@ -37,21 +42,29 @@ _BUT_ADAM = tuple(name for name in _DECAYING if name != "adam")
 """Adam with any decoupled decay is nearer to adamw."""
 
 
-def _decay(words: str, oracles: tuple[str, ...] = _DECAYING) -> Departure:
-    return Departure(words, oracles, "weight_decay", "decay")
+def _decay(words: str, oracles: tuple[str, ...] = _DECAYING, *, mistake: bool = False) -> Departure:
+    return Departure(words, oracles, "weight_decay", "decay", mistake)
 
 
-UPHILL = Departure("in the opposite direction")
+def _miscorrected(words: str) -> Departure:
+    return Departure(words, _ADAM, part="correction", mistake=True)
+
+
+UPHILL = Departure("in the opposite direction", scale=-1.0)
 UNCORRECTED = Departure("without bias correction", _ADAM, part="correction")
 FIRST_UNCORRECTED = Departure("without bias correction of the first moment", _ADAM, part="correction")
 SECOND_UNCORRECTED = Departure("without bias correction of the second moment", _ADAM, part="correction")
-FIXED_CORRECTION = Departure(
-    "with the default betas in the bias correction", _ADAM, part="correction", mistake=True
-)
+FIXED_CORRECTION = _miscorrected("with the default betas in the bias correction")
+UNROOTED_CORRECTION = _miscorrected("with the second moment's bias correction outside the square root")
+SWAPPED_CORRECTIONS = _miscorrected("with each moment corrected for the other's beta")
+BETA1_CORRECTS_BOTH = _miscorrected("with both moments corrected for beta1")
+BETA2_CORRECTS_BOTH = _miscorrected("with both moments corrected for beta2")
+INVERTED_CORRECTION = _miscorrected("with the moments multiplied by their bias corrections")
+STORED_CORRECTION = _miscorrected("with the corrected moments stored, so that they are corrected again")
 COUNT_AHEAD = Departure("with its step count one too high", (*_MOMENTS, "adagrad"), part="count")
 COUNT_BEHIND = Departure("with its step count one too low", (*_MOMENTS, "adagrad"), part="count")
-COUNT_STUCK = Departure("with its step count stuck at 1", (*_MOMENTS, "adagrad"), part="count")
-SWAPPED_BETAS = Departure("with the betas swapped", (*_MOMENTS, "lion"), part="betas")
+COUNT_STUCK = Departure("with its step count stuck at 1", _COUNTING, part="count", mistake=True)
+SWAPPED_BETAS = Departure("with the betas swapped", (*_MOMENTS, "lion"), part="betas", mistake=True)
 FIXED_BETA1 = Departure("with beta1 fixed at its default", (*_MOMENTS, "lion"), part="betas", mistake=True)
 FIXED_BETA2 = Departure("with beta2 fixed at its default", (*_MOMENTS, "lion"), part="betas", mistake=True)
 EPS_IN_ROOT = Departure("with eps inside the square root", _ROOTS, part="eps")
@@ -61,6 +74,8 @@ NESTEROV = Departure("with Nesterov momentum", (*_ADAM, "sgd"))
 ALWAYS_PEAK = Departure("with AMSGrad's maximum", _ADAM)
 CORRECTED_PEAK = Departure("with AMSGrad's maximum taken after the bias correction", _ADAM, "amsgrad", "peak")
 PEAK_IN_AVERAGE = Departure("with AMSGrad's maximum kept in the second moment", _ADAM, "amsgrad", "peak")
+PAPERS_PEAK = Departure("without bias correction under AMSGrad", _ADAM, "amsgrad", "peak")
+UNCORRECTED_PEAK = Departure("without bias correction of AMSGrad's maximum", _ADAM, "amsgrad", "peak")
 SHORT_PEAK = Departure("without storing AMSGrad's maximum", _ADAM, "amsgrad", "peak", mistake=True)
 DAMPED_START = Departure("with the first gradient dampened too", ("sgd",), "momentum")
 AVERAGED = Departure("with momentum as a moving average, dampened by 1 - momentum", ("sgd",), "momentum")
@@ -71,13 +86,16 @@ DECOUPLED = _decay("with decoupled weight decay")
 UNSCALED_DECAY = _decay("with a weight decay that is not scaled by lr", _BUT_ADAM)
 LATE_DECAY = _decay("with weight decay applied after the update", _BUT_ADAM)
 GROWTH = _decay("with weight decay of the wrong sign")
+DOUBLE_DECAY = _decay("with weight decay both decoupled and added to the gradient", _BUT_ADAM, mistake=True)
 
 KNOWN = (
     *(UPHILL, UNCORRECTED, FIRST_UNCORRECTED, SECOND_UNCORRECTED, FIXED_CORRECTION),
+    *(UNROOTED_CORRECTION, SWAPPED_CORRECTIONS, BETA1_CORRECTS_BOTH, BETA2_CORRECTS_BOTH),
+    *(INVERTED_CORRECTION, STORED_CORRECTION),
     *(COUNT_AHEAD, COUNT_BEHIND, COUNT_STUCK, SWAPPED_BETAS, FIXED_BETA1, FIXED_BETA2),
     *(EPS_IN_ROOT, EPS_EARLY, EPS_AS_FLOOR, NESTEROV, ALWAYS_PEAK, CORRECTED_PEAK, PEAK_IN_AVERAGE),
-    *(SHORT_PEAK, DAMPED_START, AVERAGED, STARTS_AT_ONE, CORRECTED),
-    *(COUPLED, DECOUPLED, UNSCALED_DECAY, LATE_DECAY, GROWTH),
+    *(PAPERS_PEAK, UNCORRECTED_PEAK, SHORT_PEAK, DAMPED_START, AVERAGED, STARTS_AT_ONE, CORRECTED),
+    *(COUPLED, DECOUPLED, UNSCALED_DECAY, LATE_DECAY, GROWTH, DOUBLE_DECAY),
 )
 
 
@@ -92,6 +110,9 @@ class Variant:
 
     def __contains__(self, departure: Departure) -> bool:
         return any(x is departure for x in self.departures)
+
+    def without(self, departure: Departure) -> "Variant":
+        return replace(self, departures=tuple(x for x in self.departures if x is not departure))
 
     def steps(self, param: Array, gradients: Iterable[Array], given: Options) -> Iterator[Array]:
         """The parameter after each step."""
@@ -128,7 +149,9 @@ class Variant:
         decay: float = -options["weight_decay"] if GROWTH in self else options["weight_decay"]
         decoupled = self.name in _DECOUPLED or options.get("decoupled_weight_decay")
         grad = -grad if options.get("maximize") else grad
-        if COUPLED in self or not (
+        if DOUBLE_DECAY in self:
+            grad = grad + decay * param
+        elif COUPLED in self or not (
             decoupled or any(x in self for x in (DECOUPLED, UNSCALED_DECAY, LATE_DECAY))
         ):
             grad, decay = grad + decay * param, 0.0
@@ -137,21 +160,19 @@ class Variant:
         else:
             plain = {**options, "weight_decay": 0.0, "maximize": False}
             update = param - self._oracle_step(param, grad, state, plain, count)
-        update = -update if UPHILL in self else update
+        update = update * math.prod(x.scale for x in self.departures)
         kept = 1 - (decay if UNSCALED_DECAY in self else lr * decay)
         return (param - update) * kept if LATE_DECAY in self else param * kept - update
 
 
 def _adam(variant: Variant, grad: Array, state: State, options: Options, count: int) -> Array:
     beta1, beta2 = options["betas"]
-    bias1, bias2 = (
-        1 - x**count for x in (variant.defaults if FIXED_CORRECTION in variant else options)["betas"]
-    )
-    bias1 = 1 if UNCORRECTED in variant or FIRST_UNCORRECTED in variant else bias1
-    bias2 = 1 if UNCORRECTED in variant or SECOND_UNCORRECTED in variant else bias2
+    bias1, bias2 = _corrections(variant, options, count)
     earlier = state.get("second", 0.0)
     first = state["first"] = beta1 * state.get("first", 0.0) + (1 - beta1) * grad
     second = state["second"] = beta2 * earlier + (1 - beta2) * grad**2
+    if STORED_CORRECTION in variant:
+        state["first"], state["second"] = first / bias1, second / bias2
     if NESTEROV in variant:
         first = beta1 * first + (1 - beta1) * grad
     if options.get("amsgrad") or ALWAYS_PEAK in variant:
@@ -167,6 +188,25 @@ def _adam(variant: Variant, grad: Array, state: State, options: Options, count: 
     else:
         divisor = _root(variant, second / bias2, options)
     return np.asarray(first / bias1 / divisor)
+
+
+def _corrections(variant: Variant, options: Options, count: int) -> tuple[float, float]:
+    """What Adam's two moments are divided by."""
+    betas = (variant.defaults if FIXED_CORRECTION in variant else options)["betas"]
+    first, second = (1 - np.float64(beta) ** count for beta in betas)
+    others = {
+        UNCORRECTED: (1, 1),
+        FIRST_UNCORRECTED: (1, second),
+        SECOND_UNCORRECTED: (first, 1),
+        UNROOTED_CORRECTION: (first, second**2),
+        SWAPPED_CORRECTIONS: (second, first),
+        BETA1_CORRECTS_BOTH: (first, first),
+        BETA2_CORRECTS_BOTH: (second, second),
+        INVERTED_CORRECTION: (1 / first, 1 / second),
+    }
+    if options.get("amsgrad"):
+        others |= {PAPERS_PEAK: (1, 1), UNCORRECTED_PEAK: (first, 1)}
+    return next((others[x] for x in variant.departures if x in others), (first, second))
 
 
 def _sgd(variant: Variant, grad: Array, state: State, options: Options, count: int) -> Array:
@@ -191,7 +231,8 @@ def _rmsprop(variant: Variant, grad: Array, state: State, options: Options, coun
 
 
 def _adagrad(variant: Variant, grad: Array, state: State, options: Options, count: int) -> Array:
-    state["sum"] = state.get("sum", options["initial_accumulator_value"]) + grad**2
+    start: float = options["initial_accumulator_value"]
+    state["sum"] = state.get("sum", start) + grad**2
     return np.asarray(grad / _root(variant, state["sum"], options) / (1 + (count - 1) * options["lr_decay"]))
 
 

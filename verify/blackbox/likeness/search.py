@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from truestep.verify import oracle
 from truestep.verify.blackbox import tolerance
@@ -30,9 +31,12 @@ LARGE = (64, 128)
 MOST_NEW = 2
 """Departures that one case may add."""
 
+_LEAST_COSINE = 0.5
 _RATES = ("betas", "alpha", "rho")
 _LAST = ("eps", "weight_decay")
 """These have the most conventions, and the search ends at the first that it does not know."""
+_BESIDE_MOMENTUM = ("nesterov", "dampening", "centered", "weight_decay")
+"""Without momentum, these do nothing or their conventions coincide."""
 _DEFINING = {"asgd": "lambd"}
 """Without this option, the oracle is another in all but name."""
 _PREFERRED = ("adam", "adamw", "sgd")
@@ -65,6 +69,8 @@ class Likeness:
     """None if that is all of them."""
     shown_by: tuple[Probe, ...] = ()
     """For each departure, the first probe that needed it."""
+    cosine: float = 1.0
+    """Between its steps and the subject's, if it follows no probe. That disregards their lengths."""
 
     @property
     def is_exact(self) -> bool:
@@ -76,7 +82,9 @@ class Likeness:
         count = len(self.variant.departures)
         if not self.gap:
             return (0, count)
-        return (1 + (not self.followed), count, -self.followed, -self.gap.step, round(self.gap.share, 3))
+        if not self.followed:
+            return (2, -round(self.cosine, 3), -self.gap.step)
+        return (1, count, -self.followed, -self.gap.step, round(self.gap.share, 3))
 
 
 @functools.lru_cache(maxsize=1)
@@ -87,6 +95,11 @@ def likenesses(source: CaseSource) -> Sequence[Likeness]:
     subject = _Subject(source)
     names = sorted(oracle.NAMES, key=lambda name: name not in _PREFERRED)
     return sorted(filter(None, (_Search(subject, name).run() for name in names)), key=lambda x: x.distance)
+
+
+def followed(source: CaseSource) -> Likeness | None:
+    """To the nearest oracle that takes the subject's steps in the simplest case, if any does."""
+    return next((x for x in likenesses(source.root) if x.followed), None)
 
 
 def matches(found: Sequence[Likeness]) -> list[str]:
@@ -107,6 +120,8 @@ def in_words(found: Sequence[Likeness]) -> str:
         case = gap.probe.case
         when = f"with a parameter of shape {list(LARGE)}, " if case.shapes == (LARGE,) else condition(case)
         return f"{alike}. {sentence(f'{when}it departs from that {where}')}"
+    if nearest.cosine < _LEAST_COSINE:
+        return f"It steps as no oracle does, and is far even from the nearest, {name}"
     return f"It steps as no oracle does. The nearest is {name}, from which it departs {where}"
 
 
@@ -137,10 +152,7 @@ class _Subject:
 
     def inputs(self, case: InputCase) -> tuple[Array, Iterator[Array]]:
         starts, gradients = self._runner.inputs(case)
-        rows = (
-            np.concatenate([flat(x)[:ELEMENTS] for x in row if x is not None]) for row in [starts, *gradients]
-        )
-        return next(rows), rows
+        return _sample(starts), map(_sample, gradients)
 
 
 class _Search:
@@ -158,22 +170,33 @@ class _Search:
             return None
         if self._subject.trace(self._plain) is None:
             return None
-        variant = Variant(self._name, self._options(self._plain))
+        variant = bare = Variant(self._name, self._options(self._plain))
         followed: list[Probe] = []
-        shown_by: tuple[Probe, ...] = ()
         for probe in self._probes():
             if gap := self._gap(variant, probe):
+                # The departures so far may have fitted by a coincidence of the default options.
+                starts = [variant, bare] if variant.departures else [bare]
                 fitting = (
                     x
-                    for x in self._extended(variant, probe)
+                    for start in starts
+                    for x in self._extended(start, probe)
                     if not any(self._gap(x, each) for each in (probe, *followed))
                 )
                 if (longer := next(fitting, None)) is None:
-                    return Likeness(variant, self._plain, len(followed), gap, shown_by)
-                shown_by += (probe,) * (len(longer.departures) - len(variant.departures))
+                    return self._likeness(variant, followed, gap)
                 variant = longer
             followed.append(probe)
-        return Likeness(variant, self._plain, len(followed), None, shown_by)
+        return self._likeness(variant, followed, None)
+
+    def _likeness(self, variant: Variant, followed: list[Probe], gap: Gap | None) -> Likeness:
+        shown_by = tuple(
+            next((probe for probe in followed if self._gap(variant.without(x), probe)), followed[-1])
+            for x in variant.departures
+        )
+        # A rule may scale each tensor on its own, so one is compared.
+        first = min(math.prod(self._plain.shapes[0]), ELEMENTS)
+        cosine = 1.0 if followed else _mean_cosine(*(x[:, :first] for x in self._plain_updates(variant)))
+        return Likeness(variant, self._plain, len(followed), gap, shown_by, cosine)
 
     def _options(self, case: InputCase) -> dict[str, Any]:
         """An option that the subject lacks is taken to be written into its code, with torch's default."""
@@ -190,7 +213,7 @@ class _Search:
         for name in sorted(self._names, key=lambda x: (x not in _RATES, x in _LAST, x != "momentum")):
             for setting in (x for part in self._names[name] for x in source.settings.get(part, [])[:1]):
                 options = {**beside, **setting}
-                if name in ("nesterov", "dampening", "centered") and "momentum" in source.known:
+                if name in _BESIDE_MOMENTUM and "momentum" in source.known:
                     options = {**next(iter(source.settings["momentum"]), {}), **options}
                 yield Probe(plain.but(options=options), name)
                 beside = options if name in _RATES else beside
@@ -239,6 +262,32 @@ class _Search:
                 parts = [x.part for x in (*variant.departures, *new) if x.part]
                 if len(parts) == len(set(parts)):
                     yield replace(variant, departures=(*variant.departures, *new))
+        if probe.case is self._plain:
+            seen, right = (x.ravel() for x in self._plain_updates(variant))
+            if right.any() and (scale := float(seen @ right / (right @ right))) > 0:
+                longer = Departure(
+                    f"with steps that are {float(f'{scale:.3g}'):g} times as long", scale=scale
+                )
+                yield replace(variant, departures=(longer,))
+
+    def _plain_updates(self, variant: Variant) -> tuple[Array, Array]:
+        """The subject's and the variant's, with a row for each step."""
+        start, gradients = self._subject.inputs(self._plain)
+        seen = self._subject.trace(self._plain)
+        assert seen is not None
+        right = np.array(list(variant.steps(start, gradients, self._options(self._plain))))
+        return np.diff(seen, axis=0, prepend=[start]), np.diff(right, axis=0, prepend=[start])
+
+
+def _sample(tensors: Sequence[Tensor | None]) -> Array:
+    return np.concatenate([flat(x)[:ELEMENTS] for x in tensors if x is not None])
+
+
+def _mean_cosine(one: Array, other: Array) -> float:
+    """Over the rows in which neither is zero."""
+    norms = np.linalg.norm(one, axis=1) * np.linalg.norm(other, axis=1)
+    moved = np.isfinite(norms) & (norms > 0)
+    return float(((one * other).sum(1)[moved] / norms[moved]).mean()) if moved.any() else 0.0
 
 
 def _largest(values: Array) -> float:

@@ -12,7 +12,7 @@ from truestep.verify.blackbox.tolerance import OperationLog
 
 _FIRST_PARTS = 'return {{"real parts": torch.cat([{}.detach().flatten() for p in params])}}'
 _REAL = ("float32",)
-_HANDLING = {"is_complex", "view_as_real", "view_as_complex", "conj", "conj_physical", "sgn", "real", "imag"}
+_HANDLING = {"view_as_real", "view_as_complex", "conj", "conj_physical", "sgn", "real", "imag"}
 _NOT_HANDLED = Explanation(
     "trait",
     "it neither handles nor refuses them: the step differs from stepping the real and imaginary parts",
@@ -56,8 +56,10 @@ class Complex(Relation):
         """Whether a user has reason to expect the right step: the subject's code deals with complex values,
         another back end steps them differently, or the reference handles them."""
         usual = self.runner.plain(case)
-        if _HANDLING & mentioned_by_step(type(self.optimizer)).attributes:
-            return True
+        for code in mentioned_by_step(type(self.optimizer)):
+            # A function that computes nothing asks only in order to choose a back end.
+            if _HANDLING & code.attributes or (code.computes and "is_complex" in code.attributes):
+                return True
         for backend in self.source.backends:
             both = Experiment(case, self.runner.plain(case.but(backend=backend)), usual, PARAMETERS)
             if self.runner.differs(both) and not self.runner.differs(both.but(case=case.but(dtypes=_REAL))):

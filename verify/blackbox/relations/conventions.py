@@ -1,22 +1,18 @@
 """What torch's option names promise, as far as that can be checked with no reference."""
 
-import functools
 from collections.abc import Iterable
 from typing import ClassVar
 
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS
-from truestep.verify.blackbox.likeness.search import Likeness, Probe, likenesses
+from truestep.verify.blackbox.likeness import departures
+from truestep.verify.blackbox.likeness.search import followed
 from truestep.verify.blackbox.program import Experiment, TrainingRun
 from truestep.verify.blackbox.relations.base import Relation
 from truestep.verify.blackbox.relations.descent import Descent
-from truestep.verify.blackbox.relations.reference import AgainstOracle
 from truestep.verify.blackbox.relations.soundness import finite
-from truestep.verify.core.results import Result
 
-_ONE_MEANING = ("amsgrad", "nesterov", "centered", "dampening")
-"""Given the rest of the rule, these leave no room for a design choice but those that are known."""
 _SMALL_GRADIENTS = 1e-4
 """Beside these, a decay that is added to the gradient decides the direction."""
 
@@ -24,66 +20,6 @@ _MEASURE = """
 lengths = [x + (p.detach() - q).double().norm() for x, p, q in zip(lengths, params, previous)]
 previous = [p.detach().clone() for p in params]
 """
-
-
-def _followed(relation: Relation) -> Likeness | None:
-    """The oracle that the subject follows in the plainest case, if any."""
-    return next((x for x in likenesses(relation.source.root) if x.followed), None)
-
-
-class AsItsOracle(AgainstOracle):
-    """A subject that steps exactly as an oracle does has chosen its algorithm, and with it what the options
-    mean."""
-
-    name = "options"
-    thins = False
-    in_regions = False
-
-    @functools.cached_property
-    def _departure(self) -> tuple[Probe, str] | None:
-        """Where the subject first leaves its oracle, and how, if that is no design choice."""
-        if (found := _followed(self)) is None:
-            return None
-        if found.variant.departures:
-            first, probe = found.variant.departures[0], found.shown_by[0]
-            is_fault = probe.option and (first.mistake or first.ignored in _ONE_MEANING)
-            return (probe, first.words) if is_fault else None
-        if found.gap and (probe := found.gap.probe).option in _ONE_MEANING:
-            return probe, f"not with {probe.option}, and follows no known convention for it"
-        return None
-
-    @property
-    def spec(self) -> str:
-        found = _followed(self)
-        assert found
-        return found.variant.name
-
-    def inapplicable(self) -> str | None:
-        if self.request.spec or self.request.against or not self._departure:
-            return "it has no options"
-        return None
-
-    def describe(self, result: Result) -> None:
-        """`reference` has said it."""
-
-    def cases(self) -> Iterable[InputCase]:
-        assert self._departure
-        yield self._departure[0].case
-
-    def experiment(self, case: InputCase) -> Experiment | None:
-        return super().experiment(case) if self.culprit(case) else None
-
-    def culprit(self, case: InputCase) -> str | None:
-        assert self._departure
-        return next((x for x in self.names[str(self._departure[0].option)][::-1] if x in case.options), None)
-
-    def applies(self, case: InputCase) -> bool:
-        name = self.culprit(case)
-        return name is not None and self.runner.agrees(super().experiment(case.without(name)))
-
-    def wrong(self, case: InputCase) -> str:
-        assert self._departure
-        return f"the step is wrong: it steps as {self.spec} does, but {self._departure[1]}"
 
 
 class _Limit(Relation):
@@ -161,7 +97,8 @@ class PeakShortens(_Shortens):
     slack = 0.25  # A trust ratio or a projection may make up for the larger divisor.
 
     def cases(self) -> Iterable[InputCase]:
-        return self._cases(self.base, [{}])
+        found = followed(self.source)
+        return () if found and departures.PAPERS_PEAK in found.variant else self._cases(self.base, [{}])
 
 
 class EpsShortens(_Shortens):
@@ -172,7 +109,7 @@ class EpsShortens(_Shortens):
     in_regions = False
 
     def inapplicable(self) -> str | None:
-        found = _followed(self)
+        found = followed(self.source)
         return super().inapplicable() if found and found.variant.name != "adadelta" else "it has no options"
 
     def cases(self) -> Iterable[InputCase]:
@@ -191,14 +128,14 @@ class RestsAtZero(Relation):
     in_regions = False
 
     def inapplicable(self) -> str | None:
-        found = _followed(self)
+        found = followed(self.source)
         return None if found and found.variant.name != "asgd" else "it has no options"
 
     def cases(self) -> Iterable[InputCase]:
         return self.source.cross([_without_decay(self)], [self.base.but(grad_size=0, steps=3)])
 
     def experiment(self, case: InputCase) -> Experiment | None:
-        found = _followed(self)
+        found = followed(self.source)
         if case.grad_size or (found and found.variant.defaults["weight_decay"]):
             return None
         if case.options != _without_decay(self):
@@ -208,10 +145,15 @@ class RestsAtZero(Relation):
         return Experiment(case, self.runner.plain(case, "after the last step"), expected, PARAMETERS)
 
     def applies(self, case: InputCase) -> bool:
-        """NaN is for `finite` to judge."""
-        return not self.runner.differs(finite(self, case))
+        """NaN is for `finite` to judge, and a proximal step such as FTRL's pulls towards zero on purpose."""
+        ran = self.runner.run(case)
+        if not isinstance(ran, Completed) or self.runner.differs(finite(self, case)):
+            return False
+        return any(
+            (p.abs() > x.abs()).any() for p, x in zip(ran.params, self.runner.inputs(case)[0], strict=True)
+        )
 
 
 def _without_decay(relation: Relation) -> dict[str, object]:
-    found = _followed(relation)
+    found = followed(relation.source)
     return dict(found.plain.options) if found else {}

@@ -66,6 +66,7 @@ class Effect(Relation):
             base.but(shapes=(CONVOLUTION, (40, 36))),
             half,
             base.but(steps=60),
+            base.but(steady=True, steps=20),
             odd.zero_gradients,
             odd.zero_parameters,
             odd.some_zeros,
@@ -199,8 +200,11 @@ class Effect(Relation):
         usual = self._experiment(case)
         assert usual.expected
         kept = usual.but(actual=usual.actual.but(assign=adding), expected=usual.expected.but(assign=adding))
+        # The same sums in tensors that the step cannot have changed.
+        summed = "for p, *earlier in zip(params, *gradients[: step + 1]):\n    p.grad = sum(earlier)"
+        fresh = usual.but(actual=usual.actual.but(assign=summed), expected=usual.expected.but(assign=summed))
         outcome = self.runner.judge(kept)
-        return isinstance(outcome, Agreed) and outcome.moved
+        return isinstance(outcome, Agreed) and outcome.moved and self.runner.differs(fresh)
 
     def _lost(self, case: InputCase) -> str | None:
         """How the constructor loses the option, if nothing that a step could read depends on it."""
@@ -281,5 +285,5 @@ class Misplaced(Relation):
         before, after = built
         if name not in before or before[name] != after.get(name):
             return None
-        arguments = constructor_arguments(type(ran.optimizer))
+        arguments = constructor_arguments(type(self.optimizer))
         return next((x for x in arguments if after.get(x) == repr(value) != before.get(x)), None)

@@ -10,7 +10,7 @@ from truestep.verify.blackbox import program, quantised
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.likeness import meanings, search
-from truestep.verify.blackbox.likeness.departures import Variant
+from truestep.verify.blackbox.likeness.departures import Departure, Variant
 from truestep.verify.blackbox.program import Experiment, TrainingRun
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.independence import IdleSteps
@@ -85,6 +85,11 @@ class AgainstOracle(_Reference):
     def spec(self) -> str:
         return str(self.request.spec)
 
+    @property
+    def conventions(self) -> tuple[Departure, ...]:
+        """Departures from the oracle that are expected of the subject."""
+        return ()
+
     @functools.cached_property
     def names(self) -> dict[str, tuple[str, ...]]:
         return meanings.names(self.spec, self.runner.settings(self.base))
@@ -112,12 +117,13 @@ class AgainstOracle(_Reference):
             return None
         options = {**meanings.defaults(self.spec), **meanings.translated(self.spec, self.settings(case))}
         starts, gradients = self.runner.inputs(case)
-        ends = []
+        variant, ends = Variant(self.spec, options, self.conventions), []
         for i, start in enumerate(starts):
             given = (flat(grad) for row in gradients if (grad := row[i]) is not None)
-            *_, end = (flat(start), *Variant(self.spec, options).steps(flat(start), given, options))
+            *_, end = (flat(start), *variant.steps(flat(start), given, options))
             ends.append(torch.tensor(end).view(start.shape).tolist())
-        expected = program.constants(f"by the {self.spec} oracle, in float64", ends)
+        how = "".join(f", {x.words}" for x in self.conventions)
+        expected = program.constants(f"by the {self.spec} oracle, in float64{how}", ends)
         return Experiment(case, self.runner.on_backend(case), expected, PARAMETERS)
 
 
