@@ -41,6 +41,8 @@ class Capture(TorchFunctionMode):
         leaves = pytree.arg_tree_leaves(*args, **kwargs)
         if (recording := context.watcher()) and name not in _METADATA:
             _note_plain_tensors(recording, leaves)
+        elif recording and name == "grad_fn" and not recording.running:
+            _check_no_node_hook()
         if any(isinstance(x, (Variable, *SYMBOLIC)) for x in leaves):
             return record(func, args, kwargs)
         if name in _METADATA or recording is None:
@@ -73,6 +75,15 @@ def _note_plain_tensors(recording: "Recording", values: Sequence[Any]) -> None:
             if type(x) is Tensor and not (recording.running or tensors.is_state(x)) and tensors.lasts(x):
                 with context.watching(False):
                     recording.read_by_caller(x)
+
+
+def _check_no_node_hook() -> None:
+    """autograd's nodes do not show their hooks, so this looks at the code that asks for a node."""
+    caller = next(x for x in context.frames() if x.f_globals is not globals())
+    if not {"register_hook", "register_prehook"}.isdisjoint(caller.f_code.co_names) and (
+        caller.f_globals.get("__name__", "").partition(".")[0] != "torch"
+    ):
+        raise NotImplementedError("A hook on a grad_fn cannot be recorded. Register it on a parameter.")
 
 
 def _check_unguarded_modules() -> None:

@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -107,7 +107,8 @@ def _sets_up(frame: FrameType) -> bool:
 @contextlib.contextmanager
 def watching(on: bool) -> Iterator[None]:
     """Turn the guard's dispatch mode and its tracking of attributes on or off."""
-    before, mode = local.watching, local.recording and local.recording.effects
+    before = local.watching
+    mode: Any = local.recording and local.recording.effects
     on_top = mode is not None and modes._get_current_dispatch_mode() is mode
     push, pop = on and mode is not None and not on_top, on_top and not on
     local.watching = on

@@ -22,7 +22,8 @@ def multilabel_margin_loss(
     labels = labels * listed
     is_label = torch.zeros_like(labels).scatter_add(1, labels, listed.long()) > 0
     hinges = (1 - scores.gather(1, labels)[:, :, None] + scores[:, None, :]).relu()
-    losses = torch.where(listed[:, :, None] & ~is_label[:, None, :], hinges, 0).sum((1, 2)) / scores.shape[1]
+    counted = listed[:, :, None] & ~is_label[:, None, :]
+    losses: Tensor = torch.where(counted, hinges, 0).sum((1, 2)) / scores.shape[1]
     if reduction == "none" and input.dim() == 2:
         return losses
     return losses.mean() if reduction == "mean" else losses.sum()

@@ -102,6 +102,11 @@ def name_all(core: Core, root: nn.Module) -> None:
             raise NotImplementedError(
                 f"{path} is TorchScript, which hides its state. Record the Python module."
             )
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise NotImplementedError(
+                f"Runs would not average the gradients of {path}. Record its .module, and average them in "
+                "hooks on the parameters."
+            )
         for name, tensor in (module._parameters | module._buffers).items():
             if nn.parameter.is_lazy(tensor):
                 raise NotImplementedError(

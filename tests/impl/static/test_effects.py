@@ -232,6 +232,7 @@ REFUSED = {
     "a list that grows": (lambda m, x: m.items.append(x) or x, "grows or shrinks"),
     "new data": (lambda m, x: setattr(m.w, "data", m.w.data * 2) or x * m.w, "data"),
     "a hook on a tensor": (with_a_hook, "hook"),
+    "a hook on a node": (lambda m, x: (y := x * m.w, y.grad_fn.register_prehook(print))[0], "grad_fn"),
     "a custom function": (lambda m, x: x * (Reversed.apply(m.w) * 2), "ReversedBackward"),
     "autograd": (lambda m, x: x * torch.autograd.grad(m.w.square().sum(), m.w)[0], "gradients"),
 }

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.distributed import fake_pg
 
 from truestep.impl import static
 
@@ -175,6 +176,15 @@ def test_outside_a_guard_only_torchs_stateless_layers_can_be_called():
 def test_a_scripted_module_is_refused():
     with pytest.raises(NotImplementedError, match="Record the Python module"):
         build(torch.jit.script(nn.Linear(1, 1)))
+
+
+def test_distributed_data_parallel_is_refused():
+    torch.distributed.init_process_group("fake", store=fake_pg.FakeStore(), rank=0, world_size=2)
+    try:
+        with pytest.raises(NotImplementedError, match="would not average the gradients"):
+            build(nn.parallel.DistributedDataParallel(nn.Linear(1, 1), init_sync=False))
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_feed_may_be_drawn_in_python_once_the_program_is_built():
