@@ -131,6 +131,15 @@ class CaseSource:
             if drawn or (brief and self._sample == 1 and self.region.length < 20):
                 yield case
 
+    def spared(self, cases: Iterable[InputCase]) -> Iterable[InputCase]:
+        """None in Triton's interpreter, one in a quick run, and in a region those with no further option."""
+        if self.thorough:
+            return cases
+        if self.is_narrow:
+            return (x for x in cases if not (x.backend or x.options))
+        kept = (x for x in cases if not (x.backend and self.runner.interprets(x)))
+        return itertools.islice(kept, 1 if self._sample > 1 else None)
+
     def accepts(self, options: Options) -> bool:
         """Whether the subject accepts the options. It may still crash on them."""
         ran = self.runner.run(case := self.base.but(options=options, steps=1))

@@ -8,11 +8,13 @@ from truestep.verify.blackbox.finder import FaultFinder
 from truestep.verify.blackbox.reach.stage import Reach
 from truestep.verify.blackbox.relations import (
     agreement,
+    aliasing,
     basis,
     complex_values,
     conventions,
     derivatives,
     descent,
+    distributed,
     effect,
     environment,
     groups,
@@ -136,11 +138,13 @@ RELATIONS: tuple[type[Relation], ...] = (
     leaks.GrowsWithSparse,
     leaks.KeepsGraphs,
     leaks.Freed,
-    leaks.SharedState,
+    aliasing.SharedState,
+    aliasing.ChangedThroughUpdate,
     environment.DefaultDtype,
     environment.CountsInDefaultDtype,
-    environment.Replicas,
-    environment.Sharded,
+    distributed.Replicas,
+    distributed.Sharded,
+    distributed.OneOfTwoShards,
     environment.Compiled,
 )
 

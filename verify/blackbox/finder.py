@@ -63,7 +63,8 @@ class FaultFinder:
         for finding in relation.observations() if self._source.root is self._source else ():
             self.report(finding)
         faults, seen = 0, set()
-        for proposed in self._source.thinned(relation.cases()) if relation.thins else relation.cases():
+        cases = self._source.spared(relation.cases()) if relation.sparing else relation.cases()
+        for proposed in self._source.thinned(cases) if relation.thins else cases:
             while faults < MOST_FAULTS and (case := self._avoiding_known(relation, proposed)):
                 if repr(case) in seen:
                     break

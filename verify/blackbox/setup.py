@@ -199,7 +199,10 @@ def _other_first_arguments(way: _Way) -> list[str]:
         return []
     if way.signature.takes == "model":
         return ["layers"]
-    if way.ran or not all(error.in_constructor and not error.unsupported for error in way.errors):
+    refused = all(error.in_constructor and not error.unsupported for error in way.errors)
+    # A constructor may only store what it is given, and a later call find that it is a list.
+    found_later = any("'list' object has no attribute" in error.message for error in way.errors)
+    if way.ran or not (refused or found_later):
         return []
     return [
         x for x in ("params", "groups", "named", "model", "layers", "optimizer") if x != way.signature.takes

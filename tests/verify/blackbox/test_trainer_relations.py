@@ -29,6 +29,9 @@ FAULTS = {
     "GraphKeepingMomentum": ("memory/kept-graph", "autograd graph"),
     "CyclicMomentum": ("memory/outlives", "not freed"),
     "CastInPlaceMomentum": ("half/half+overwritten-state", "state's own memory"),
+    "SignInPlaceMomentum": ("memory/overwritten-state", "corrupts that average"),
+    "SharedZerosMomentum": ("memory/aliased-state", "the same memory"),
+    "GlobalShapeMomentum": ("distributed/dtensor", "two ranks"),
     "DefaultDtypeCountMomentum": ("default-dtype/default-bfloat16", "stops at 256"),
     "GlobalDitherSGD": ("distributed/half+replicas", "global random generator"),
     "LocalUpdateMomentum": ("distributed/dtensor", "DTensor"),
@@ -40,7 +43,12 @@ def faults(subject):
     return [finding for finding in subject.findings if finding.kind == "fault"]
 
 
-@pytest.mark.parametrize("name", FAULTS)
+ONE_OF_EACH_PROPERTY = {fault_id.partition("/")[0]: name for name, (fault_id, _) in FAULTS.items()}.values()
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in ONE_OF_EACH_PROPERTY else pytest.param(x, marks=pytest.mark.deep) for x in FAULTS]
+)
 def test_a_planted_bug(name, examine, status_of, varying):
     cls, (fault_id, words) = BY_NAME[name].cls, FAULTS[name]
     (fault,) = faults(examine(cls, fault_id.partition("/")[0], fixed=varying(cls, "optimism")))
@@ -92,6 +100,75 @@ class Windowed(PlainMomentum):
         super().update(param, direction, group)
 """)
     assert examine(f"{path}:Windowed", "memory").verdict_on("memory") == ("pass", None)
+
+
+@pytest.mark.parametrize(
+    ("rule", "verdict"),
+    [
+        ("m.lerp_(g * g, 0.1); p.addcdiv_(g, m.sqrt_(), value=-lr)", "fault"),
+        ("m.mul_(0.9).add_(g); p.sub_(m.mul_(lr))", "fault"),
+        ("m.lerp_(g, 0.1); p.sub_(m.div_(1 - 0.9**step), alpha=lr)", "fault"),
+        ("torch._foreach_lerp_([m], [g], 0.1); torch._foreach_div_([m], [g.abs()]); p.sub_(lr * m)", "fault"),
+        ("m.lerp_(g * g, 0.1); p.addcdiv_(g, m.sqrt_(), value=-lr); m.square_()", "pass"),
+        ("m.square_().lerp_(g * g, 0.1).sqrt_(); p.addcdiv_(g, m, value=-lr)", "pass"),
+        ("m.div_(lr).mul_(0.9).add_(g).mul_(lr); p.sub_(m)", "pass"),
+        ("m.lerp_(g, 0.1); p.sub_(m, alpha=lr); m.mul_(m * g > 0)", "pass"),
+    ],
+)
+def test_an_average_may_change_in_place_unless_the_update_is_left_in_it(rule, verdict, examine, write):
+    path = write(f"""
+class InPlace(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {{"lr": 0.25}})
+
+    @torch.no_grad()
+    def step(self):
+        lr = self.param_groups[0]["lr"]
+        for p in self.param_groups[0]["params"]:
+            state, g = self.state[p], p.grad
+            m = state.setdefault("m", torch.zeros_like(p))
+            step = state["step"] = state.get("step", 0) + 1
+            {rule}
+""")
+    assert examine(f"{path}:InPlace", "memory").verdict_on("memory") == (verdict, None)
+
+
+def test_a_subject_that_steps_in_the_backward_pass_is_examined(examine, write):
+    path = write("""
+class InBackward(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+        for p in self.param_groups[0]["params"]:
+            p.register_post_accumulate_grad_hook(self.update)
+
+    def update(self, p):
+        p.data.sub_(p.grad, alpha=self.param_groups[0]["lr"])
+""")
+    assert examine(f"{path}:InBackward", "protocol").tallies["protocol"].examples
+
+
+def test_state_that_holds_a_rounding_error_is_not_called_overwritten(examine, write):
+    path = write("""
+from truestep.verify.blackbox.catalogue.sound_trainer import PlainMomentum
+
+class Residual(PlainMomentum):
+    def momentum(self, grad, state):
+        state["residual"] = grad / 3 / 7 * 21 - grad
+        return grad + 300 * state["residual"]
+""")
+    assert not any("overwritten-state" in x.id for x in faults(examine(f"{path}:Residual", "half")))
+
+
+def test_a_wrapper_that_only_stores_its_first_argument_is_built(examine, write):
+    path = write("""
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def step(self):
+        self.inner.step()
+""")
+    assert examine(f"{path}:Wrapper", "runs").verdict_on("runs") == ("pass", None)
 
 
 def test_the_process_is_left_as_it_was(examine):

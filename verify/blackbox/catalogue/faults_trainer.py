@@ -197,6 +197,24 @@ class CastInPlaceMomentum(PlainMomentum):
             super().update(param, direction, group)
 
 
+class SignInPlaceMomentum(PlainMomentum):
+    """Takes the sign of its momentum in place, so the next step starts from the sign."""
+
+    def update(self, param: Tensor, direction: Tensor, group: Group) -> None:
+        super().update(param, direction if direction.is_sparse else direction.sgn_(), group)
+
+
+class SharedZerosMomentum(PlainMomentum):
+    """Starts the momentum of all parameters of one shape from the same tensor, and updates it in place."""
+
+    def momentum(self, grad: Tensor, state: State) -> Tensor:
+        if grad.is_sparse:
+            return super().momentum(grad, state)
+        zeros = vars(self).setdefault("zeros", {}).setdefault(grad.shape, torch.zeros_like(grad))
+        state.setdefault("momentum_buffer", zeros)
+        return torch.add(state["momentum_buffer"].mul_(0.9), grad, out=state["momentum_buffer"])
+
+
 class DefaultDtypeCountMomentum(CountingMomentum):
     """Counts its steps in a tensor of the default dtype."""
 
@@ -216,6 +234,15 @@ class LocalUpdateMomentum(PlainMomentum):
 
     def update(self, param: Tensor, direction: Tensor, group: Group) -> None:
         super().update(param, direction.to_local() if hasattr(direction, "to_local") else direction, group)
+
+
+class GlobalShapeMomentum(PlainMomentum):
+    """Works on a DTensor's shard in a buffer of the whole parameter's shape."""
+
+    def update(self, param: Tensor, direction: Tensor, group: Group) -> None:
+        if hasattr(direction, "to_local"):
+            direction.to_local().add_(torch.zeros(param.shape, device=param.device))
+        super().update(param, direction, group)
 
 
 class UntraceableMomentum(CompiledMomentum):

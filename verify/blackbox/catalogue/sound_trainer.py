@@ -28,7 +28,7 @@ class AveragingSGD(RuleOptimizer):
         iterate = state.get("iterate", weights)
         state["iterate"] = iterate - group["lr"] * grad
         average = (2 * weights - iterate).lerp(state["iterate"], self.share(group["lr"] ** 2, state["total"]))
-        return (average + state["iterate"]) / 2
+        return torch.lerp(average, state["iterate"], 0.5)
 
     @torch.no_grad()
     def swap(self, group: Group, training: bool) -> None:

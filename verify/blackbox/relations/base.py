@@ -39,6 +39,8 @@ class Relation:
     """Whether its input goes beyond what every optimizer should take, so that any error is a refusal."""
     thins: ClassVar[bool] = True
     """Whether a subject with slow steps gets only a part of the cases."""
+    sparing: ClassVar[bool] = False
+    """Whether it is about the code around the arithmetic, and so gets fewer cases where runs are costly."""
     in_regions: ClassVar[bool] = True
     """Whether it is tried again on each input that opens further code."""
     tallied: ClassVar[bool] = True

@@ -1,18 +1,13 @@
-"""The process around the optimizer: its default dtype, its ranks and torch.compile."""
+"""The process around the optimizer: its default dtype, and torch.compile."""
 
 import functools
-import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
-
-import torch
+from collections.abc import Iterable, Iterator
 
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment, TrainingRun, block
-from truestep.verify.blackbox.program import body as code_of
 from truestep.verify.blackbox.relations import schedules
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.long_run import LONG, KeepsCounting
@@ -20,19 +15,9 @@ from truestep.verify.blackbox.relations.long_run import LONG, KeepsCounting
 _BFLOAT16_DEFAULT = "torch.set_default_dtype(torch.bfloat16)"
 
 
-def _source(code: Callable[..., Any]) -> str:
-    try:
-        return inspect.getsource(code)
-    except (OSError, TypeError):
-        return ""
-
-
-def _is_torchs(function: Callable[..., Any]) -> bool:
-    return function.__module__ == torch.optim.Optimizer.__module__
-
-
 class DefaultDtype(Relation):
     name = "default-dtype"
+    sparing = True
     fault = "under torch.set_default_dtype(torch.float64), the same parameters step differently"
     feature = "default-dtype"
     doing = "a step under torch.set_default_dtype(torch.float64)"
@@ -58,6 +43,7 @@ class DefaultDtype(Relation):
 
 class CountsInDefaultDtype(KeepsCounting):
     name = "default-dtype"
+    sparing = True
     fault = "a step count takes torch's default dtype, and stops at 256 if that is bfloat16"
     feature = "default-bfloat16"
     doing = "a step under torch.set_default_dtype(torch.bfloat16)"
@@ -72,101 +58,15 @@ class CountsInDefaultDtype(KeepsCounting):
                 if isinstance(ran, Completed) and ran.results["narrow"]:
                     yield case.but(steps=LONG // 2)
 
+    def experiment(self, case: InputCase) -> Experiment | None:
+        return super().experiment(case) if case.steps == LONG // 2 else None
+
     def run(self, case: InputCase) -> TrainingRun:
         usual = super().run(case)
         return usual.but(first=f"{_BFLOAT16_DEFAULT}\n{usual.first}")
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return None
-
-
-class Replicas(Relation):
-    """Data-parallel replicas get the same gradients and never exchange parameters, and each has its own seed.
-    A rule that is random by design needs equal seeds, but nobody expects that of rounding."""
-
-    name = "distributed"
-    fault = "it rounds with the global random generator, so replicas that have their own seeds diverge"
-    feature = "replicas"
-
-    def cases(self) -> Iterable[InputCase]:
-        source = self.source
-        yield from source.cross([{}])
-        yield from source.cross(source.few_options, [source.half("bfloat16")])
-
-    def experiment(self, case: InputCase) -> Experiment | None:
-        expected = self.runner.plain(case, "on one replica")
-        actual = expected.but(about="on a replica with another seed", seed=1000)
-        return Experiment(case, actual, expected, PARAMETERS, tolerance=0)
-
-    def applies(self, case: InputCase) -> bool:
-        return self.runner.agrees(self.runner.twice(case).but(tolerance=0))
-
-    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        wide = case.but(dtypes=("float32",), steps=max(case.steps, self.base.steps))
-        if self.runner.differs(self.experiment(wide)):
-            return Explanation("trait", "its rule is random, so data-parallel replicas need the same seed")
-        return None
-
-
-class Sharded(Relation):
-    """The process group is torch's fake one, with one rank: it opens no socket, and its sums are right."""
-
-    name = "distributed"
-    fault = "DTensor parameters, as under FSDP2, step differently from plain tensors"
-    feature = "dtensor"
-    doing = "a step on DTensor parameters, as under FSDP2,"
-    needs_gradients = True
-
-    _IMPORTS = (
-        "from torch.distributed.tensor import DTensor, Shard, init_device_mesh\n"
-        "from torch.testing._internal.distributed.fake_pg import FakeStore"
-    )
-
-    def cases(self) -> Iterable[InputCase]:
-        if self.request.quick or not torch.distributed.is_available() or torch.distributed.is_initialized():
-            return []
-        source, shapes = self.source, self.base.shapes[:1]
-        cases = [self.base.but(steps=2, shapes=shapes), source.half("bfloat16").but(shapes=shapes)]
-        if self._claimed:
-            return source.cross(source.few_options[:2], cases)
-        return cases[:1]
-
-    @functools.cached_property
-    def _claimed(self) -> bool:
-        """Whether its classes, or the functions that they name, provide for DTensors."""
-        for owner in type(self.optimizer).__mro__:
-            if owner not in (torch.optim.Optimizer, object):
-                text, module = _source(owner), inspect.getmodule(owner)
-                named = [getattr(module, name, None) for name in set(re.findall(r"\w+", text))]
-                text += "".join(_source(x) for x in named if inspect.isfunction(x) and not _is_torchs(x))
-                if re.search(r"DTensor|to_local|_local_tensor|full_tensor", text):
-                    return True
-        return False
-
-    def experiment(self, case: InputCase) -> Experiment | None:
-        if self.runner.interprets(case):
-            return None
-        run = self.runner.plain(
-            case,
-            "on DTensors",
-            convert="DTensor.from_local(x, mesh, [Shard(0)])",
-            finish='return {f"parameter {i}": p.detach().to_local() for i, p in enumerate(params)}',
-        )
-        expected = self.runner.plain(case, "on plain tensors")
-        seeded = self.runner.is_random(Experiment(case, expected))
-        mesh = f"mesh = init_device_mesh({self.runner.driver.device.partition(':')[0]!r}, (1,))"
-        lines = [
-            'torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)',
-            block("try", mesh, code_of(run, case, self.runner.driver, seeded=seeded)),
-            block("finally", "torch.distributed.destroy_process_group()"),
-        ]
-        return Experiment(case, run.but(body="\n".join(lines)), expected, PARAMETERS, imports=self._IMPORTS)
-
-    def excuses(self, case: InputCase, error: Raised) -> bool:
-        return error.refusal or not self._claimed
-
-    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        return self.unless_random(case)
 
 
 class Compiled(Relation):

@@ -151,11 +151,15 @@ class OnlyGroup(OwnOption):
 
 class FirstGroup(_OfGroups):
     fault = "the first group's {option} changes the step of the second group"
+    sparing = True
     feature = "group-option"
     doing = "a step with an option set on the first group"
     merges_options = True
 
     def cases(self) -> Iterable[InputCase]:
+        in_two = self.runner.plain(self.base, groups=_TWO_GROUPS)
+        if not isinstance(self.runner.run(self.base, in_two), Completed):
+            return
         for option in self.group_options():
             beside = next(self.beside(option[0]))
             yield from self.source.cross([beside], [self.base.but(under_test=option, steps=2)])

@@ -12,6 +12,7 @@ from truestep.verify.blackbox.cases import Options
 from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
+from truestep.verify.blackbox.relations.aliasing import ChangedThroughUpdate
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.core.evidence import flat
 
@@ -79,11 +80,20 @@ return {**found, **norms}
         return Experiment(case, actual, expected, "its norm", tolerance=0.5)
 
     def applies(self, case: InputCase) -> bool:
-        experiment = self.experiment(case)
-        if experiment is None or not self.runner.differs(experiment):
+        """Overwritten state can only spoil later steps. A first step that is off has another cause."""
+        if not self.runner.differs(self.experiment(case)):
             return False
+        in_float32 = ChangedThroughUpdate(self.source, self.request).experiment(case.but(dtypes=("float32",)))
+        if self.runner.differs(in_float32):
+            return False  # It is the float32 run that overwrites its state, which `memory` reports.
+        return self._update_is_far(case) and not self._update_is_far(case.but(steps=1))
+
+    def _update_is_far(self, case: InputCase) -> bool:
+        experiment = self.experiment(case)
+        assert experiment
         expected, actual = self.runner.outcomes(experiment)
-        assert isinstance(expected, Completed) and isinstance(actual, Completed)  # noqa: PT018
+        if not (isinstance(expected, Completed) and isinstance(actual, Completed)):
+            return False
         right, seen = expected.values("parameter 0"), actual.values("parameter 0")
         update = np.linalg.norm(right - flat(self.runner.inputs(case)[0][0]))
         rounding = case.steps * torch.finfo(actual.params[0].dtype).eps * np.linalg.norm(right)

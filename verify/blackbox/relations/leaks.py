@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-import torch
-
 from truestep.verify.blackbox import program
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.execution import Completed
@@ -11,6 +9,7 @@ from truestep.verify.blackbox.experiments import Differed
 from truestep.verify.blackbox.program import Experiment, TrainingRun, block
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.sparse import takes_sparse, with_gradients
+from truestep.verify.core.signature import BASE_CLASS, BASE_INSTANCE
 
 _HELD = '''
 def held(optimizer):
@@ -39,6 +38,7 @@ class Grows(Relation):
     memory must still grow in each of the last two quarters."""
 
     name = "memory"
+    sparing = True
     fault = "the memory that it holds grows with every step"
     feature = "growth"
 
@@ -98,7 +98,10 @@ class GrowsWithSparse(Grows):
     """torch coalesces a sum once it has as many rows as the table has elements, so the table is wide."""
 
     def candidates(self) -> Iterable[InputCase]:
-        source = self.source
+        source, signature = self.source, self.runner.signature
+        given_base = any(x is BASE_CLASS or x is BASE_INSTANCE for x in signature.given.values())
+        if given_base or signature.takes == "optimizer":
+            return []  # The state would be that of the optimizer which the verifier gave it to wrap.
         if not any(takes_sparse(self, self.base.but(options=x)) for x in source.few_options):
             return []
         cases = (self.base.but(options=x) for x in source.all_options)
@@ -111,8 +114,6 @@ class GrowsWithSparse(Grows):
         return super().experiment(case) if case.shapes == (self._TABLE,) else None
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        if any(type(x) is torch.optim.SGD for x in getattr(self.optimizer, "__dict__", {}).values()):
-            return Explanation("trait", "it wraps torch's SGD, whose sparse momentum grows with every step")
         return None
 
 
@@ -140,6 +141,7 @@ def closure():
 
 class Freed(Relation):
     name = "memory"
+    sparing = True
     fault = "its state is not freed when the optimizer is dropped: a reference cycle or a global holds it"
     feature = "outlives"
 
@@ -169,27 +171,3 @@ return {{"the number of its tensors that are still alive": torch.tensor(alive)}}
 
     def applies(self, case: InputCase) -> bool:
         return isinstance(self.runner.run(case), Completed)
-
-
-class SharedState(Relation):
-    name = "memory"
-    fault = "two tensors of its state, or one and a parameter, are the same memory and overwrite each other"
-    feature = "aliased-state"
-
-    _SEPARATE = """
-owners = {p.data_ptr() for p in params}
-for state in getattr(optimizer, "state", {}).values():
-    for key, x in state.items() if isinstance(state, dict) else ():
-        if type(x) is torch.Tensor and x.layout == torch.strided and x.numel() > 1:
-            if x.data_ptr() in owners and any(x.shape == p.shape for p in params):
-                state[key] = x.clone()
-            owners.add(x.data_ptr())
-"""
-
-    def cases(self) -> Iterable[InputCase]:
-        same_shape = self.base.but(shapes=self.base.shapes[:1] * 2)
-        return self.source.cross(self.source.few_options[:2], [same_shape])
-
-    def experiment(self, case: InputCase) -> Experiment | None:
-        expected = self.runner.plain(case, "with a copy in place of the alias", after=self._SEPARATE)
-        return Experiment(case, self.runner.plain(case), expected, r"^parameter \d+$")

@@ -15,6 +15,7 @@ _RESULTS = "return results(optimizer, params)"
 
 class _OfModes(Relation):
     name = "modes"
+    sparing = True
     feature = "eval"
 
     def inapplicable(self) -> str | None:

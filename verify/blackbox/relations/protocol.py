@@ -19,6 +19,7 @@ def counting(what: str, count: str) -> str:
 
 class _OfProtocol(Relation):
     name = "protocol"
+    sparing = True
 
     def cases(self) -> Iterable[InputCase]:
         return self.source.cross(self.source.few_options[:2], [self.base.but(steps=3)])
@@ -158,6 +159,9 @@ class StepHooks(_OfProtocol):
     doing = "a step with hooks"
 
     def cases(self) -> Iterable[InputCase]:
+        """Hooks belong to `step()`, which a subject that steps in another way does not go through."""
+        if self.runner.driver.needs in ("own-step", "backward"):
+            return []
         return [self.base.but(steps=2)] if hasattr(self.optimizer, "register_step_pre_hook") else []
 
     def experiment(self, case: InputCase) -> Experiment | None:
@@ -228,7 +232,8 @@ changed = set()
 """
 
     def experiment(self, case: InputCase) -> Experiment | None:
-        run = self.runner.plain(case, first=self._WATCH, step=f"watched(lambda: {self.runner.driver.step})")
+        step = f"{block('def take_step()', self.runner.driver.step)}\nwatched(take_step)"
+        run = self.runner.plain(case, first=self._WATCH, step=step)
         build = block("def build()", self.runner.driver.construct("params", run.options))
         finish = f"""
 results(optimizer, params)
@@ -260,6 +265,7 @@ class FollowsData(_OfProtocol):
     """`model.to()` and offloading give a parameter new memory."""
 
     fault = "after a parameter's .data is replaced by a copy, the step differs: it still uses the old memory"
+    sparing = False
     feature = "new-data"
     doing = "a step after a parameter's .data is replaced"
 

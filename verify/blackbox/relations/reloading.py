@@ -23,6 +23,7 @@ _KEEP = "weights = [p.detach().clone() for p in params]"
 class _Interrupted(Resume):
     about: ClassVar[str]
     """What happens to the run. `{at}` is filled in."""
+    sparing = True
 
     def cases(self) -> Iterable[InputCase]:
         return self.source.cross(self.source.few_options[:2], [self.base.but(at=2)])

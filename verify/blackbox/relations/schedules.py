@@ -10,6 +10,7 @@ from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment, TrainingRun, block
 from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.relations.groups import FirstGroup
 from truestep.verify.blackbox.relations.independence import Alone
 from truestep.verify.blackbox.relations.memory import TensorRate
 from truestep.verify.blackbox.relations.soundness import finite
@@ -20,7 +21,8 @@ DECAYING = "1 / (1 + step)"
 
 def learning_rate(optimizer: Any) -> float | None:
     """That of its first group, if it has one that a scheduler could change."""
-    lr = next(iter(getattr(optimizer, "param_groups", ())), {}).get("lr")
+    groups = getattr(optimizer, "param_groups", None)
+    lr = groups[0].get("lr") if groups else None
     return float(lr) if isinstance(lr, int | float | torch.Tensor) else None
 
 
@@ -47,6 +49,7 @@ def scheduled(optimizer: Any, run: TrainingRun, factor: str) -> TrainingRun:
 
 class _OfSchedules(Relation):
     name = "schedule"
+    sparing = True
 
     def inapplicable(self) -> str | None:
         return "its groups have no learning rate" if learning_rate(self.optimizer) is None else None
@@ -158,6 +161,7 @@ class StopsAtZero(_OfSchedules):
 
 class TensorSchedule(_OfSchedules):
     fault = "a tensor learning rate that a scheduler changes in place gives other steps than a float"
+    sparing = False
     feature = "tensor-lr"
     doing = "a scheduled tensor learning rate"
     may_crash = True
@@ -175,7 +179,9 @@ class TensorSchedule(_OfSchedules):
         return Experiment(case, actual, self.under(case, "with lr as a float", DECAYING), PARAMETERS)
 
     def applies(self, case: InputCase) -> bool:
-        return self.runner.agrees(TensorRate(self.source, self.request).experiment(case))
+        """A subject that ignores a scheduled float has that fault, and not one with tensors."""
+        follows_floats = self.runner.agrees(self.decay_matters(case.but(steps=self.base.steps)))
+        return follows_floats and self.runner.agrees(TensorRate(self.source, self.request).experiment(case))
 
 
 class OneGroupScheduled(_OfSchedules):
@@ -192,12 +198,17 @@ class OneGroupScheduled(_OfSchedules):
             return None
         groups = '[{"params": params[:1]}, {"params": params[1:]}]'
         expected = self.runner.plain(case, "with both learning rates unchanged", groups=groups)
-        change = scaling("0.5", "optimizer.param_groups[:1]")
+        # A subject that makes its own groups may have put both parameters in one.
+        others = '[x for x in optimizer.param_groups[:1] if all(p is not params[1] for p in x["params"])]'
+        change = scaling("0.5", others)
         actual = expected.but(about="with that of the first group halved after each step", after=change)
         return Experiment(case, actual, expected, "^parameter 1$")
 
     def applies(self, case: InputCase) -> bool:
-        return not Alone(self.source, self.request).pools(case.options)
+        """The property `groups` reports a first group whose rate counts for all from the start."""
+        from_the_start = FirstGroup(self.source, self.request).experiment(case.but(under_test=("lr", 0.5)))
+        pools = Alone(self.source, self.request).pools(case.options)
+        return not (pools or self.runner.differs(from_the_start))
 
 
 class GroupRate(_OfSchedules):
@@ -213,7 +224,7 @@ class GroupRate(_OfSchedules):
         return self.source.cross([{}] if "lr" in self.source.known else [], [self.base.but(steps=2)])
 
     def experiment(self, case: InputCase) -> Experiment | None:
-        lr = self.runner.options(case).get("lr", self.runner.signature.defaults.get("lr"))
+        lr = self.runner.settings(case).get("lr")
         if len(case.shapes) < 2 or not isinstance(lr, float):
             return None
         groups = '[{{"params": params[:1]}}, {{"params": params[1:]{}}}]'
@@ -225,7 +236,7 @@ class GroupRate(_OfSchedules):
     def applies(self, case: InputCase) -> bool:
         experiment = self.experiment(case)
         ran = self.runner.run(case, experiment.expected if experiment else None)
-        lr = self.runner.options(case).get("lr", self.runner.signature.defaults.get("lr"))
+        lr: float = self.runner.settings(case)["lr"]
         kept = learning_rate(ran.optimizer) if isinstance(ran, Completed) else None
         return kept is not None and abs(kept - lr) < 1e-6 * lr
 

@@ -27,6 +27,7 @@ def takes_sparse(relation: Relation, case: InputCase) -> bool:
 
 class _OfSparse(Relation):
     name = "gradients"
+    sparing = True
 
     def cases(self) -> Iterable[InputCase]:
         source, short = self.source, self.base.but(steps=3)
