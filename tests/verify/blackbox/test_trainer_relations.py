@@ -171,6 +171,11 @@ class Wrapper:
     assert examine(f"{path}:Wrapper", "runs").verdict_on("runs") == ("pass", None)
 
 
+def test_a_subject_is_not_blamed_for_torchs_sparse_add(examine):
+    subject = examine(BY_NAME["PlainMomentum"].cls, "layout", search=True)
+    assert subject.verdict_on("layout") == ("pass", None)
+
+
 def test_the_process_is_left_as_it_was(examine):
     examine(BY_NAME["LocalUpdateMomentum"].cls, "default-dtype", "distributed", "memory")
     assert torch.get_default_dtype() == torch.float32

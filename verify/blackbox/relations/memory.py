@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import torch
+
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CONVOLUTION
 from truestep.verify.blackbox.execution import Completed
@@ -9,6 +11,18 @@ from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.core.literals import Code
+
+
+def _unless_torch_misplaces(relation: Relation, case: InputCase) -> Explanation | None:
+    """`add_` of a sparse tensor may count a view's offset twice. Only torch's own classes answer for that."""
+    driver = relation.runner.driver
+    in_torch = type(relation.optimizer).__module__.startswith("torch.")
+    if driver.needs != "sparse" or case.layout != "offset" or in_torch:
+        return None
+    view = torch.zeros(4, device=driver.device)[1:3]
+    if view.add_(torch.ones_like(view).to_sparse()).all():
+        return None
+    return Explanation("untested", "torch's own add_ of a sparse tensor writes to the wrong elements")
 
 
 class Layout(Relation):
@@ -41,7 +55,7 @@ class Layout(Relation):
         )
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        return self.unless_random(case)
+        return _unless_torch_misplaces(self, case) or self.unless_random(case)
 
 
 class Neighbours(Relation):
@@ -65,6 +79,9 @@ return {"the number of changed elements outside the parameters": changed}
 """
         run = self.runner.plain(case, first="views = [p.detach() for p in params]", finish=finish)
         return Experiment(case, run) if case.layout else None
+
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        return _unless_torch_misplaces(self, case)
 
 
 class Position(Relation):
