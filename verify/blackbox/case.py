@@ -74,6 +74,7 @@ class InputCase:
             "empty": 0 in sizes,
             "0-d": () in self.shapes,
             "one-element": 1 in sizes,
+            "side-of-1": any(1 in shape and math.prod(shape) > 1 for shape in self.shapes),
             "long-list": len(sizes) > 8,
             "large": self.shape_matters and max(sizes) > 64,
             "many-dimensions": self.shape_matters and max(map(len, self.shapes)) > 2,

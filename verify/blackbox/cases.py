@@ -47,6 +47,8 @@ class OddShapes(NamedTuple):
     scalar: InputCase
     one_element: InputCase
     many_dimensions: InputCase
+    thin_matrices: InputCase
+    thin_kernels: InputCase
 
 
 class OddValues(NamedTuple):
@@ -179,6 +181,12 @@ class CaseSource:
             known[name].certain for name in case.features - case.region_options.keys() if name in known
         )
 
+    def steps_plainly(self, case: InputCase) -> bool:
+        """Whether its options work on its shapes. If their values were guessed, that shows them valid."""
+        plain = self.base.but(shapes=case.shapes, steps=case.steps, options=case.options)
+        plain = plain.but(region_options=case.region_options, dtypes=("float32",))
+        return case.under_test is None and isinstance(self.runner.run(plain), Completed)
+
     @functools.cached_property
     def settings(self) -> dict[str, list[Options]]:
         """For each option, its accepted values: each alone, or with the one other option that it needs."""
@@ -279,6 +287,8 @@ class CaseSource:
             scalar=short.but(shapes=((), first)),
             one_element=short.but(shapes=((1,) * len(self.sized(4)), first)),
             many_dimensions=short.but(shapes=(CONVOLUTION, (2, 3, 2))),
+            thin_matrices=short.but(shapes=((1, 5), (5, 1))),
+            thin_kernels=short.but(shapes=((3, 1, 2, 2), (1, 3, 1, 1))),
         )
 
     @property

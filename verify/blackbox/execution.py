@@ -75,6 +75,12 @@ class Raised:
     """The subject's line of source at the site."""
 
     @property
+    def is_meant(self) -> bool:
+        """Whether it is a refusal. A constructor's error counts as one, unless it names what is not there."""
+        slip = re.match(r"(Name|UnboundLocal|Attribute)Error: (?!.*NoneType)", self.message)
+        return self.refusal or (self.in_constructor and not (slip and self.in_subject))
+
+    @property
     def place(self) -> str:
         """The same for errors that have one cause."""
         return f"{self.message.partition(':')[0]} at {self.site}"

@@ -196,13 +196,14 @@ class FaultFinder:
         experiment, outcome = relation.experiment(case), self._judge(relation, case)
         if experiment is None or not isinstance(outcome, Crashed):
             return False
-        is_valid = self._source.certain(case) and not self._source.unclaimed(case)
+        is_valid = self._source.certain(case) or self._source.steps_plainly(case)
+        is_valid = is_valid and not self._source.unclaimed(case)
         (self._sites if error.refusal or is_valid else self._doubtful_sites).add(place)
         error, plainly = outcome.error, self._runner.judge(program.Experiment(case, self._runner.plain(case)))
         in_any_run = isinstance(plainly, Crashed) and plainly.error.site == error.site
         trigger = case.features if in_any_run else _features(relation, case)
         doing = "the step" if in_any_run else relation.doing
-        excused = error.refusal or error.in_constructor if in_any_run else relation.excuses(case, error)
+        excused = error.is_meant if in_any_run else relation.excuses(case, error)
         if in_any_run and self._source.lacking(case):
             return False  # An invalid mix of options, which `runs` notes.
         if in_any_run and self._runs_under_a_scheduler(case):

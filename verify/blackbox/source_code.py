@@ -1,6 +1,7 @@
 """What a subject's code mentions, for the questions that no run can answer."""
 
 import ast
+import contextlib
 import dis
 import inspect
 import re
@@ -92,6 +93,15 @@ def may_act_in_constructor(cls: type, name: str) -> bool:
 def constructor_arguments(cls: type) -> list[str]:
     """Its own and its parents'."""
     return [name for function in _constructors(cls) for name in inspect.signature(function).parameters]
+
+
+def constructor_text(cls: type) -> str:
+    """Its own and its parents', as far as their source can be read."""
+    texts = []
+    for function in _constructors(cls):
+        with contextlib.suppress(OSError):
+            texts.append(inspect.getsource(function))
+    return "\n".join(texts)
 
 
 def _constructors(cls: type) -> Iterator[FunctionType]:

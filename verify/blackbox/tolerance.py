@@ -90,18 +90,21 @@ class OperationLog(TorchDispatchMode):
         """The elements of the largest float32 tensor."""
         self.decomposes = False
         """Whether it finds a basis, by a QR, an eigenvalue or a singular value decomposition."""
+        self.favours_a_sign = False
+        """Whether it calls a function that only a rule with a reason to tell the signs apart would use."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1
-        result = func(*args, **(kwargs or {}))
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
         made = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         self.dtypes.update(x.dtype for x in made)
         self.largest_float32 = max(
             [self.largest_float32, *(x.numel() for x in made if x.dtype == torch.float32)]
         )
         self.work += sum(x.numel() for x in made)
-        self.decomposes |= bool(re.match(r"_?linalg_(qr|eig|svd)", func.overloadpacket.__name__))
-        if re.match(r"(add|badd|b)?b?mm$|_?linalg_(?!vector_norm)", func.overloadpacket.__name__):
+        self.favours_a_sign |= bool(re.fullmatch(r"_?(softmax|relu|exp|sigmoid)_?", name))
+        self.decomposes |= bool(re.match(r"_?linalg_(qr|eig|svd)", name))
+        if re.match(r"(add|badd|b)?b?mm$|_?linalg_(?!vector_norm)", name):
             operands = [x for x in (*args, *made) if isinstance(x, Tensor) and x.dim() > 1]
             self.work += max((x.numel() * min(x.shape[-2:]) for x in operands), default=0) // 8
         if func.overloadpacket in (torch.ops.aten.sgn, torch.ops.aten.sgn_):

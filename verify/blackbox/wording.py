@@ -14,6 +14,7 @@ _WORDS = {
     "0-d": "a 0-d parameter",
     "4-d": "a 4-d parameter",
     "one-element": "a parameter of one element",
+    "side-of-1": "a parameter with a dimension of size 1",
     "long-list": "many parameters",
     "large": "a large parameter",
     "many-dimensions": "a parameter of three or more dimensions",
@@ -59,7 +60,7 @@ def on_backend(case: InputCase) -> str:
 
 def sentence(text: str) -> str:
     """The text with a capital, unless it starts with code such as `step(closure)` or `maximize=True`."""
-    return text if re.match(r"\w+[(=]", text) else text[0].upper() + text[1:]
+    return text if re.match(r"\w+[(=[]", text) else text[0].upper() + text[1:]
 
 
 def distinguished(one: float, other: float) -> tuple[str, str]:

@@ -17,6 +17,8 @@ PROPERTIES = (
     "maximize",
     "descent",
     "options",
+    "state",
+    "symmetry",
     "gradients",
     "layout",
     "independence",

@@ -14,6 +14,7 @@ from truestep.verify.blackbox.catalogue import (
     faults_derivatives,
     faults_guarded,
     faults_isolation,
+    faults_laws,
     faults_meaning,
     faults_memory,
     faults_numerics,
@@ -22,6 +23,7 @@ from truestep.verify.blackbox.catalogue import (
     faults_rules,
     faults_trainer,
     sound_guarded,
+    sound_laws,
     sound_meaning,
     sound_rounding,
     sound_trainer,
@@ -68,6 +70,7 @@ _NEED_NO_REFERENCE = _classes(
     faults_memory,
     faults_guarded,
     faults_isolation,
+    faults_laws,
     faults_options,
     faults_protocol,
     faults_checkpoints,
@@ -81,7 +84,7 @@ CATALOGUE: tuple[KnownOptimizer, ...] = (
     *(KnownOptimizer(cls, None, _spec(cls)) for cls in (*_BASES, *_classes(sound_rounding))),
     *(
         KnownOptimizer(cls, None)
-        for cls in _classes(sound_guarded, sound_meaning, sound_trainer, sound_traits)
+        for cls in _classes(sound_guarded, sound_laws, sound_meaning, sound_trainer, sound_traits)
     ),
     *(KnownOptimizer(cls, _fault(cls)) for cls in _NEED_NO_REFERENCE),
     *(KnownOptimizer(cls, _fault(cls), _spec(cls)) for cls in _classes(faults_rules)),

@@ -132,7 +132,8 @@ def _group_keys(
             continue
         if key not in group or (isinstance(group[key], str) and key not in arguments):
             values = (x for x in key_values(conditions, key) if x != group.get(key))
-            yield from (Change(GROUP + key, {GROUP + key: value}, valid=False) for value in values)
+            for value in values:
+                yield Change(GROUP + key, {GROUP + key: value}, valid=isinstance(value, str))
 
 
 def _sizes(shapes: tuple[Shape, ...], conditions: Conditions) -> Iterator[Change]:

@@ -6,11 +6,14 @@ from collections.abc import Iterable
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import Differed
-from truestep.verify.blackbox.program import Experiment, TrainingRun
+from truestep.verify.blackbox.program import Experiment, TrainingRun, block
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 
 STEPS = 12
 """Enough for a momentum of the wrong sign to outweigh a right first step."""
+SETTLING_STEPS = 400
+DIVERGED = 1e4
+"""A loss of so many times the first is a hundred times as far from the minimum."""
 CURVATURE = 0.01
 """The minimum is then about a hundred away, so that few steps are large enough to pass it."""
 
@@ -93,3 +96,60 @@ class Descent(Relation):
         if not self.source.certain(case):
             return Explanation("untested", "the loss rises, but the options' values were guessed")
         return None
+
+
+class Settles(Descent):
+    """A step that grows without bound starts downhill too."""
+
+    feature = "diverges"
+    doing = "a long run on a convex problem"
+    tallied = False
+    in_regions = False
+
+    def wrong(self, case: InputCase) -> str:
+        return "at its default learning rate, it diverges on a flat convex problem"
+
+    def cases(self) -> Iterable[InputCase]:
+        long = self.base.but(shapes=self.base.shapes[:1], steps=SETTLING_STEPS)
+        return [] if self.source.heavy else [long]
+
+    def _run(self, case: InputCase, sign: str = "") -> TrainingRun:
+        run, lr = super()._run(case, sign), self.runner.signature.defaults.get("lr")
+        if "lr" not in run.options or "lr" in self.request.fixed:
+            return run
+        lr = lr if isinstance(lr, float | int) else 1e-3
+        return run.but(options={**run.options, "lr": min(lr, run.options["lr"])})
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        experiment = super().experiment(case)
+        return experiment and experiment.but(tolerance=DIVERGED)
+
+    def applies(self, case: InputCase) -> bool:
+        return not Descent(self.source, self.request).applies(case.but(steps=STEPS))
+
+
+class LeavesZero(Relation):
+    """Biases start at zero, where a trust ratio is zero too."""
+
+    name = "descent"
+    fault = "a parameter never moves"
+    tallied = False
+
+    def cases(self) -> Iterable[InputCase]:
+        return (self.base.but(size=0, options=x) for x in self.source.all_options)
+
+    def _stuck(self, case: InputCase, first: str, stuck: str) -> Experiment:
+        finish = f'results(optimizer, params)\nreturn {{"the number of stuck parameters": sum({stuck})}}'
+        return Experiment(case, self.runner.plain(case, first=first, finish=finish))
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        if case.size or case.missing or case.steps < self.base.steps:
+            return None
+        return self._stuck(case, "", "~p.any() for p in params")
+
+    def applies(self, case: InputCase) -> bool:
+        """A rule that multiplies the weights cannot move a single zero either."""
+        some_zeros = block("for p in params", "p.detach().view(-1)[0] = 0")
+        return self.runner.agrees(
+            self._stuck(case.but(size=1.0), some_zeros, "p.view(-1)[0] == 0 for p in params")
+        )

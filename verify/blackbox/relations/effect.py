@@ -88,6 +88,8 @@ class Effect(Relation):
             ]
             for case, options in tried:
                 yield case.but(options={**options, **setting}, under_test=(name, setting[name])).without(name)
+        if name == "lr" and isinstance(own := self.runner.signature.defaults.get(name), float):
+            yield base.but(under_test=(name, own / 2))  # It may cap the larger rates that are tried.
         for region in source.regions:  # Such as the size from which state is kept in blocks.
             if region.runner.driver == self.runner.driver and name not in region.base.region_options:
                 setting = source.settings[name][0]

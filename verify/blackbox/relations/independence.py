@@ -23,6 +23,7 @@ def _with_others(relation: Relation) -> Iterable[InputCase]:
     unusual = [source.odd_shapes.empty, source.mixed_dtypes, source.long_list, *source.missing_among_equals]
     half_first = source.mixed_dtypes.but(dtypes=("bfloat16", "float32"), shapes=base.shapes[:1] * 2)
     yield from source.cross(source.few_options[-1:], [*unusual, half_first])
+    yield from (base.but(options=x, steps=3) for x in source.all_options if x not in source.few_options)
 
 
 class Order(Relation):

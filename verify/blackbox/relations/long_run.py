@@ -6,14 +6,16 @@ from collections.abc import Iterable
 import torch
 
 from truestep.verify.blackbox.case import InputCase
-from truestep.verify.blackbox.execution import Completed
+from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
-from truestep.verify.blackbox.program import Experiment, TrainingRun
+from truestep.verify.blackbox.program import Experiment, TrainingRun, block
 from truestep.verify.blackbox.relations.base import Explanation, Relation
-from truestep.verify.blackbox.relations.soundness import Finite
+from truestep.verify.blackbox.relations.descent import Settles
+from truestep.verify.blackbox.relations.soundness import Finite, finite
 
 LONG = 613
 """Half of it is past 256, where bfloat16 and a byte stop counting. It is no multiple of a usual period."""
+_LENGTH_OF_TRAINING = re.compile(r"(num|n|total|max|train\w*)_(train\w*_)?(steps|iter\w*|epochs)|^[tT]_max$")
 
 
 class _Long(Relation):
@@ -115,3 +117,32 @@ class NoDrift(_Long):
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         return self.unless_random(case)
+
+
+class LateCount(_Long):
+    """`beta**step` underflows after some thousands of steps, and a division by it then fails."""
+
+    fault = "a parameter becomes NaN or infinite when the step count is past a million"
+    feature = "late-count"
+    doing = "a step whose count is past a million"
+    in_regions = False
+
+    def cases(self) -> Iterable[InputCase]:
+        has_an_end = any(_LENGTH_OF_TRAINING.search(x) for x in self.runner.settings(self.base))
+        return [] if has_an_end else self.source.cross(self.source.few_options, [self.base.but(steps=4)])
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        if case.steps < 2 or not (counters := self.counters(case)):
+            return None
+        jump = block("if step == len(gradients) - 1", *(f"{x} += 1_000_000" for x in counters))
+        run = self.runner.on_backend(case, before=jump)
+        return Experiment(case, run, only=PARAMETERS, must_be_finite=True)
+
+    def applies(self, case: InputCase) -> bool:
+        settles = Settles(self.source, self.request)
+        diverges = any(self.runner.differs(settles.experiment(x)) for x in settles.cases())
+        return not diverges and self.runner.agrees(finite(self, case))
+
+    def excuses(self, case: InputCase, error: Raised) -> bool:
+        """Other state may have to fit the count."""
+        return not error.message.startswith(("OverflowError", "ZeroDivisionError"))

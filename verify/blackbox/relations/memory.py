@@ -1,12 +1,13 @@
 """Where values lie in memory must not matter, and the user's tensors must be left alone."""
 
+import inspect
 from collections.abc import Iterable
 
 import torch
 
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CONVOLUTION
-from truestep.verify.blackbox.execution import Completed
+from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
@@ -40,7 +41,8 @@ class Layout(Relation):
             short.but(layout="transposed"),
             short.but(layout="offset", grad_layout="offset", shapes=(self.source.sized(35), (4, 3))),
         ]
-        return self.source.cross(self.source.few_options, cases)
+        yield from self.source.cross(self.source.few_options, cases)
+        yield from (cases[1].but(options=x, steps=2) for x in self.source.all_options)
 
     def experiment(self, case: InputCase) -> Experiment | None:
         if not (case.layout or case.grad_layout) or (
@@ -120,6 +122,24 @@ class Position(Relation):
         return self.unless_random(case)
 
 
+class ShapesKept(Relation):
+    name = "gradients"
+    fault = "the step leaves a parameter or its gradient with another shape or dtype"
+    feature = "reshapes"
+
+    def cases(self) -> Iterable[InputCase]:
+        cases = [self.base.but(steps=2), self.source.half("bfloat16")]
+        return self.source.cross(self.source.few_options, cases)
+
+    def experiment(self, case: InputCase) -> Experiment:
+        finish = """
+pairs = [(y, x) for p, x in zip(params, starts) for y in (p, p.grad) if y is not None]
+changed = sum((y.shape, y.dtype) != (x.shape, x.dtype) for y, x in pairs)
+return {"the number of tensors with another shape or dtype": torch.tensor(changed)}
+"""
+        return Experiment(case, self.runner.plain(case, finish=finish))
+
+
 class GradientsKept(Relation):
     name = "gradients"
     fault = "the step modifies .grad, which another back end leaves alone"
@@ -176,7 +196,11 @@ class TensorRate(Relation):
     fault = "a tensor learning rate is modified, or gives a different step than a float"
     feature = "tensor-lr"
     doing = "a step with a tensor learning rate"
-    may_crash = True
+
+    def excuses(self, case: InputCase, error: Raised) -> bool:
+        """Unless its annotation says that it takes one."""
+        lr = inspect.signature(type(self.optimizer)).parameters.get("lr")
+        return error.is_meant or not (lr and "Tensor" in str(lr.annotation))
 
     def cases(self) -> Iterable[InputCase]:
         return (

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Iterable
 from typing import ClassVar
 
+import torch
+
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
@@ -150,7 +152,9 @@ class ZeroGradInPlace(ZeroGrad):
     arguments = "set_to_none=False"
 
     def excuses(self, case: InputCase, error: Raised) -> bool:
-        return error.refusal or not inspect.signature(self.optimizer.zero_grad).parameters
+        """A subclass of torch's `Optimizer` promises its arguments."""
+        takes_none = not inspect.signature(self.optimizer.zero_grad).parameters
+        return error.refusal or (takes_none and not isinstance(self.optimizer, torch.optim.Optimizer))
 
 
 class StepHooks(_OfProtocol):

@@ -28,6 +28,12 @@ class Runs(Relation):
             source.few_options,
             [*source.odd_shapes, *source.missing_gradients, source.float64, source.mixed_dtypes],
         )
+        # With all options at once, one may switch off the code of another.
+        unusual = [source.odd_shapes.many_dimensions, source.missing_gradients.late, source.mixed_dtypes]
+        yield from (case.but(options=x, steps=3) for x in source.all_options for case in unusual)
+        for name, option in source.known.items():
+            refused = option.values[:1] if option.certain and not source.settings[name] else ()
+            yield from (self.base.but(options={name: value}, steps=1) for value in refused)
 
     def experiment(self, case: InputCase) -> Experiment:
         return Experiment(case, self.runner.plain(case), only="^$")
@@ -107,7 +113,7 @@ class Finite(Relation):
         yield from source.cross(source.single_options)
         yield from source.cross(source.single_options, [self.base.but(grad_size=0, steps=2)])
         both_zero = self.base.but(size=0, grad_size=0)
-        smallest = [source.odd_shapes.scalar, source.odd_shapes.one_element]
+        smallest = [source.odd_shapes.scalar, source.odd_shapes.one_element, source.odd_shapes.thin_matrices]
         yield from source.cross(source.few_options, [*source.odd_values, both_zero, *smallest])
         halves = [source.half(dtype).but(some_zeros=zeros) for dtype in HALF for zeros in (False, True)]
         yield from source.cross([{}], halves)

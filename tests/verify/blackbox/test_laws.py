@@ -1,0 +1,95 @@
+"""What holds for every rule: each planted bug is found by the law that it breaks, with a fair reproducer."""
+
+import pytest
+
+from truestep.verify.blackbox.catalogue import adam_bases, faults_laws, sound_laws
+
+FAULTS = {
+    "ConstantDecaySoftAdam": "symmetry/negated+weight_decay",
+    "OneSidedSoftAdam": "symmetry/negated",
+    "KernelScaledSGD": "symmetry/kernel-shape",
+    "CorrectedInPlaceSoftAdam": "state/exp_avg",
+    "SwappedLerpSoftAdam": "state/exp_avg",
+    "UncountedSoftAdam": "state/stuck-count",
+    "ReversedFlagSoftAdam": "state/coupled-decay+decoupled",
+    "OneBetaSoftAdam": "options/betas",
+    "SquaredRateSoftAdam": "options/lr-squared",
+    "DecayBranchSoftAdam": "options/weight_decay",
+    "InvertedCorrectionSoftAdam": "descent/diverges",
+    "StuckAtZeroLamb": "descent/zero-param",
+    "UnderflowSoftAdam": "long-run/late-count",
+    "FixedZeroGradSoftAdam": "protocol/zero_grad",
+    "IntegerRateSoftAdam": "protocol/integer+lr",
+    "SqueezingSGD": "runs/side-of-1",
+}
+MINE = """
+class Mine(torch.optim.Optimizer):
+    def __init__(self, params, lr=0.1, weight_decay=0.0, wide=False):
+        {constructor}
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, wide=wide))
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                update = (p.grad + group["weight_decay"] * p) * (1 + group["wide"])
+                {step}
+                p.add_(update, alpha=-group["lr"])
+"""
+
+
+def faults(subject):
+    return [finding for finding in subject.findings if finding.kind == "fault"]
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_bug(name, examine, status_of):
+    cls = getattr(faults_laws, name)
+    (fault,) = faults(examine(cls, FAULTS[name].partition("/")[0]))
+    assert fault.id == FAULTS[name]
+    sound = f"from {cls.__base__.__module__} import {cls.__base__.__name__} as {name}\n"
+    fixed = fault.script.replace(f"from {cls.__module__} import {name}\n", sound)
+    assert (status_of(fault.script), status_of(fixed)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "cls", [sound_laws.SoftAdam, sound_laws.FlattenedSGD, sound_laws.MultiplicativeSGD, adam_bases.Lamb]
+)
+def test_an_unusual_rule_breaks_no_law(cls, examine):
+    subject = examine(cls, "descent", "state", "symmetry")
+    assert not faults(subject)
+    assert subject.verdict_on("symmetry") == ("pass", None)
+
+
+@pytest.mark.parametrize(
+    ("constructor", "step", "checked", "found"),
+    [
+        ("if wide: self.width = width", "", "runs", ["runs/wide"]),
+        ("if wide: raise ValueError('not here')", "", "runs", []),
+        ("assert not torch.is_tensor(lr) or lr.numel() == 1", "", "protocol", ["protocol/lr+tensor-lr"]),
+        ("", "", "protocol", []),
+        ("", "if p.dim() == 2: p.grad.data = p.grad.flatten()", "gradients", ["gradients/reshapes"]),
+        ("", "if group['weight_decay']: update *= p.norm() / update.norm()", "options", []),
+        (
+            "",
+            "if group['weight_decay']: update *= 2",
+            "options",
+            ["options/weight_decay"],
+        ),
+        ("", "update = update.relu() + update / 2", "symmetry", []),
+    ],
+)
+def test_a_slip_is_a_fault_and_a_choice_is_none(constructor, step, checked, found, examine, write):
+    path = write(MINE.format(constructor=constructor, step=step))
+    assert [x.id for x in faults(examine(f"{path}:Mine", checked))][:1] == found
+
+
+def test_a_guessed_key_that_steps_is_valid_for_a_checkpoint_too(examine, write):
+    path = write(MINE.format(constructor="", step="if 'rank' in group: self.state[p]['by'] = object()"))
+    (fault,) = faults(examine(f"{path}:Mine", "checkpoint", search=True))
+    assert fault.id == "checkpoint/group.rank+weights-only"
+
+
+def test_a_capped_learning_rate_has_an_effect(examine, write):
+    capped = MINE.replace("lr=0.1", "lr=0.001").format(constructor="lr = min(lr, 0.001)", step="")
+    assert not faults(examine(f"{write(capped)}:Mine", "options"))
