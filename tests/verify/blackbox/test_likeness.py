@@ -72,7 +72,7 @@ def test_options_are_matched_by_meaning(spec, adam, examine, tmp_path):
     [
         ('m / (v.sqrt() + group["e"])', "as adam does, but without bias correction"),
         (RIGHT.replace(').sqrt() + group["e"])', ' + group["e"]).sqrt())'), "eps inside the square root"),
-        (f"{RIGHT} / 4", "as adam does, but with steps that are 0.25 times as long"),
+        (f"{RIGHT} / 10", "as adam does, but with steps that are 0.1 times as long"),
         (f"{RIGHT} * (1 if t < 20 else 2)", "as adam does. It departs from that at step 20"),
         (f"{RIGHT} * (1 if p.numel() < 4096 else 2)", "With a parameter of shape [64, 128], it departs"),
     ],
@@ -94,6 +94,7 @@ def test_the_nearest_oracle_is_the_one_with_the_same_directions(adam, examine):
     [
         ('m / (1 - b2**t) / ((v / (1 - b1**t)).sqrt() + group["e"])', "for the other's beta"),
         ('m / (1 - b1**t) / ((v / (1 - b1**t)).sqrt() + group["e"])', "both moments corrected for beta1"),
+        (f'group["lr"] * {RIGHT}', "with lr applied twice"),
         ('m * (1 - b1**t) / ((v * (1 - b2**t)).sqrt() + group["e"])', "multiplied by their bias corrections"),
     ],
 )
@@ -104,6 +105,27 @@ def test_a_mistake_that_nobody_would_choose_is_a_fault_without_a_reference(
     assert (found.id, words in found.summary, status_of(found.script)) == ("reference", True, 1)
     adam()
     assert status_of(found.script) == 0
+
+
+@pytest.mark.deep
+@pytest.mark.parametrize(
+    ("before", "words"),
+    [
+        ("p.mul_((1 - shrink) ** 2)", "weight decay applied twice"),
+        ("p.mul_(shrink or 1)", "multiplied by lr * weight_decay"),
+        ("p.mul_(-shrink or 1)", "multiplied by -lr * weight_decay"),
+        ("p.sub_(shrink)", "not multiplied by the parameters"),
+        ("self.state[p].update(m=0, v=0)", "moments lost after every step"),
+        ("(b2 := b1)", "beta1 for both moments"),
+        ("(b1 := b2)", "beta2 for both moments"),
+    ],
+)
+def test_a_mistake_in_the_decay_or_the_averages_is_named(before, words, write, examine):
+    more, kept = (", weight_decay=0.0", ", w=weight_decay") if "shrink" in before else ("", "")
+    code = ADAM.format(update=RIGHT, gradient=f"({before}, p.grad)[1]", more=more)
+    code = code.replace("e=epsilon", f"e=epsilon{kept}").replace("shrink", 'group["lr"] * group["w"]')
+    found = [x.summary for x in faults(examine(f"{write(code)}:Adam", "reference", "options"))]
+    assert [words in summary for summary in found] == [True], found
 
 
 def test_amsgrad_may_leave_out_the_bias_correction_as_its_paper_does(write, examine):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -85,7 +86,7 @@ class TroughAdam(Adam):
     """AMSGrad keeps the minimum."""
 
     def peak(self, state: State, group: Group) -> Tensor:
-        peak = state["max_exp_avg_sq"] = state["max_exp_avg_sq"].minimum(state["exp_avg_sq"])
+        peak = state["max_exp_avg_sq"] = torch.minimum(state["max_exp_avg_sq"], state["exp_avg_sq"])
         return peak
 
 

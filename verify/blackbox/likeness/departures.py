@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from truestep.verify.bounds import Array, Precision
 
 Options: TypeAlias = Mapping[str, Any]
 State: TypeAlias = dict[str, Array]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,10 @@ COUNT_STUCK = Departure("with its step count stuck at 1", _COUNTING, part="count
 SWAPPED_BETAS = Departure("with the betas swapped", (*_MOMENTS, "lion"), part="betas", mistake=True)
 FIXED_BETA1 = Departure("with beta1 fixed at its default", (*_MOMENTS, "lion"), part="betas", mistake=True)
 FIXED_BETA2 = Departure("with beta2 fixed at its default", (*_MOMENTS, "lion"), part="betas", mistake=True)
+ONLY_BETA1 = Departure("with beta1 for both moments", _MOMENTS, part="betas", mistake=True)
+ONLY_BETA2 = Departure("with beta2 for both moments", _MOMENTS, part="betas", mistake=True)
+FORGETS = Departure("with its moments lost after every step", _ADAM, part="betas", mistake=True)
+RATE_TWICE = Departure("with lr applied twice", mistake=True)
 EPS_IN_ROOT = Departure("with eps inside the square root", _ROOTS, part="eps")
 EPS_AS_FLOOR = Departure("with eps as a floor of the square root", _ROOTS, part="eps")
 EPS_EARLY = Departure("with eps added before the bias correction", _ADAM)
@@ -87,6 +92,12 @@ UNSCALED_DECAY = _decay("with a weight decay that is not scaled by lr", _BUT_ADA
 LATE_DECAY = _decay("with weight decay applied after the update", _BUT_ADAM)
 GROWTH = _decay("with weight decay of the wrong sign")
 DOUBLE_DECAY = _decay("with weight decay both decoupled and added to the gradient", _BUT_ADAM, mistake=True)
+REPEATED_DECAY = _decay("with weight decay applied twice", _BUT_ADAM, mistake=True)
+DECAY_AS_FACTOR = _decay("with the parameters multiplied by lr * weight_decay", _BUT_ADAM, mistake=True)
+NEGATIVE_FACTOR = _decay("with the parameters multiplied by -lr * weight_decay", _BUT_ADAM, mistake=True)
+CONSTANT_DECAY = _decay(
+    "with a weight decay that is not multiplied by the parameters", _BUT_ADAM, mistake=True
+)
 
 KNOWN = (
     *(UPHILL, UNCORRECTED, FIRST_UNCORRECTED, SECOND_UNCORRECTED, FIXED_CORRECTION),
@@ -96,6 +107,7 @@ KNOWN = (
     *(EPS_IN_ROOT, EPS_EARLY, EPS_AS_FLOOR, NESTEROV, ALWAYS_PEAK, CORRECTED_PEAK, PEAK_IN_AVERAGE),
     *(PAPERS_PEAK, UNCORRECTED_PEAK, SHORT_PEAK, DAMPED_START, AVERAGED, STARTS_AT_ONE, CORRECTED),
     *(COUPLED, DECOUPLED, UNSCALED_DECAY, LATE_DECAY, GROWTH, DOUBLE_DECAY),
+    *(REPEATED_DECAY, DECAY_AS_FACTOR, NEGATIVE_FACTOR, CONSTANT_DECAY, ONLY_BETA1, ONLY_BETA2, FORGETS),
 )
 
 
@@ -110,6 +122,10 @@ class Variant:
 
     def __contains__(self, departure: Departure) -> bool:
         return any(x is departure for x in self.departures)
+
+    def chosen(self, choices: Mapping[Departure, T], usual: T) -> T:
+        """The choice for the departure that it has, if any."""
+        return next((choices[x] for x in self.departures if x in choices), usual)
 
     def without(self, departure: Departure) -> "Variant":
         return replace(self, departures=tuple(x for x in self.departures if x is not departure))
@@ -133,7 +149,8 @@ class Variant:
                 (usual if FIXED_BETA1 in self else betas)[0],
                 (usual if FIXED_BETA2 in self else betas)[1],
             )
-            options["betas"] = betas[::-1] if SWAPPED_BETAS in self else betas
+            mixed_up = {SWAPPED_BETAS: betas[::-1], ONLY_BETA1: betas[:1] * 2, ONLY_BETA2: betas[1:] * 2}
+            options["betas"] = self.chosen(mixed_up, betas)
         return options
 
     def _count(self, count: int) -> int:
@@ -147,21 +164,32 @@ class Variant:
     def _departing_step(self, param: Array, grad: Array, state: State, options: Options, count: int) -> Array:
         lr: float = options["lr"]
         decay: float = -options["weight_decay"] if GROWTH in self else options["weight_decay"]
-        decoupled = self.name in _DECOUPLED or options.get("decoupled_weight_decay")
+        factors = {
+            DECOUPLED: 1 - lr * decay,
+            LATE_DECAY: 1 - lr * decay,
+            DOUBLE_DECAY: 1 - lr * decay,
+            UNSCALED_DECAY: 1 - decay,
+            REPEATED_DECAY: (1 - lr * decay) ** 2,
+            DECAY_AS_FACTOR: lr * decay,
+            NEGATIVE_FACTOR: -lr * decay,
+            CONSTANT_DECAY: 1.0,
+        }
+        by_default = self.name in _DECOUPLED or options.get("decoupled_weight_decay")
+        decoupled = any(x in factors for x in self.departures) or (by_default and COUPLED not in self)
+        kept = self.chosen(factors, 1 - lr * decay) if decoupled and decay else 1.0
         grad = -grad if options.get("maximize") else grad
-        if DOUBLE_DECAY in self:
+        if DOUBLE_DECAY in self or not decoupled:
             grad = grad + decay * param
-        elif COUPLED in self or not (
-            decoupled or any(x in self for x in (DECOUPLED, UNSCALED_DECAY, LATE_DECAY))
-        ):
-            grad, decay = grad + decay * param, 0.0
+        if FORGETS in self:
+            state.clear()
         if rule := _DIRECTIONS.get(self.name):
             update = lr * rule(self, grad, state, options, count)
         else:
             plain = {**options, "weight_decay": 0.0, "maximize": False}
             update = param - self._oracle_step(param, grad, state, plain, count)
         update = update * math.prod(x.scale for x in self.departures)
-        kept = 1 - (decay if UNSCALED_DECAY in self else lr * decay)
+        update = lr * update if RATE_TWICE in self else update
+        update = update + lr * decay if CONSTANT_DECAY in self else update
         return (param - update) * kept if LATE_DECAY in self else param * kept - update
 
 
@@ -194,7 +222,7 @@ def _corrections(variant: Variant, options: Options, count: int) -> tuple[float,
     """What Adam's two moments are divided by."""
     betas = (variant.defaults if FIXED_CORRECTION in variant else options)["betas"]
     first, second = (1 - np.float64(beta) ** count for beta in betas)
-    others = {
+    others: dict[Departure, tuple[Any, Any]] = {
         UNCORRECTED: (1, 1),
         FIRST_UNCORRECTED: (1, second),
         SECOND_UNCORRECTED: (first, 1),
@@ -206,7 +234,7 @@ def _corrections(variant: Variant, options: Options, count: int) -> tuple[float,
     }
     if options.get("amsgrad"):
         others |= {PAPERS_PEAK: (1, 1), UNCORRECTED_PEAK: (first, 1)}
-    return next((others[x] for x in variant.departures if x in others), (first, second))
+    return variant.chosen(others, (first, second))
 
 
 def _sgd(variant: Variant, grad: Array, state: State, options: Options, count: int) -> Array:

@@ -135,9 +135,11 @@ class _Subject:
         self._in_group.pop("decoupled_weight_decay", None)  # torch's AdamW is its Adam with this set.
         self._traces: dict[str, Array | None] = {}
 
-    def settings(self, case: InputCase) -> dict[str, Any]:
-        """A factory or a parent may set options that the signature does not show."""
-        return {**self._in_group, **self._runner.settings(case)}
+    def settings(self, case: InputCase, oracle_name: str) -> dict[str, Any]:
+        """A factory or a parent may set options that the signature does not show under any name."""
+        given = self._runner.settings(case)
+        shown = meanings.names(oracle_name, given)
+        return {**{name: x for name, x in self._in_group.items() if name not in shown}, **given}
 
     def trace(self, case: InputCase) -> Array | None:
         """For each step, the parameters after it. None if it raises or they do not stay finite."""
@@ -158,7 +160,7 @@ class _Subject:
 class _Search:
     def __init__(self, subject: _Subject, name: str) -> None:
         self._subject, self._source, self._name = subject, subject.source, name
-        self._names = meanings.names(name, subject.settings(subject.source.base))
+        self._names = meanings.names(name, subject.settings(subject.source.base, name))
         decays = [x for x in self._names.get("weight_decay", ()) if x in self._source.known]
         without_decay = {x: 0.0 for x in decays if self._source.known[x].default}
         self._plain = self._source.base.but(
@@ -202,7 +204,7 @@ class _Search:
         """An option that the subject lacks is taken to be written into its code, with torch's default."""
         return {
             **meanings.defaults(self._name),
-            **meanings.translated(self._name, self._subject.settings(case)),
+            **meanings.translated(self._name, self._subject.settings(case, self._name)),
         }
 
     def _probes(self) -> Iterator[Probe]:
@@ -253,7 +255,10 @@ class _Search:
             if self._name in x.oracles
             and x not in variant
             and (not x.shows_with or options.get(x.shows_with))
+            and (x.part != "betas" or "betas" in self._names)
         ]
+        if probe.option == "lr":  # At one learning rate, it looks like any other factor.
+            choices.append(departures.RATE_TWICE)
         if probe.option:
             own = " and ".join(self._names[probe.option])
             choices.insert(0, Departure(f"ignores {own}", ignored=probe.option))

@@ -12,6 +12,7 @@ from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.relations.mistakes import InTheRule
 from truestep.verify.blackbox.source_code import (
     CONSTRUCTORS,
     constructor_arguments,
@@ -48,7 +49,8 @@ class Effect(Relation):
         return None if any(self.source.settings.values()) else "it has no options"
 
     def cases(self) -> Iterable[InputCase]:
-        for name in (name for name, settings in self.source.settings.items() if settings):
+        explained = InTheRule(self.source, self.request).idle_options()
+        for name in (x for x, settings in self.source.settings.items() if settings and x not in explained):
             tried = (case for case in self._contexts(name) if self._acts(case))
             if (case := next(tried, None)) is None:
                 self._without_effect.add(name)

@@ -45,7 +45,8 @@ class _AsItsOracle(AgainstOracle):
         name, taken = found.variant.name, found.variant.departures
         for departure, probe in zip(taken, found.shown_by, strict=True):
             if self._is_mistake(found, departure, probe):
-                return _Mistake(name, probe, departure.words, found.variant.without(departure).departures)
+                conventions = tuple(x for x in taken if not (x.mistake or x is departure))
+                return _Mistake(name, probe, departure.words, conventions)
         if found.gap and (probe := found.gap.probe).option in _ONE_MEANING:
             if any(x.shows_with == "momentum" or x is departures.CORRECTED for x in taken):
                 return None  # Another kind of average has conventions of its own.
@@ -59,6 +60,8 @@ class _AsItsOracle(AgainstOracle):
             return departure.ignored in _ONE_MEANING
         if not departure.mistake or (found.followed < _LEAST_FOLLOWED and not probe.option):
             return False
+        if found.gap and found.gap.probe.option in ("lr", "betas"):
+            return False  # It fitted only at their defaults.
         if departure is departures.SWAPPED_BETAS:  # Its defaults show if it only lists them in another order.
             first, second = found.variant.defaults["betas"]
             return bool(first < second)
@@ -105,6 +108,13 @@ class _AsItsOracle(AgainstOracle):
 class InTheRule(_AsItsOracle):
     name = "reference"
     about_an_option = False
+
+    def idle_options(self) -> tuple[str, ...]:
+        """Those whose lack of an effect is this mistake again."""
+        found = followed(self.source)
+        if found is None or self.inapplicable():
+            return ()
+        return self.names["betas"] if any(x.part == "betas" for x in found.variant.departures) else ()
 
 
 class InAnOption(_AsItsOracle):
