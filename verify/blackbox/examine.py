@@ -70,14 +70,18 @@ RELATIONS: tuple[type[Relation], ...] = (
     conventions.RestsAtZero,
     limits.EachBetaActs,
     limits.ZeroIsALimit,
+    limits.LooseClip,
     limits.RateAppliedOnce,
     basis.MomentumFollowsBasis,
     averages.FirstMomentDecays,
     averages.SecondMomentDecays,
     averages.MomentumDecays,
     averages.CountAdvances,
+    averages.IsWritten,
+    averages.Remembers,
     averages.DecayIsDecoupled,
     symmetry.Mirrored,
+    symmetry.Permuted,
     symmetry.KernelShape,
     memory.ShapesKept,
     memory.GradientsKept,
@@ -215,6 +219,8 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
 
 def _check(finder: FaultFinder, relation: Relation, tally: Tally) -> str | None:
     """Checks the relation, or returns why it does not apply."""
+    if relation.about_the_rule and finder.always_fails("reference"):
+        return "its rule differs from the reference's"
     if (reason := _inapplicable(relation)) is None:
         finder.check(relation, tally if relation.tallied else Tally())
     return reason

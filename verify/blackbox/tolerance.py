@@ -28,6 +28,10 @@ OPERATIONS = 64
 MOST_SHARE = 0.25
 """No rounding explains more of an update than this. It is the limit in half precision."""
 
+_ORDERED = re.compile(
+    r"linalg_(qr|eig|svd|chol)|tri[ul]|fft|cum|conv|pool|roll|slice|split|topk|sort|diff|pad"
+)
+
 NOISE_RUNS = 3
 NOISE_FACTOR = 8
 
@@ -92,6 +96,8 @@ class OperationLog(TorchDispatchMode):
         """Whether it finds a basis, by a QR, an eigenvalue or a singular value decomposition."""
         self.favours_a_sign = False
         """Whether it calls a function that only a rule with a reason to tell the signs apart would use."""
+        self.follows_an_order = False
+        """Whether it calls one whose result depends on the order of the elements, or is one of many."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += 1
@@ -103,6 +109,7 @@ class OperationLog(TorchDispatchMode):
         )
         self.work += sum(x.numel() for x in made)
         self.favours_a_sign |= bool(re.fullmatch(r"_?(softmax|relu|exp|sigmoid)_?", name))
+        self.follows_an_order |= bool(_ORDERED.search(name))
         self.decomposes |= bool(re.match(r"_?linalg_(qr|eig|svd)", name))
         if re.match(r"(add|badd|b)?b?mm$|_?linalg_(?!vector_norm)", name):
             operands = [x for x in (*args, *made) if isinstance(x, Tensor) and x.dim() > 1]

@@ -12,6 +12,11 @@ FAULTS = {
     "SwappedLerpSoftAdam": "state/exp_avg",
     "UncountedSoftAdam": "state/stuck-count",
     "ReversedFlagSoftAdam": "state/coupled-decay+decoupled",
+    "WrongAxisSGD": "symmetry/permuted",
+    "OutOfPlaceSoftAdam": "state/never-written",
+    "ForgetfulSGD": "state/no-memory",
+    "UnclampedClipSGD": "options/max_grad_norm",
+    "EarlySquareSoftAdam": "half/half+huge-grad",
     "OneBetaSoftAdam": "options/betas",
     "SquaredRateSoftAdam": "options/lr-squared",
     "DecayBranchSoftAdam": "options/weight_decay",
@@ -53,7 +58,7 @@ def test_a_planted_bug(name, examine, status_of):
 
 
 @pytest.mark.parametrize(
-    "cls", [sound_laws.SoftAdam, sound_laws.FlattenedSGD, sound_laws.MultiplicativeSGD, adam_bases.Lamb]
+    "cls", [sound_laws.FactoredSGD, sound_laws.FlattenedSGD, sound_laws.MultiplicativeSGD, adam_bases.Lamb]
 )
 def test_an_unusual_rule_breaks_no_law(cls, examine):
     subject = examine(cls, "descent", "state", "symmetry")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from truestep.verify.blackbox.catalogue.adam_bases import Lamb
-from truestep.verify.blackbox.catalogue.sound_laws import FlattenedSGD, SoftAdam
+from truestep.verify.blackbox.catalogue.sound_laws import FactoredSGD, FlattenedSGD, SoftAdam
 from truestep.verify.blackbox.catalogue.stepping import Group, State
 
 
@@ -107,6 +107,45 @@ class IntegerRateSoftAdam(SoftAdam):
         super().add_param_group(param_group)
         if isinstance(lr := self.param_groups[-1]["lr"], int):
             self.param_groups[-1]["lr"] = torch.tensor(lr)
+
+
+class OutOfPlaceSoftAdam(SoftAdam):
+    """Works out the second moment in a new tensor, and does not store it."""
+
+    def write_state(self, param: Tensor, state: State, group: Group) -> None:
+        super().write_state(param, {key: x for key, x in state.items() if key != "exp_avg_sq"}, group)
+
+
+class EarlySquareSoftAdam(SoftAdam):
+    """Squares a float16 gradient before it is cast to the float32 of the state."""
+
+    def single_step(self, param: Tensor, group: Group) -> None:
+        super().single_step(param, group | {"dtype": param.dtype})
+
+    def square(self, grad: Tensor, group: Group) -> Tensor:
+        return grad.half().square().float() if group["dtype"] == torch.float16 else grad * grad
+
+
+class UnclampedClipSGD(FactoredSGD):
+    """Scales small gradients up to the limit of their norm."""
+
+    def clip_factor(self, ratio: Tensor) -> Tensor:
+        return ratio
+
+
+class WrongAxisSGD(FactoredSGD):
+    """Broadcasts the means of a square matrix's rows along its columns."""
+
+    def row_means(self, magnitudes: Tensor) -> Tensor:
+        means = super().row_means(magnitudes)
+        return means.T if len(magnitudes) == len(magnitudes.T) else means
+
+
+class ForgetfulSGD(FactoredSGD):
+    """Never stores its momentum."""
+
+    def velocity(self, grad: Tensor, state: State, group: Group) -> Tensor:
+        return super().velocity(grad, dict(state), group)
 
 
 class StuckAtZeroLamb(Lamb):

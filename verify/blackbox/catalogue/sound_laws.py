@@ -55,6 +55,36 @@ class FlattenedSGD(RuleOptimizer):
         return rows / columns
 
 
+class FactoredSGD(RuleOptimizer):
+    """Clips the gradient's norm, divides each row by its mean magnitude, and keeps a momentum."""
+
+    def __init__(
+        self, params: ParamsT, lr: float | Tensor = 0.01, momentum: float = 0.9, max_grad_norm: float = 10.0
+    ) -> None:
+        super().__init__(params, lr=lr, momentum=momentum, max_grad_norm=max_grad_norm, maximize=False)
+
+    def active(self, group: Group) -> list[Tensor]:
+        if any(param.is_complex() for param in group["params"]):
+            raise ValueError(f"{type(self).__name__} does not support complex parameters")
+        return super().active(group)
+
+    def rule(self, weights: Tensor, grad: Tensor, state: State, group: Group) -> Tensor:
+        grad = grad * self.clip_factor(group["max_grad_norm"] / (grad.norm() + 1e-6))
+        if grad.dim() == 2:
+            grad = grad / (1 + self.row_means(grad.abs()))
+        return weights.sub(group["lr"] * self.velocity(grad, state, group))
+
+    def clip_factor(self, ratio: Tensor) -> Tensor:
+        return ratio.clamp(max=1)
+
+    def row_means(self, magnitudes: Tensor) -> Tensor:
+        return magnitudes.mean(1, keepdim=True)
+
+    def velocity(self, grad: Tensor, state: State, group: Group) -> Tensor:
+        state["velocity"] = velocity = grad.lerp(state.get("velocity", 0 * grad), group["momentum"])
+        return velocity
+
+
 class MultiplicativeSGD(RuleOptimizer):
     """Changes each weight by a factor, so a weight of zero stays zero."""
 

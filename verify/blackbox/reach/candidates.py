@@ -95,6 +95,8 @@ def _option_values(source: CaseSource, conditions: Conditions) -> Iterator[Chang
         if isinstance(default, str | None):
             strings = dict.fromkeys(x for other in others for x in other.strings if x != default)
             yield from (Change(name, {name: x}) for x in strings)
+        if default is not None and any(other.text == "None" for other in others):
+            yield Change(name, {name: None})
         if default is None and name not in known.options:
             yield from (Change(name, {name: x}, valid=False) for x in _guesses(name))
         elif type(default) in (int, float):

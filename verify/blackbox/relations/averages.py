@@ -13,10 +13,11 @@ from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS
 from truestep.verify.blackbox.program import Experiment, TrainingRun, block
 from truestep.verify.blackbox.relations.base import Relation
-from truestep.verify.blackbox.relations.mistakes import InTheRule
+from truestep.verify.blackbox.relations.memory import GradientsKept
 from truestep.verify.blackbox.relations.symmetry import is_parallel
 
 _CLOSE = 1e-3
+_WRITTEN_IN_EVERY_STEP = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 _DECOUPLING = re.compile(r"(?!no_?|not_).*decoupl.*|adam_?w(_mode)?")
 
 
@@ -27,6 +28,7 @@ def _of_first_parameter(key: str) -> str:
 class _OfState(Relation):
     name = "state"
     needs_gradients = True
+    about_the_rule = True
 
     def kept(self, case: InputCase, key: str) -> torch.Tensor | None:
         ran = self.runner.run(case)
@@ -145,11 +147,70 @@ class CountAdvances(_OfState):
         return Experiment(case, self.runner.plain(case, first="counts = set()", after=after, finish=finish))
 
     def applies(self, case: InputCase) -> bool:
-        if InTheRule(self.source.root, self.request).inapplicable() is None:
-            return False  # An oracle has shown it.
         usual = self.runner.plain(case)
         ahead = usual.but(before=block("if step == len(gradients) - 1", f"{self._COUNT} += 5"))
         return self.runner.differs(Experiment(case, ahead, usual, PARAMETERS))
+
+
+class IsWritten(_OfState):
+    """`mul` in place of `mul_` leaves the state as it was made."""
+
+    feature = "never-written"
+    tallied = False
+
+    def wrong(self, case: InputCase) -> str:
+        return f"the state {self._idle(case)} stays zero, although the step reads it"
+
+    def inapplicable(self) -> str | None:
+        return None if any(self.cases()) else "it keeps no state under torch's names"
+
+    def cases(self) -> Iterable[InputCase]:
+        return filter(self._idle, self.source.cross(self.source.all_options))
+
+    def _idle(self, case: InputCase) -> str | None:
+        kept = {key: self.kept(case, key) for key in _WRITTEN_IN_EVERY_STEP}
+        return next((key for key, x in kept.items() if x is not None and x.numel() and not x.any()), None)
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        if case.steps < self.base.steps or case.missing or not (key := self._idle(case)):
+            return None
+        zeros = f"(optimizer.state[params[0]][{key!r}] == 0).all().int()"
+        finish = f'results(optimizer, params)\nreturn {{"the number of tensors that stay zero": {zeros}}}'
+        return Experiment(case, self.runner.plain(case, finish=finish))
+
+    def applies(self, case: InputCase) -> bool:
+        usual = self.runner.plain(case)
+        fill = block(
+            "if step == len(gradients) - 1", f"optimizer.state[params[0]][{self._idle(case)!r}] += 1"
+        )
+        return self.runner.differs(Experiment(case, usual.but(before=fill), usual, "^parameter 0$"))
+
+
+class Remembers(_OfState):
+    fault = "the momentum is lost between steps: a step does not depend on the gradient before it"
+    feature = "no-memory"
+    tallied = False
+
+    def inapplicable(self) -> str | None:
+        return None if any(self.cases()) else "it keeps no state under torch's names"
+
+    def cases(self) -> Iterable[InputCase]:
+        settings = [x for x in self.source.settings.get("momentum", []) if x["momentum"]]
+        return self.source.cross(settings[:1], [self.base.but(steps=2)])
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        if case.steps < 2 or not self.runner.settings(case).get("momentum"):
+            return None
+        back = block("for p, x in zip(params, starts)", "p.detach().copy_(x)")
+        usual = self.runner.plain(case, "after the given gradients", before=block("if step", back))
+        other = "gradients = [[-3 * g for g in row] for row in gradients[:-1]] + gradients[-1:]"
+        return Experiment(case, usual.but(about="after others", first=other), usual, must_differ=True)
+
+    def applies(self, case: InputCase) -> bool:
+        """Some optimizers keep their momentum in `.grad`, and ask that it is never zeroed."""
+        kept = GradientsKept(self.source, self.request).experiment(case)
+        written = IsWritten(self.source, self.request)
+        return self.runner.agrees(kept) and not written.experiment(case.but(steps=self.base.steps))
 
 
 class DecayIsDecoupled(_OfState):

@@ -45,6 +45,8 @@ class Relation:
     """Whether it is tried again on each input that opens further code."""
     tallied: ClassVar[bool] = True
     """Whether its examples count towards a pass. Those that check only a detail of the property do not."""
+    about_the_rule: ClassVar[bool] = False
+    """Whether it is a law of every rule. It adds nothing where a reference has shown the rule wrong."""
     averages: ClassVar[bool] = False
     """Whether its result is a mean over many elements. A trait then needs no confirming on other seeds."""
     merges_options: ClassVar[bool] = False

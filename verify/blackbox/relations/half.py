@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from truestep.verify.blackbox import program
+from truestep.verify.blackbox import program, storage
 from truestep.verify.blackbox.case import HALF, InputCase
 from truestep.verify.blackbox.cases import Options
 from truestep.verify.blackbox.execution import Completed
@@ -22,7 +22,10 @@ class FollowsFloat32(Relation):
     fault = "the step is far from the same back end's step in float32"
 
     def cases(self) -> Iterable[InputCase]:
-        return self.source.cross(self.source.few_options, map(self.source.half, HALF))
+        source, float16 = self.source, self.source.half("float16")
+        yield from source.cross(source.few_options, map(source.half, HALF))
+        if storage.has_float32_state(self.runner.run(float16)):  # Their squares leave float16's range.
+            yield from source.cross(source.few_options[:2], [float16.but(grad_size=x) for x in (1e3, 1e-4)])
 
     def experiment(self, case: InputCase) -> Experiment | None:
         if "half" not in case.features:
@@ -34,6 +37,8 @@ class FollowsFloat32(Relation):
         if "float16" in case.used_dtypes and self.runner.agrees(
             self.experiment(case.but(dtypes=("bfloat16",)))
         ):
+            if storage.has_float32_state(self.runner.run(case)):
+                return self.unless_random(case)
             simplest = self.experiment(case.but(backend=None))
             if self.runner.differs(simplest) or not math.isfinite(difference.actual):
                 return Explanation("trait", "some of its values overflow or underflow in float16")

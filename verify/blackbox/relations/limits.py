@@ -1,6 +1,7 @@
 """How the step depends on the values of torch's options, where every rule agrees."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,11 +18,16 @@ from truestep.verify.core.literals import keywords
 from truestep.verify.core.signature import CONVENTIONAL
 
 _NEARLY_ZERO = 1e-7
+_LOOSE = 1e6
+_UPPER_LIMIT = re.compile(
+    r"(grad(ient)?_|update_)?clip(ping)?(_grad(ient)?s?)?(_?(norm|value|thresh\w*))?|max_(grad_|update_)?norm"
+)
 
 
 class _OfValues(Relation):
     name = "options"
     tallied = False
+    about_the_rule = True
 
     def inapplicable(self) -> str | None:
         return None if any(self.source.settings.values()) else "it has no options"
@@ -130,6 +136,26 @@ class RateAppliedOnce(_OfValues):
         updates = [x for run in self._runs(case) if (x := self.first_update(case, run)) is not None]
         lengths = [float(x.double().norm()) for x in updates]
         return len(lengths) == 2 and math.isclose(lengths[0], 4 * lengths[1], rel_tol=0.01)
+
+
+class LooseClip(_OfValues):
+    """A clip that lacks its `min(1, ...)` scales small gradients up. The state shows that where the step,
+    as Adam's, does not depend on their scale."""
+
+    fault = "{option} is far above anything that it could clip, and still changes the step"
+    may_crash = True
+    in_regions = False
+
+    def cases(self) -> Iterable[InputCase]:
+        for name, settings in self.source.settings.items():
+            if _UPPER_LIMIT.fullmatch(name) and settings and isinstance(settings[0][name], float):
+                case = self.base.but(steps=2, under_test=(name, _LOOSE))
+                yield from (x.without(name) for x in self.source.cross(settings[:1], [case]))
+
+    def experiment(self, case: InputCase) -> Experiment:
+        assert case.under_test
+        name = case.under_test[0]
+        return Experiment(case, self.given(case, name, _LOOSE), self.given(case, name, 4 * _LOOSE))
 
 
 class EachBetaActs(_OfValues):

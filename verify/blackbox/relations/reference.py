@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from truestep.verify.blackbox import program, quantised
+from truestep.verify.blackbox import program, storage
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.likeness import meanings, search
@@ -61,7 +61,7 @@ class _Reference(Relation):
         return f"{self.fault}: the option {name} is ignored" if name else self.fault
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        if bits := quantised.state_bits(self.runner.run(case)):
+        if bits := storage.state_bits(self.runner.run(case)):
             if difference.gap <= MOST_SHARE * difference.scale:
                 summary = f"its state is quantised, so {MOST_SHARE:.0%} of the update is allowed as its error"
                 return Explanation("trait", summary, general=False)

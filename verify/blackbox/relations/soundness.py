@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from truestep.verify.blackbox import entries
+from truestep.verify.blackbox import entries, storage
 from truestep.verify.blackbox.case import HALF, InputCase
 from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
@@ -127,7 +127,7 @@ class Finite(Relation):
         return finite(self, case)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        if "float16" in case.used_dtypes:
+        if "float16" in case.used_dtypes and not storage.has_float32_state(self.runner.run(case)):
             return Explanation(
                 "trait", "small values such as eps underflow, so parameters become NaN or infinite"
             )

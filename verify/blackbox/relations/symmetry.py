@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from truestep.verify.blackbox import quantised
+from truestep.verify.blackbox import storage
 from truestep.verify.blackbox.case import InputCase, Shape
 from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
@@ -20,6 +20,7 @@ class Mirrored(Relation):
     name = "symmetry"
     fault = "the step is not mirrored when the parameters and their gradients change sign"
     feature = "negated"
+    about_the_rule = True
 
     def cases(self) -> Iterable[InputCase]:
         yield from self.source.cross(self.source.few_options)
@@ -31,12 +32,45 @@ class Mirrored(Relation):
         return Experiment(case, actual.but(finish=finish), self.runner.plain(case), PARAMETERS)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        if quantised.state_bits(self.runner.run(case)):
+        if storage.state_bits(self.runner.run(case)):
             return Explanation("trait", "its quantised state has other steps below zero than above")
         if self.runner.operation_log(case).favours_a_sign:
             return Explanation("trait", "its rule treats positive and negative values differently")
         if not self.source.certain(case):  # Such as a value at which the momentum starts.
             return Explanation("trait", "its step is not mirrored when all inputs change sign")
+        return self.unless_random(case)
+
+
+class Permuted(Relation):
+    """The order of a layer's units means nothing. This finds a `view` in place of a transpose, and a
+    statistic that is broadcast along the wrong dimension, which two equal sides hide."""
+
+    name = "symmetry"
+    feature = "permuted"
+    about_the_rule = True
+    in_regions = False
+    may_crash = True
+
+    def wrong(self, case: InputCase) -> str:
+        return f"the step depends on the order of a parameter's slices along dimension {case.at}"
+
+    def cases(self) -> Iterable[InputCase]:
+        for shape in ((4, 3), (3, 4), (3, 3), (3, 3, 3), (3, 3, 3, 3)):
+            each = [self.base.but(shapes=(shape,), steps=3, at=dim, shape_matters=True) for dim in (0, 1)]
+            yield from self.source.cross(self.source.few_options[:2], each)
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        if len(case.shapes[0]) < 2:
+            return None
+        finish = f"return results(optimizer, [p.roll(-1, {case.at}) for p in params])"
+        actual = self.runner.plain(case, "with the slices moved on by one", convert=f"x.roll(1, {case.at})")
+        return Experiment(case, actual.but(finish=finish), self.runner.plain(case), PARAMETERS)
+
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        if self.runner.operation_log(case).follows_an_order:
+            return Explanation("trait", "its rule depends on the order of a parameter's rows or columns")
+        if not self.source.certain(case) or storage.state_bits(self.runner.run(case)):
+            return Explanation("trait", "it steps a parameter in blocks")
         return self.unless_random(case)
 
 

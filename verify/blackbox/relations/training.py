@@ -175,7 +175,9 @@ class Closure(Relation):
         return None if takes else "its step takes no closure"
 
     def cases(self) -> Iterable[InputCase]:
-        return self.source.cross(self.source.few_options[:1], [self.base.but(steps=3)])
+        """With nothing to do, a step may return early, and without the loss."""
+        short = self.base.but(steps=3)
+        return self.source.cross(self.source.few_options[:2], [short, short.but(grad_size=0)])
 
     def experiment(self, case: InputCase) -> Experiment | None:
         if self.runner.options(case).get("differentiable"):

@@ -1,7 +1,8 @@
-"""Tells whether a run has kept its state in few bits."""
+"""Tells in which format a run has kept its state."""
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from truestep.verify.blackbox.execution import Completed, Raised
@@ -20,6 +21,14 @@ def state_bits(ran: Completed | Raised) -> float | None:
         if part.element_size() == 1
     )
     return min((x for x in bits if x >= 1), default=None)
+
+
+def has_float32_state(ran: Completed | Raised) -> bool:
+    """For half-precision parameters, that is a claim to compute in float32."""
+    if isinstance(ran, Raised):
+        return False
+    state = [x for key, x in ran.results.items() if key.startswith("'") and x.numel() > 1]
+    return {x.dtype for x in state if x.is_floating_point()} == {torch.float32}
 
 
 def _stored(value: object) -> Iterator[Tensor]:
