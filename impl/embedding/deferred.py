@@ -128,6 +128,17 @@ class DeferredParameter(nn.Parameter):
         values = values[: origin.size].to(device, dtype).contiguous()
         return RowGradient(origin.rows.to(device), values)
 
+    def gradient_state(self) -> dict[str, Any] | None:
+        """The gradient as plain data, for the checkpoint of a `Loop`. Its values mean nothing alone."""
+        if self._gradient is None:
+            return None
+        origin, values = self._gradient.origin, self._gradient.as_subclass(Tensor).detach()
+        return {**vars(origin), "rows": origin.rows.cpu(), "values": values.cpu()}
+
+    def load_gradient_state(self, state: Mapping[str, Any]) -> None:
+        origin = _Origin(state["rows"].to(self.device), state["size"], state["exchanged"], state["all_zero"])
+        self._gradient = _tagged(state["values"].to(self.device), origin)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return DeferredParameter, (self.data, self.requires_grad)
 

@@ -161,7 +161,7 @@ def _own(loop: "Loop") -> dict[str, Any]:
         "metrics": loop.metrics.state_dict(),
         "feeds": {name: feed.state_dict() for name, feed in loop._feeds.items()},
         "callbacks": _states(loop.callbacks),
-        "gradients": [None if x.grad is None else x.grad.detach().cpu() for x in _parameters(loop)],
+        "gradients": [_gradient_state(x) for x in _parameters(loop)],
         "random": randomness.capture(),
         "owes_row": loop._owes_row,
     }
@@ -176,9 +176,24 @@ def _restore(loop: "Loop", shared: Mapping[str, Any], own: Mapping[str, Any]) ->
     for name, feed in loop._feeds.items():
         feed.load_state_dict(own["feeds"][name])
     for parameter, grad in zip(_parameters(loop), own["gradients"], strict=True):
-        parameter.grad = None if grad is None else grad.to(parameter.device, parameter.grad_dtype)
+        _load_gradient(parameter, grad)
     randomness.restore(own["random"])
     loop._owes_row = own["owes_row"]
+
+
+def _gradient_state(parameter: torch.Tensor) -> Any:
+    if hasattr(parameter, "gradient_state"):  # That of deferred embedding tables has only some rows.
+        return parameter.gradient_state()
+    return None if parameter.grad is None else parameter.grad.detach().cpu()
+
+
+def _load_gradient(parameter: torch.Tensor, saved: Any) -> None:
+    if not isinstance(saved, dict):
+        parameter.grad = None if saved is None else saved.to(parameter.device, parameter.grad_dtype)
+    elif hasattr(parameter, "load_gradient_state"):
+        parameter.load_gradient_state(saved)
+    else:
+        raise ValueError(f"It was saved with an EmbeddingOptimizer, and the loop has none. {_HINT}")
 
 
 def _parameters(loop: "Loop") -> list[torch.Tensor]:

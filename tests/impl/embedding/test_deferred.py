@@ -10,6 +10,7 @@ from embedding_twins import EPS, LR, assert_alike, batch, optimizer_of_tables, t
 from torch import nn, tensor
 
 from truestep.bench.measure import footprint
+from truestep.impl import training
 from truestep.impl.embedding import EmbeddingOptimizer, TableBatchedEmbedding
 from truestep.impl.errors import StepRefused
 
@@ -252,3 +253,33 @@ def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         EmbeddingOptimizer(*arguments(tables := ones()))
     assert not tables.deferred
+
+
+class Accumulating(training.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = twins()[0]
+
+    def configure_optimizers(self):
+        return EmbeddingOptimizer(self, torch.optim.SGD(self.parameters(), LR))
+
+    def training_step(self, inputs, batch_idx):
+        if batch_idx % 2 == 0:
+            self.optimizers().zero_grad()
+        self.manual_backward(self.model(inputs))
+        if batch_idx % 2:
+            self.optimizers().step()
+
+
+@pytest.mark.parametrize("stop", [1, 2])
+def test_a_loop_saves_and_resumes_with_a_gradient_of_the_tables(stop, tmp_path):
+    batches, path = [batch(seed) for seed in range(4)], tmp_path / "last.pt"
+    whole = training.Loop(Accumulating(), callbacks=[training.Checkpoint(path, every_n_steps=stop)])
+    first, resumed = training.Loop(Accumulating()), training.Loop(Accumulating())
+    whole.train(batches, max_epochs=1)
+    first.module.on_train_step_end = lambda: first.tracker.step == stop and first.save(path)
+    first.train(batches, max_epochs=1)
+    resumed.load(path)
+    assert resumed.tracker["train"].steps == stop
+    resumed.train(batches, max_epochs=1)
+    torch.testing.assert_close(resumed.module.state_dict(), whole.module.state_dict(), rtol=0, atol=0)
