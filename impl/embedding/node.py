@@ -34,6 +34,7 @@ def look_up(module: "TableBatchedEmbedding", indices: Tensor, offsets: Tensor, *
         trainable = module.trainable
     if trainable.requires_grad and torch.is_grad_enabled():
         _check_owned(module, trainable)
+        _check_no_hook(trainable)
         scaling.watch_scalers()
     tables = module._tables()
     batch, sample_weights = lookups.prepare(tables.settings, first.device, indices, offsets, *others)
@@ -63,6 +64,16 @@ def _check_owned(module: "TableBatchedEmbedding", trainable: Tensor) -> None:
         raise StepRefused(
             "A TableBatchedEmbedding cannot be trained under FSDP, nn.DataParallel or torch.func. Use "
             "DistributedDataParallel, or freeze the tables with requires_grad_(False)."
+        )
+
+
+def _check_no_hook(trainable: Tensor) -> None:
+    """Autograd would call it with None, before the rows' gradient is known."""
+    if trainable._backward_hooks:
+        raise StepRefused(
+            "A hook on `trainable` cannot see or change the gradient of a TableBatchedEmbedding. Register "
+            "hooks only on the other parameters. To read or clip that gradient, use an EmbeddingOptimizer, "
+            "and `trainable.grad` after backward."
         )
 
 

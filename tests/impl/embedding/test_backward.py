@@ -293,3 +293,26 @@ def test_it_trains_where_a_loader_has_left_only_the_parameters_on_meta():
     tables.trainable = nn.Parameter(tables.trainable.to("meta"))
     tables(*ROW_0).backward()
     assert rows(tables) == [0.5, 1]
+
+
+def test_a_hook_on_trainable_is_refused():
+    tables = ones()
+    hook = tables.trainable.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+    with pytest.raises(StepRefused, match="hooks only on the other parameters"):
+        tables(*ROW_0)
+    hook.remove()
+    tables(*ROW_0).sum().backward()
+    assert rows(tables) == [0.5, 1]
+
+
+def test_an_averaged_model_averages_the_tables_or_refuses():
+    tables = ones()
+    copies, averages = (torch.optim.swa_utils.AveragedModel(tables, use_buffers=x) for x in (False, True))
+    for _ in range(2):
+        tables(*ROW_0).sum().backward()
+        averages.update_parameters(tables)
+        with pytest.raises(StepRefused, match="use_buffers=True"):
+            copies.update_parameters(tables)
+    assert (rows(copies.module), rows(averages.module)) == ([1, 1], [0.25, 1])
+    copies.update_parameters(tables.requires_grad_(False))
+    assert rows(copies.module) == [0, 1]
