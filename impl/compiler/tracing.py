@@ -55,6 +55,9 @@ class State:
         """The tensor under `key`, which starts as zeros."""
         return self.get(key, 0)
 
+    def __setitem__(self, key: str, value: object) -> None:
+        raise TypeError(f"A rule cannot assign to state[{key!r}]. Return the new value under that key.")
+
     def get(self, key: str, initial: Operand) -> Node:
         """The tensor under `key`, which starts filled with `initial`."""
         return self._read(key, initial, Node("input", name=key, is_tensor=True))

@@ -57,8 +57,11 @@ __all__ = [
 ]
 
 # For `from truestep.impl.optim.lr_scheduler import StepLR`.
-for _name in ("lr_scheduler", "optimizer", "swa_utils"):
+for _name in ("lbfgs", "lr_scheduler", "optimizer", "swa_utils"):
     sys.modules[f"{__name__}.{_name}"] = sys.modules[f"torch.optim.{_name}"]
+# For `from truestep.impl.optim.adamw import AdamW`.
+for _class in (ASGD, SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, NAdam, RAdam, RMSprop, Rprop):
+    sys.modules[f"{__name__}.{_class.__name__.lower()}"] = sys.modules[_class.__module__]
 
 
 def __getattr__(name: str) -> Any:

@@ -42,11 +42,13 @@ def test_state_is_laid_out_as_torchs(paired, build, param):
 
 
 def test_the_public_names():
+    from truestep.impl.optim.adamw import AdamW
     from truestep.impl.optim.lr_scheduler import StepLR
     from truestep.impl.optim.optimizer import Optimizer
 
     own = {"Lion", "BackendChoice", "StepRefused", "choose_backend", "from_rule"}
     assert own <= set(optim.__all__) <= own | set(torch.optim.__all__)
+    assert AdamW is optim.AdamW
     assert (StepLR, Optimizer) == (torch.optim.lr_scheduler.StepLR, torch.optim.Optimizer)
     for name in torch.optim.__all__:
         ours, theirs = getattr(optim, name), getattr(torch.optim, name)

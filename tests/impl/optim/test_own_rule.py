@@ -229,3 +229,12 @@ def test_a_rule_that_reads_only_constants_is_not_traced_on_every_step(param, cap
         capsys.readouterr()
         optimizer.step()
     assert (capsys.readouterr().out, weight.tolist()) == ("", [-3] * 3)
+
+
+def test_assigning_to_the_state_says_what_to_do():
+    def rule(param, grad, state, h):
+        state["sum"] = state["sum"] + grad
+        return {"param": param - state["sum"]}
+
+    with pytest.raises(TypeError, match="Return the new value under that key"):
+        optim.from_rule(lr=0.1)(rule)
