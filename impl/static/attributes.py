@@ -108,6 +108,7 @@ class Watch:
                 all(map(operator.is_, found, self._values))
                 and list(map(len, self._sized)) == self._lengths
                 and not any(self._empty)
+                and not any(map(operator.contains, self._lacking, self._absent_keys))
             ):
                 for expected in self._irregular:
                     self._follow(expected)
@@ -145,8 +146,13 @@ class Watch:
             plain = type(x.place) is Place and x.value is not ABSENT
             return plain and x.place.id not in self._core.assignments and x.value is x.place.get()
 
+        def is_absent(x: _Expected) -> bool:
+            return type(x.place) is Place and x.value is ABSENT and isinstance(x.place.holder, dict)
+
         regular = [x for x in self._places.values() if is_regular(x)]
-        self._irregular = [x for x in self._places.values() if not is_regular(x)]
+        absent = [x.place for x in self._places.values() if is_absent(x)]
+        self._irregular = [x for x in self._places.values() if not (is_regular(x) or is_absent(x))]
+        self._lacking, self._absent_keys = [x.holder for x in absent], [x.key for x in absent]
         self._holders, self._keys = [x.place.holder for x in regular], [x.place.key for x in regular]
         self._values = [x.value for x in regular]
         self._empty = [x.value for x, length in self._containers.values() if not length]

@@ -129,7 +129,9 @@ def record(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         first = next((x for x in pytree.arg_tree_leaves(*args, **kwargs) if isinstance(x, Variable)), None)
         if first is not None:
             if name in _NEED_NUMBERS or _copies_from_list(name, args):
-                raise recorder.needs_numbers("`if`" if name == "__bool__" else name.strip("_"), first.name)
+                error = recorder.needs_numbers("`if`" if name == "__bool__" else name.strip("_"), first.name)
+                # Python and torch try `__index__` only to see what kind of argument they have.
+                raise error if name == "__index__" else context.refusal(error)
             if name in _NEED_AUTOGRAD or (name, func.__name__) == ("data", "__set__"):
                 if func.__name__ == "__get__":
                     return None
@@ -202,6 +204,8 @@ def record_draw(core: Core, step: tape.Step) -> None:
 @contextlib.contextmanager
 def _unless_constant(core: Core, step: tape.Step) -> Iterator[None]:
     """What comes from plain tensors alone, such as a data set, need not be recordable to be used."""
+    recording = context.local.recording
+    earlier = recording.refusal if recording else None
     try:
         with core.all_or_nothing():
             yield
@@ -209,6 +213,8 @@ def _unless_constant(core: Core, step: tape.Step) -> Iterator[None]:
         if step.origin.varies or not core.lifted.keys().isdisjoint(step.origin.others):
             raise
         tape.rely_on(core, step.origin)
+        if recording:
+            recording.refusal = earlier
 
 
 def _replay(core: Core, wanted: tape.Step) -> list[Variable]:
@@ -222,6 +228,7 @@ def _replay(core: Core, wanted: tape.Step) -> list[Variable]:
             pending += missing
         elif pending.pop() not in core.recorded_steps:
             core.put(core.recorded_steps, step, _record_step(core, step))
+            pending += step.checks
     return [variable for variable, _ in core.recorded_steps[wanted]]
 
 

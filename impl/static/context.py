@@ -71,6 +71,13 @@ def in_forward() -> bool:
     return bool(local.recording and local.recording.modules)
 
 
+def refusal(error: TypeError) -> TypeError:
+    """Note an error that eager code would not meet, before it is raised."""
+    if (recording := local.recording) and recording.modules:
+        recording.refusal = recording.refusal or error
+    return error
+
+
 def in_torchs_module() -> bool:
     """Whether the innermost forward in progress is one that torch wrote."""
     modules = local.recording.modules if local.recording else []

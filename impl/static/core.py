@@ -72,6 +72,8 @@ class Core:
         """The time of the one that is being recorded."""
         self.draws: dict[fx.Node, None] = {}
         """Those that a forward made from no data. Each run makes them, needed or not, as a forward would."""
+        self.checks: dict[fx.Node, None] = {}
+        """The operations with no result, which are there to raise, as for a matrix that is singular."""
         self.storages: dict[int, list[fx.Node]] = {}
         """The real tensors' nodes, by the address of their storage."""
         self.relied_on: dict[int, tuple[Tensor, int]] = {}

@@ -65,7 +65,7 @@ class Effects(TorchDispatchMode):
             "the tensor, using torch.where for a branch, or read it outside program_guard."
         )
         if not self._recording.running:
-            raise error
+            raise context.refusal(error)
         if origin.state:
             self._recording.objection = error
 
@@ -176,6 +176,8 @@ class Effects(TorchDispatchMode):
             self._made(x, temporary=True)
         for item, x in enumerate([*bases, *new] if step else ()):
             tensors.note_result(x, tape.Result(step, item))  # type: ignore[arg-type]
+        if step and real and not (op._schema.returns or written) and (made := tensors.facts(real[0]).made_by):
+            made.step.checks.append(step)
         if step and drew and context.in_forward():
             capture.record_draw(self._recording.main, step)
         return result

@@ -66,7 +66,8 @@ class Plan:
         results = [*fetched, *self._updates.values(), *assigned, *stepping]
         results += self._after_step.earlier
         draws = [x for x in core.draws if update and _is_fed(core, [x], fed)]
-        self._nodes, sizes = export.needed(core, [*_nodes_in(results), *draws, *self._after_step.state], fed)
+        wanted = [*_nodes_in(results), *draws, *self._after_step.state]
+        self._nodes, sizes = export.needed(core, [*wanted, *export.checks_of(core, wanted, fed)], fed)
         if missing := [x for x in self._nodes if x.op == "placeholder" and x not in fed]:
             raise ValueError(
                 f"The feed {name_of(missing[0])}, {describe(core, missing[0].meta['val'])}, is missing."

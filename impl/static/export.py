@@ -37,6 +37,18 @@ def needed(
     return sorted(found, key=lambda x: x.meta["time"] if x.op == "call_function" else -1), sizes
 
 
+def checks_of(core: Core, results: Sequence[fx.Node], fed: Collection[fx.Node] = ()) -> list[fx.Node]:
+    """The checks of the operations that the results need, and the assertions whose data is at hand."""
+    nodes = {*needed(core, results, fed)[0], *fed} if core.checks else set()
+
+    def applies(check: fx.Node) -> bool:
+        if (maker := maker_of(subject := check.all_input_nodes[0])) is not subject:  # Its error code.
+            return maker in nodes
+        return all(x in nodes for x in needed(core, [check], fed)[0] if x.op == "placeholder")
+
+    return list(filter(applies, core.checks))
+
+
 def copied(
     nodes: Sequence[fx.Node], sizes: dict[fx.Node, fx.Node], graph: fx.Graph, copies: dict[fx.Node, Any]
 ) -> None:
@@ -68,7 +80,8 @@ def _drawing_from(generator: torch.Generator, op: Any) -> Any:
 def module(core: Core, fetched: Sequence[fx.Node], update: bool) -> fx.GraphModule:
     late = {node: write.value for node, write in core.after_step.items() if write}
     updates = core.updates | late | _carried(core) if update else {}
-    nodes, sizes = needed(core, [*fetched, *updates, *updates.values()])
+    wanted = [*fetched, *updates, *updates.values()]
+    nodes, sizes = needed(core, [*wanted, *checks_of(core, wanted)])
     hooks.check_not_differentiated(core)
     graph, root, copies = fx.Graph(), nn.Module(), {}
     taken = {*dir(fx.GraphModule), *dir(root), "torch", "self"}

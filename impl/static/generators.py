@@ -54,7 +54,7 @@ class _Stream:
 
     def advance(self) -> None:
         """Move on as a draw would, so that going back to an earlier seed or state shows."""
-        with context.unobserved():
+        with context.unobserved(), torch._C._DisableFuncTorch():
             torch.rand(1, generator=self.generator, device=self.generator.device)
         self.drew(None)
 

@@ -168,7 +168,9 @@ class Journal:
         value = vars(place.holder)[place.key] if isinstance(place.holder, type) else place.get()
         if place.key not in self._names and not (special and isinstance(value, types.FunctionType)):
             self._unnamed[place.key].append(place)
-        elif not isinstance(place.holder, type):
+        elif not isinstance(place.holder, type) or (
+            isinstance(value, types.FunctionType) and not _is_installed(place.holder)
+        ):
             self._note(place)
         elif hasattr(type(value), "__get__"):
             self._pending.append((value, place.label, True, "items"))

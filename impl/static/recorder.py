@@ -128,6 +128,8 @@ def _pure(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         return tuple(items) if len(op._schema.returns) > 1 else items
     if value is not None:  # A question about shapes, which has been answered.
         core.remove(node)
+    elif not op._schema.returns and node.all_input_nodes:
+        core.put(core.checks, node, None)
     return value
 
 
@@ -153,7 +155,8 @@ def _node(core: Core, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
             ]
             error.add_note(f"This came from recording {op} of {', '.join(given)}.")
             raise
-        raise needs_numbers(functional.public_name(op), ", ".join(map(name_of, sources))) from None
+        refusal = needs_numbers(functional.public_name(op), ", ".join(map(name_of, sources)))
+        raise context.refusal(refusal) from None
     cut = frozenset(
         x for x in sources if is_stopped(x) or not torch.is_grad_enabled() or op is aten.detach.default
     )

@@ -34,6 +34,8 @@ class Recording:
         """Whether a program has run since anything was last recorded. Real tensors are then just that."""
         self.objection: Exception | None = None
         """Raised if anything more is recorded."""
+        self.refusal: TypeError | None = None
+        """One that was raised in the forward in progress, where an `except` must not hide it."""
         self._met: dict[int, nn.Module] = {}
         """By the id of each dict in which they keep attributes."""
         self._own: set[tuple[int, Any]] = set()
@@ -126,6 +128,9 @@ class Recording:
                     journal.walk(x, f"The {type(x).__name__} that is given to {type(module).__name__}", True)
             with self.generators.in_forward():
                 yield
+                if self.refusal:
+                    self.refusal.add_note("The forward caught this, and so went on as it would not eagerly.")
+                    raise self.refusal
                 with context.watching(False), torch._C.DisableTorchFunction():
                     self._settle(journal, in_forward=True)
         except BaseException:
@@ -134,6 +139,7 @@ class Recording:
         finally:
             self._journals.pop()
             self._passing.clear()
+            self.refusal = None
         self._journals[0].absorb(journal)
 
     def touched(self, module: nn.Module, name: str, reader: CodeType, *, read: bool) -> None:
@@ -172,7 +178,8 @@ class Recording:
                 journal.walk(type(module), label, True)
             if found is not getattr(nn.Module, name, None):
                 journal.walk(found, f"{label}.{name}", True)
-            if callable(found) or isinstance(found, property):
+            # An attribute can come to hide a method, as when a library wraps one module's forward.
+            if isinstance(found, property) or (callable(found) and found is getattr(nn.Module, name, None)):
                 return
         if name in INTERNAL:
             self._met[id(fields[name])] = module
@@ -263,7 +270,9 @@ class Recording:
                         tensors.lift(core, x)
 
     def _check_held_once(self, tensor: Tensor, place: Place) -> None:
-        for other in self._journals[0].places.values():
+        journal = self._journals[0]
+        lists = (x for x in journal.containers.values() if x.kind == "items")
+        for other in (*journal.places.values(), *(x.place(key) for x in lists for key in x.keys() or ())):
             if other.read and sum(x is tensor for x in leaves_of(other.before)) > (other.id == place.id):
                 raise NotImplementedError(
                     f"{place.label} is assigned while recording, but starts as the same tensor as "

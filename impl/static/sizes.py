@@ -54,10 +54,11 @@ class Sizes(ShapeEnv):
             # torch reasons that a free size is 2 or more, which a user's `if` must not count on.
             if known is not None and not (by_user and self._differs_at(1, self.replace(orig_expr), known)):
                 return known
-            raise TypeError(
+            error = TypeError(
                 f"`{self.format_size(orig_expr)}` is needed as a Python value, but depends on a free size, "
                 "which is known only when the program runs. Compute with it, or give `data` a fixed size."
             )
+            raise error if self._depth else context.refusal(error)  # torch may have another way.
         return super().evaluate_expr(orig_expr, *arguments, **options)
 
     def compared(self, relation: str, left: Any, right: Any) -> None:
@@ -73,11 +74,12 @@ class Sizes(ShapeEnv):
             if not self._differs_at(0, question, known, [symbol]):
                 continue
             if not _caller_only_validates():
-                raise TypeError(
+                error = TypeError(
                     f"`{self.format_size(question)}` depends on whether {self.labels[symbol]} is 0, which is "
                     f"known only when the program runs. Put `assert {self.labels[symbol]} > 0` before it, or "
                     "give `data` a fixed size."
                 )
+                raise context.refusal(error)
             self.positive.add(symbol)
 
     def _differs_at(self, size: int, expression: Any, known: Any, symbols: Any = None) -> bool:

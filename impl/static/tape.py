@@ -47,6 +47,8 @@ class Step:
     """Why it cannot be recorded."""
     with_grad: bool = field(default_factory=torch.is_grad_enabled)
     time: int = field(default_factory=lambda: next(clock))
+    checks: list["Step"] = field(default_factory=list)
+    """The later steps that only raise if this one has failed, and so are recorded with it."""
 
 
 class Result(NamedTuple):

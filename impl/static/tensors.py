@@ -129,6 +129,11 @@ def lift(core: Core, tensor: Tensor) -> Variable:
     """The Variable for a real tensor. The program reads the tensor itself on every run, and not a copy."""
     if id(tensor) in core.lifted:
         return core.lifted[id(tensor)][1]  # type: ignore[no-any-return]
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        raise NotImplementedError(
+            "This use of torch.vmap or torch.func cannot be recorded. Compute on the whole batch, and take "
+            "derivatives with static.gradients."
+        )
     if tensor.grad_fn is not None:
         raise ValueError(
             f"A tensor of shape {list(tensor.shape)} was computed from parameters, by "

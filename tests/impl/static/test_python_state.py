@@ -334,3 +334,25 @@ def test_an_assertion_that_a_free_size_is_positive_is_checked_by_each_run():
     assert run() == [1]
     with pytest.raises(ValueError, match=r"x\.shape\[0\] is 0"):
         run([])
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_run_refuses_a_forward_that_was_replaced(on_class):
+    class Doubles(nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    _, run = build(model := Doubles())
+    assert run() == [2]
+    (Doubles if on_class else model).forward = lambda *args: args[-1] * 3
+    with pytest.raises(RuntimeError, match=r"\.forward has changed"):
+        run()
+
+
+def test_entries_of_a_list_that_start_as_one_tensor_are_refused_before_any_run():
+    def forward(m, x):
+        m.states[0] = m.states[0] + x
+        return m.states[0] + m.states[1]
+
+    with pytest.raises(NotImplementedError, match="Give each its own"):
+        build(Calls(forward, states=[torch.zeros(1)] * 2))
