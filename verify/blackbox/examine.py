@@ -48,6 +48,7 @@ from truestep.verify.core.targets import Target
 
 RELATIONS: tuple[type[Relation], ...] = (
     soundness.Runs,
+    soundness.OwnDefaults,
     soundness.Repeatable,
     soundness.Finite,
     reference.AgainstOracle,
@@ -70,6 +71,7 @@ RELATIONS: tuple[type[Relation], ...] = (
     conventions.RestsAtZero,
     limits.EachBetaActs,
     limits.ZeroIsALimit,
+    limits.DecayPulls,
     limits.LooseClip,
     limits.RateAppliedOnce,
     basis.MomentumFollowsBasis,

@@ -37,7 +37,7 @@ _TORCH = Path(torch.__file__).parent
 _UNSUPPORTED = re.compile(
     r"not implemented for|not supported|n[o']t support|only support|unsupported (dtype|device)"
     r"|not compiled with|no (NVIDIA|CUDA|active) driver|active drivers|requires? (a )?(CUDA|GPU)"
-    r"|cpu tensor\?",
+    r"|cpu tensor\?|process group has not been initialized",
     re.IGNORECASE,
 )
 

@@ -81,6 +81,15 @@ def test_an_unusual_rule_breaks_no_law(cls, examine):
             "options",
             ["options/weight_decay"],
         ),
+        ("", "if group['wide']: update = 2 * p.grad", "options", ["options/weight_decay+wide"]),
+        (
+            "",
+            "update = p.grad / (1 + group['weight_decay'])",
+            "options",
+            ["options/weight_decay"],
+        ),
+        ("assert weight_decay > 0, 'Invalid weight_decay'", "", "runs", ["runs/own-defaults"]),
+        ("", "if group['wide']: torch.distributed.all_reduce(update)", "runs", []),
         ("", "update = update.relu() + update / 2", "symmetry", []),
     ],
 )
@@ -98,3 +107,10 @@ def test_a_guessed_key_that_steps_is_valid_for_a_checkpoint_too(examine, write):
 def test_a_capped_learning_rate_has_an_effect(examine, write):
     capped = MINE.replace("lr=0.1", "lr=0.001").format(constructor="lr = min(lr, 0.001)", step="")
     assert not faults(examine(f"{write(capped)}:Mine", "options"))
+
+
+@pytest.mark.parametrize(("store", "found"), [("p.copy_(exact)", 1), ("p.copy_(exact * (1 + 2**-8))", 0)])
+def test_a_switch_for_rounding_must_show_in_bfloat16(store, found, examine, write):
+    step = f"exact = p.float(); group['wide'] and p.dtype == torch.bfloat16 and {store}"
+    code = MINE.format(constructor="", step=step).replace(' * (1 + group["wide"])', "")
+    assert len(faults(examine(f"{write(code.replace('wide', 'kahan_sum'))}:Mine", "options"))) == found

@@ -27,6 +27,10 @@ MOST_NESTED = 3
 MOST_LINES = 500_000
 """That the search may run. That takes a few seconds, and is enough for 500 inputs to Adam."""
 _MOST_KEYS = 8
+_MOST_SPARSE = 2**14
+"""Elements. Making a larger sparse gradient takes far longer than any step."""
+_ELEMENTS_A_LINE = 25
+"""Drawing and stepping so many elements takes as long as a traced line."""
 _ELEMENTS = 2000
 """So many elements take as long as an operation's overhead."""
 
@@ -144,7 +148,7 @@ class _Search:
                 ran = given.runner.run_afresh(case, given.runner.plain(case))
                 if error := (ran if isinstance(ran, Raised) and case.backend is None else None):
                     break
-        self._lines_left -= visited.count
+        self._lines_left -= visited.count + sum(map(math.prod, given.case.shapes)) // _ELEMENTS_A_LINE
         return visited, error
 
     def _try(self, parent: _Input, change: Change) -> _Input | None:
@@ -157,6 +161,9 @@ class _Search:
         if (parent.changes or steps) and self._usual_lines * (
             1 + steps / tried.case.steps
         ) > self._lines_left:
+            return None
+        elements = max(map(math.prod, tried.case.shapes))
+        if tried.runner.driver.needs == "sparse" and elements > _MOST_SPARSE:
             return None
         if not tried.runner.affordable(tried.case):
             return None

@@ -25,6 +25,7 @@ class Reach:
         ran = root.runner.run(root.base)
         assert isinstance(ran, Completed)
         self._cls = type(ran.optimizer)
+        self._measured = 0, Coverage(0, 0)
         self._tracer.follow(self._cls)
         for case in root.cross([{}]):  # These have run unwatched, and would only be recalled.
             root.runner.run_afresh(case, root.runner.plain(case))
@@ -54,4 +55,7 @@ class Reach:
             "the search for inputs that open further code (--quick)": self._request.quick,
         }
         names = tuple(name for name, applies in switched_off.items() if applies)
-        return replace(coverage.measure(self._tracer, self._cls), switched_off=names)
+        seen = len(self._tracer.in_step) + sum(map(len, self._tracer.lines.values()))
+        if seen != self._measured[0]:
+            self._measured = seen, coverage.measure(self._tracer, self._cls)
+        return replace(self._measured[1], switched_off=names)

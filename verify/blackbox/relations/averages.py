@@ -210,6 +210,10 @@ class Remembers(_OfState):
         """Some optimizers keep their momentum in `.grad`, and ask that it is never zeroed."""
         kept = GradientsKept(self.source, self.request).experiment(case)
         written = IsWritten(self.source, self.request)
+        halved = case.but(options={**case.options, "momentum": self.runner.settings(case)["momentum"] / 2})
+        effect = Experiment(case, self.runner.plain(halved), self.runner.plain(case), must_differ=True)
+        if self.runner.differs(effect) and self.runner.differs(effect.but(case=case.but(steps=60))):
+            return False  # `options` reports that.
         return self.runner.agrees(kept) and not written.experiment(case.but(steps=self.base.steps))
 
 

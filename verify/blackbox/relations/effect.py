@@ -1,5 +1,6 @@
 """Every option must change something, somewhere."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -27,6 +28,8 @@ _BLACKBOX = Path(__file__).parent.parent
 _VERIFIER = (_BLACKBOX, _BLACKBOX / "reach", _BLACKBOX.with_name("core"))
 _NEEDS = {"dampening": "momentum", "nesterov": "momentum"}
 """Options that do nothing while another is zero."""
+_ROUNDING = re.compile(r"stochastic_round|kahan")
+"""Switches that must show in bfloat16."""
 _TINY = 1e-7
 """A smaller number may vanish in float32 beside gradients near 1."""
 _SMALLEST_GRADIENT = 1e-35
@@ -142,6 +145,8 @@ class Effect(Relation):
         plain, enablers = next(self._contexts(name)), ("momentum", "weight_decay")
         if tiny := self._tiny_inputs(name):
             plain = plain.but(grad_size=tiny[0].grad_size)
+        if _ROUNDING.search(name):
+            return plain.but(dtypes=("bfloat16",), shapes=self.source.half("bfloat16").shapes)
         if name in (*enablers, "lr", "betas", "eps", "maximize"):
             return plain
         enabling = {
@@ -188,7 +193,8 @@ class Effect(Relation):
             return None
         needed = _NEEDS.get(name)
         is_off = needed and needed not in self.source.known and self.runner.settings(case).get(needed) == 0
-        if name in CONVENTIONAL and not (is_off or self._is_read_in_another_branch(case)):
+        has_one_meaning = name in CONVENTIONAL or _ROUNDING.search(name)
+        if has_one_meaning and not (is_off or self._is_read_in_another_branch(case)):
             return None
         return Explanation(
             "untested", f"the option {name} had no effect in any case that was tried", general=False

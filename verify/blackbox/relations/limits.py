@@ -18,6 +18,7 @@ from truestep.verify.core.literals import keywords
 from truestep.verify.core.signature import CONVENTIONAL
 
 _NEARLY_ZERO = 1e-7
+_TURNS_DECAY_OFF = re.compile(r"(use|enable|apply|do|no|skip|exclude|disable)_.*(decay|wd)")
 _LOOSE = 1e6
 _UPPER_LIMIT = re.compile(
     r"(grad(ient)?_|update_)?clip(ping)?(_grad(ient)?s?)?(_?(norm|value|thresh\w*))?|max_(grad_|update_)?norm"
@@ -136,6 +137,45 @@ class RateAppliedOnce(_OfValues):
         updates = [x for run in self._runs(case) if (x := self.first_update(case, run)) is not None]
         lengths = [float(x.double().norm()) for x in updates]
         return len(lengths) == 2 and math.isclose(lengths[0], 4 * lengths[1], rel_tol=0.01)
+
+
+class DecayPulls(_OfValues):
+    """A decay may act under one switch and be lost under another, or be left only in a trust ratio."""
+
+    fault = "{option} does not pull the parameters towards zero: the step keeps its direction"
+    may_crash = True
+    in_regions = False
+
+    _DIRECTIONS = """
+updates = [p.detach() - x for p, x in zip(params, starts)]
+return results(optimizer, [(x / x.norm()).half() for x in updates])
+"""
+
+    def cases(self) -> Iterable[InputCase]:
+        switches = [
+            x
+            for x in self.source.single_options
+            if all(type(value) is bool and not _TURNS_DECAY_OFF.match(name) for name, value in x.items())
+        ]
+        case = self.base.but(steps=3, under_test=("weight_decay", 0.1))
+        return self.source.cross(switches if self.source.settings.get("weight_decay") else [], [case])
+
+    def _without_and_with(self, case: InputCase, decay: float) -> Experiment:
+        """The gradients are small, or a step by their sign would hide a decay that is added to them."""
+        steady = "gradients = [[g / 100 for g in gradients[0]]] * len(gradients)"
+        runs = [self.given(case, "weight_decay", x) for x in (decay, 0.0)]
+        decayed, plain = (
+            run.but(convert="x.double()", first=steady, finish=self._DIRECTIONS) for run in runs
+        )
+        return Experiment(case, decayed, plain, must_differ=True)
+
+    def experiment(self, case: InputCase) -> Experiment | None:
+        is_telling = case.shapes == self.base.shapes and case.steps > 2
+        return self._without_and_with(case, 0.1) if is_telling else None
+
+    def applies(self, case: InputCase) -> bool:
+        """The decay may be faint, or begin late."""
+        return all(self.runner.differs(self._without_and_with(x, 1.0)) for x in (case, case.but(steps=60)))
 
 
 class LooseClip(_OfValues):

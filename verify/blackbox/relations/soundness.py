@@ -7,7 +7,7 @@ import torch
 
 from truestep.verify.blackbox import entries, storage
 from truestep.verify.blackbox.case import HALF, InputCase
-from truestep.verify.blackbox.execution import Completed
+from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
@@ -78,6 +78,33 @@ class Runs(Relation):
                 name[0] != "_" and not hasattr(twin, name) for name in getattr(ran.optimizer, "__dict__", ())
             ):
                 yield self.trait("copy.deepcopy and pickle lose some of its attributes")
+
+
+class OwnDefaults(Relation):
+    """The set-up finds a value for an argument whose default is refused. Its users have to as well."""
+
+    name = "runs"
+    feature = "own-defaults"
+    doing = "building it with its own defaults"
+    in_regions = False
+
+    def _options(self, case: InputCase) -> dict[str, object]:
+        defaults = self.runner.signature.defaults
+        has_default = {name for name, x in defaults.items() if isinstance(x, float | int | tuple)}
+        left_out = (has_default - {"lr"}) & self.runner.signature.given.keys()
+        return {name: x for name, x in self.runner.options(case).items() if name not in left_out}
+
+    def cases(self) -> Iterable[InputCase]:
+        is_given = self.request.factory or self.request.fixed
+        is_plain = self.runner.signature.takes == "params" and not is_given
+        differs = self._options(self.base) != self.runner.options(self.base)
+        return [self.base.but(steps=1)] if is_plain and differs else []
+
+    def experiment(self, case: InputCase) -> Experiment:
+        return Experiment(case, self.runner.plain(case, options=self._options(case)), only="^$")
+
+    def excuses(self, case: InputCase, error: Raised) -> bool:
+        return error.unsupported or not error.in_constructor
 
 
 class Repeatable(Relation):
