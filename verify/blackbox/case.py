@@ -106,6 +106,7 @@ class InputCase:
         count = len(self.shapes)
         yield self.but(backend=None)
         yield self.but(options={})
+        yield self.but(region=tuple(x for x in self.region if x != NO_FLAGS))
         yield from map(self.without, [*self.options, *self.region_options])
         for steps in sorted({1, 2, 3, self.steps // 2, self.steps * 7 // 8} - {0}):
             if steps < self.steps:

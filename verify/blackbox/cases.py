@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from truestep.verify.blackbox.case import InputCase, Shape
 from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import ExperimentRunner
-from truestep.verify.core.signature import CONVENTIONAL, is_path_flag
+from truestep.verify.core.signature import CONVENTIONAL, GROUP, is_path_flag
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -165,11 +165,20 @@ class CaseSource:
         return "complex" in case.features or self.is_stray_vector(case)
 
     def is_stray_vector(self, case: InputCase) -> bool:
-        """Whether the case has a vector or a scalar, for a subject that takes only matrices."""
-        root = self.root
-        if not min(map(len, case.shapes)) < 2 <= min(map(len, root.base.shapes)):
+        """Whether the case has a vector or a scalar, for a rule that takes only matrices. That may be the
+        subject's only rule, or one that a string or a key of the group has chosen."""
+        if (least := min(map(len, case.shapes))) >= 2:
             return False
-        return isinstance(root.runner.run(root.base.but(shapes=((5,),), steps=1)), Raised)
+        root, settings = self.root, self.runner.options(case)
+        if min(map(len, root.base.shapes)) >= 2:
+            return isinstance(root.runner.run(root.base.but(shapes=((5,),), steps=1)), Raised)
+        is_keyed = any(x is True and name.startswith(GROUP) for name, x in settings.items())
+        if least == 0 and (is_keyed or self.runner.driver.needs == "sparse"):
+            return True
+        if not (is_keyed or any(isinstance(settings[x], str) for x in (*case.options, *case.region_options))):
+            return False
+        vector, matrix = (self.runner.run(case.but(shapes=(x,), missing=())) for x in ((5,), (4, 3)))
+        return isinstance(vector, Raised) and isinstance(matrix, Completed)
 
     def runs(self, options: Options) -> bool:
         return isinstance(self.runner.run(self.base.but(options=options)), Completed)

@@ -196,7 +196,8 @@ class FaultFinder:
         experiment, outcome = relation.experiment(case), self._judge(relation, case)
         if experiment is None or not isinstance(outcome, Crashed):
             return False
-        is_valid = self._source.certain(case) or self._source.steps_plainly(case)
+        lacks_a_key = error.message.startswith("KeyError")  # One guessed key may call for another.
+        is_valid = self._source.certain(case) or (not lacks_a_key and self._source.steps_plainly(case))
         is_valid = is_valid and not self._source.unclaimed(case)
         (self._sites if error.refusal or is_valid else self._doubtful_sites).add(place)
         error, plainly = outcome.error, self._runner.judge(program.Experiment(case, self._runner.plain(case)))

@@ -108,7 +108,7 @@ class OperationLog(TorchDispatchMode):
             [self.largest_float32, *(x.numel() for x in made if x.dtype == torch.float32)]
         )
         self.work += sum(x.numel() for x in made)
-        self.favours_a_sign |= bool(re.fullmatch(r"_?(softmax|relu|exp|sigmoid)_?", name))
+        self.favours_a_sign |= bool(re.fullmatch(r"_?(softmax|relu|exp|sigmoid|amin|aminmax)_?", name))
         self.follows_an_order |= bool(_ORDERED.search(name))
         self.decomposes |= bool(re.match(r"_?linalg_(qr|eig|svd)", name))
         if re.match(r"(add|badd|b)?b?mm$|_?linalg_(?!vector_norm)", name):

@@ -81,7 +81,7 @@ def test_an_unusual_rule_breaks_no_law(cls, examine):
             "options",
             ["options/weight_decay"],
         ),
-        ("", "if group['wide']: update = 2 * p.grad", "options", ["options/weight_decay+wide"]),
+        ("", "if group['wide']: update = 2 * p.grad", "options", []),
         (
             "",
             "update = p.grad / (1 + group['weight_decay'])",
@@ -114,3 +114,25 @@ def test_a_switch_for_rounding_must_show_in_bfloat16(store, found, examine, writ
     step = f"exact = p.float(); group['wide'] and p.dtype == torch.bfloat16 and {store}"
     code = MINE.format(constructor="", step=step).replace(' * (1 + group["wide"])', "")
     assert len(faults(examine(f"{write(code.replace('wide', 'kahan_sum'))}:Mine", "options"))) == found
+
+
+def test_a_decay_that_one_kind_of_decay_loses(examine, write):
+    code = MINE.format(constructor="", step="if group['wide']: update = 2 * p.grad")
+    (fault,) = faults(examine(f"{write(code.replace('wide', 'decoupled'))}:Mine", "options"))
+    assert fault.id == "options/decoupled+weight_decay"
+
+
+@pytest.mark.parametrize(
+    ("step", "checked"),
+    [
+        ("if p.grad is None or group['wide'] == 'spectral': rows, columns = p.flatten(1).shape", "runs"),
+        ("if 'method' in group and p.dtype == torch.float64: group['reset']", "runs"),
+        ("if p.dtype == torch.bfloat16 and not p.is_contiguous(): update *= 1.01", "checkpoint"),
+    ],
+    ids=["a vector for a rule of matrices", "a key that a guessed key needs", "rounding by layout"],
+)
+def test_opened_code_raises_no_false_alarm(step, checked, examine, write):
+    code = MINE.format(constructor="", step=step).replace("wide=False", "wide='plain'")
+    subject = examine(write(code.replace(' * (1 + group["wide"])', "")) + ":Mine", checked, search=True)
+    assert not faults(subject)
+    assert subject.coverage.reached > 5

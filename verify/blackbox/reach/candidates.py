@@ -95,7 +95,7 @@ def _option_values(source: CaseSource, conditions: Conditions) -> Iterator[Chang
         if isinstance(default, str | None):
             strings = dict.fromkeys(x for other in others for x in other.strings if x != default)
             yield from (Change(name, {name: x}) for x in strings)
-        if default is not None and any(other.text == "None" for other in others):
+        if default is not None and _may_be_none(conditions, name, default):
             yield Change(name, {name: None})
         if default is None and name not in known.options:
             yield from (Change(name, {name: x}, valid=False) for x in _guesses(name))
@@ -106,6 +106,12 @@ def _option_values(source: CaseSource, conditions: Conditions) -> Iterator[Chang
         elif name == "betas" and isinstance(default, tuple):
             for i in range(len(default)):
                 yield Change(name, {name: (*default[:i], 0.0, *default[i + 1 :])}, valid=False)
+
+
+def _may_be_none(conditions: Conditions, name: str, default: Any) -> bool:
+    spelling = re.compile(rf"(self\.)?{re.escape(name)}|\w+\['{re.escape(name)}'\]")
+    pairs = _both_ways(conditions)
+    return any(y.text == "None" and spelling.fullmatch(x.text) and default in x.values for x, y in pairs)
 
 
 def _guesses(name: str) -> tuple[Any, ...]:
@@ -134,8 +140,7 @@ def _group_keys(
             continue
         if key not in group or (isinstance(group[key], str) and key not in arguments):
             values = (x for x in key_values(conditions, key) if x != group.get(key))
-            for value in values:
-                yield Change(GROUP + key, {GROUP + key: value}, valid=isinstance(value, str))
+            yield from (Change(GROUP + key, {GROUP + key: value}, valid=False) for value in values)
 
 
 def _sizes(shapes: tuple[Shape, ...], conditions: Conditions) -> Iterator[Change]:

@@ -120,6 +120,7 @@ class OwnOption(_OfGroups):
             summary = f"another option overrides {name} in the constructor, so a group's own is not compared"
             return Explanation("untested", summary, general=False)
         conventional = case.but(options={key: x for key, x in case.options.items() if key in CONVENTIONAL})
+        conventional = conventional.but(region_options={})
         given = self.experiment(case)
         if given and name == "lr" and self.runner.agrees(self.experiment(conventional)):
             unset = given.but(expected=self.runner.plain(case))
@@ -221,6 +222,10 @@ class Scheduled(_OfGroups):
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         assert case.under_test
         name, value = case.under_test
+        if not self.source.certain(case):  # Such as a length of training, after which its own schedule rests.
+            return Explanation("untested", f"a change of {name} is ignored, but other values were guessed")
+        if self.runner.driver.own_step == "pass":
+            return Explanation("trait", "it steps in the backward pass, and does not read its groups there")
         ran = self.runner.run(case.but(steps=1, options={name: value}))
         state = (
             [x for key, x in ran.results.items() if program.is_state(key) and x.dim()]

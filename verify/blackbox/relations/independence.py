@@ -8,6 +8,7 @@ from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.tolerance import MOST_SHARE
 
 _SHARED_COUNT = Explanation("trait", "it keeps one step count for a whole group")
 
@@ -38,6 +39,9 @@ class Order(Relation):
         return Experiment(case, actual, self.runner.plain(case), PARAMETERS) if len(case.shapes) > 1 else None
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        is_small = difference.gap < MOST_SHARE * difference.scale
+        if is_small and "half" in case.features and Alone(self.source, self.request).pools(case.options):
+            return Explanation("trait", "it adds up a statistic over all parameters in half precision")
         return self.unless_random(case)
 
 

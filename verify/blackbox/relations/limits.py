@@ -18,7 +18,8 @@ from truestep.verify.core.literals import keywords
 from truestep.verify.core.signature import CONVENTIONAL
 
 _NEARLY_ZERO = 1e-7
-_TURNS_DECAY_OFF = re.compile(r"(use|enable|apply|do|no|skip|exclude|disable)_.*(decay|wd)")
+_KIND_OF_DECAY = re.compile(r"(?!(use|enable|apply|do|no|skip|exclude|disable)_).*(decoupl|decay|adam_?w).*")
+"""Another switch may choose a rule that has no decay, or one of its own."""
 _LOOSE = 1e6
 _UPPER_LIMIT = re.compile(
     r"(grad(ient)?_|update_)?clip(ping)?(_grad(ient)?s?)?(_?(norm|value|thresh\w*))?|max_(grad_|update_)?norm"
@@ -155,7 +156,7 @@ return results(optimizer, [(x / x.norm()).half() for x in updates])
         switches = [
             x
             for x in self.source.single_options
-            if all(type(value) is bool and not _TURNS_DECAY_OFF.match(name) for name, value in x.items())
+            if all(type(value) is bool and _KIND_OF_DECAY.fullmatch(name) for name, value in x.items())
         ]
         case = self.base.but(steps=3, under_test=("weight_decay", 0.1))
         return self.source.cross(switches if self.source.settings.get("weight_decay") else [], [case])

@@ -73,7 +73,7 @@ class Resume(Relation):
         if case.layout:
             assign = "for p, g in zip(params, gradients[step]):\n    p.grad = torch.empty_like(p).copy_(g)"
             resumed = resumed.but(assign=assign if self.runner.driver.needs == "gradients" else None)
-        if "half" not in case.features:
+        if "half" not in case.features or case.layout:  # Another layout may take other kernels.
             return Experiment(case, resumed, plain, PARAMETERS)
         # In half precision a rounded state can hide in the parameter's own rounding, so the state counts
         # too, unless it differs in float32 as well. Equal operations give equal bits.
