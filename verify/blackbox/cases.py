@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from truestep.verify.blackbox.case import InputCase, Shape
 from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import ExperimentRunner
-from truestep.verify.core.signature import CONVENTIONAL, GROUP, is_path_flag
+from truestep.verify.core.signature import CONVENTIONAL, is_path_flag
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -120,15 +120,18 @@ class CaseSource:
         return self.weight > 2 or self.runner.driver.needs not in ("gradients", "sparse")
 
     def thinned(self, cases: Iterable[InputCase]) -> Iterator[InputCase]:
-        """The first on each back end, the short and simple ones, and one in `weight` of the rest. Triton's
-        interpreter is slow too, so it gets every kind of tensor and each option, but few mixtures."""
+        """The first on each back end, the first with several options, the short and simple ones, and one in
+        `weight` of the rest. Triton's interpreter is slow too, so it gets few mixtures."""
         chance = random.Random(0)
+        has_had_options = self.is_narrow or self._sample > 1
         for i, case in enumerate(cases):
             slow = len(case.options) > 1 and not self.thorough and self.runner.interprets(case)
             rarity = self._sample * self.weight * (INTERPRETED if slow else 1)
             if self.is_narrow and (case.options or case.backend or case.steps > 50):
                 rarity *= NARROW + len(self.root.regions)
             drawn = i < len(self.backends) or chance.random() * rarity < 1
+            if len(case.options) > 1 and not (case.backend or has_had_options or case.steps > 50):
+                drawn = has_had_options = True
             brief = case.steps <= 3 and len(case.shapes) <= 4 and not (case.options or case.backend)
             if drawn or (brief and self._sample == 1 and self.region.length < 20):
                 yield case
@@ -160,26 +163,6 @@ class CaseSource:
                     return name
         return None
 
-    def unclaimed(self, case: InputCase) -> bool:
-        """Whether the case has parameters that the subject may never have been meant for."""
-        return "complex" in case.features or self.is_stray_vector(case)
-
-    def is_stray_vector(self, case: InputCase) -> bool:
-        """Whether the case has a vector or a scalar, for a rule that takes only matrices. That may be the
-        subject's only rule, or one that a string or a key of the group has chosen."""
-        if (least := min(map(len, case.shapes))) >= 2:
-            return False
-        root, settings = self.root, self.runner.options(case)
-        if min(map(len, root.base.shapes)) >= 2:
-            return isinstance(root.runner.run(root.base.but(shapes=((5,),), steps=1)), Raised)
-        is_keyed = any(x is True and name.startswith(GROUP) for name, x in settings.items())
-        if least == 0 and (is_keyed or self.runner.driver.needs == "sparse"):
-            return True
-        if not (is_keyed or any(isinstance(settings[x], str) for x in (*case.options, *case.region_options))):
-            return False
-        vector, matrix = (self.runner.run(case.but(shapes=(x,), missing=())) for x in ((5,), (4, 3)))
-        return isinstance(vector, Raised) and isinstance(matrix, Completed)
-
     def runs(self, options: Options) -> bool:
         return isinstance(self.runner.run(self.base.but(options=options)), Completed)
 
@@ -189,12 +172,6 @@ class CaseSource:
         return self.region.guessed.isdisjoint(case.features) and all(
             known[name].certain for name in case.features - case.region_options.keys() if name in known
         )
-
-    def steps_plainly(self, case: InputCase) -> bool:
-        """Whether its options work on its shapes. If their values were guessed, that shows them valid."""
-        plain = self.base.but(shapes=case.shapes, steps=case.steps, options=case.options)
-        plain = plain.but(region_options=case.region_options, dtypes=("float32",))
-        return case.under_test is None and isinstance(self.runner.run(plain), Completed)
 
     @functools.cached_property
     def settings(self) -> dict[str, list[Options]]:

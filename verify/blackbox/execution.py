@@ -75,10 +75,16 @@ class Raised:
     """The subject's line of source at the site."""
 
     @property
+    def is_slip(self) -> bool:
+        """Whether the subject's code names a variable, an attribute or a key of its own that is not there."""
+        names = re.match(r"(Name|UnboundLocal|Attribute)Error: (?!.*NoneType)", self.message)
+        lacks_a_key = re.match(r"KeyError: '", self.message) and not self.in_constructor
+        return self.in_subject and not self.refusal and bool(names or lacks_a_key)
+
+    @property
     def is_meant(self) -> bool:
-        """Whether it is a refusal. A constructor's error counts as one, unless it names what is not there."""
-        slip = re.match(r"(Name|UnboundLocal|Attribute)Error: (?!.*NoneType)", self.message)
-        return self.refusal or (self.in_constructor and not (slip and self.in_subject))
+        """Whether it is a refusal. A constructor's error counts as one, unless it is a slip."""
+        return self.refusal or (self.in_constructor and not self.is_slip)
 
     @property
     def place(self) -> str:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from truestep.verify.blackbox import entries, program
+from truestep.verify.blackbox import entries, program, validity
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CaseSource
 from truestep.verify.blackbox.execution import Completed
@@ -182,12 +182,12 @@ class FaultFinder:
         error = crash.error
         if (place := error.place) in self._sites:
             return False
-        unclaimed = self._source.unclaimed(case)
+        unclaimed = validity.unclaimed(self._source, case)
         if place in self._doubtful_sites and (unclaimed or not self._source.certain(case)):
             return False
 
         def fails(smaller: InputCase) -> bool:
-            if self._source.unclaimed(smaller) and not unclaimed:
+            if validity.unclaimed(self._source, smaller) and not unclaimed:
                 return False
             outcome = self._judge(relation, smaller)
             return isinstance(outcome, Crashed) and outcome.error.site == error.site
@@ -196,9 +196,7 @@ class FaultFinder:
         experiment, outcome = relation.experiment(case), self._judge(relation, case)
         if experiment is None or not isinstance(outcome, Crashed):
             return False
-        lacks_a_key = error.message.startswith("KeyError")  # One guessed key may call for another.
-        is_valid = self._source.certain(case) or (not lacks_a_key and self._source.steps_plainly(case))
-        is_valid = is_valid and not self._source.unclaimed(case)
+        is_valid = validity.is_valid(self._source, case, error)
         (self._sites if error.refusal or is_valid else self._doubtful_sites).add(place)
         error, plainly = outcome.error, self._runner.judge(program.Experiment(case, self._runner.plain(case)))
         in_any_run = isinstance(plainly, Crashed) and plainly.error.site == error.site
@@ -215,7 +213,9 @@ class FaultFinder:
             bad_mix = error.refusal and trigger <= {*case.options, *case.region_options}
             if not bad_mix:
                 what = "is refused" if error.refusal else "raises, but the input may not be valid"
-                opening = "with a vector, " if self._source.is_stray_vector(case) else condition(case)
+                opening = (
+                    "with a vector, " if validity.is_stray_vector(self._source, case) else condition(case)
+                )
                 summary = sentence(f"{opening}{doing} {what}: {error.message}")
                 self.report(Finding("untested", relation.name, summary, cause=place))
             return False

@@ -104,6 +104,35 @@ def test_a_guessed_key_that_steps_is_valid_for_a_checkpoint_too(examine, write):
     assert fault.id == "checkpoint/group.rank+weights-only"
 
 
+@pytest.mark.parametrize(
+    ("default", "step", "checked", "found"),
+    [
+        ("0", "if group['wide'] > 1: self.state[p]['filtered']", "runs", ["runs/wide"]),
+        ("0", "if group['wide'] > 1: update = update.view(7, -1)", "runs", []),
+        ("5", "if group['wide'] == 3: update = -update", "descent", ["descent/wide"]),
+        (
+            "0",
+            "assert torch.zeros(()).dtype == torch.float32, 'mixed'",
+            "default-dtype",
+            ["default-dtype/default-dtype"],
+        ),
+        ("0", "update = update / (update * update.conj()).real.sqrt()", "complex", []),
+    ],
+)
+def test_a_guessed_count_excuses_only_what_it_could_cause(default, step, checked, found, examine, write):
+    code = MINE.format(constructor="", step=step).replace("wide=False", f"wide: int = {default}")
+    subject = examine(write(code.replace(' * (1 + group["wide"])', "")) + ":Mine", checked)
+    assert [x.id for x in faults(subject)] == found
+
+
+def test_a_slow_subject_still_gets_its_options_beside_a_missing_gradient(examine, write):
+    step = "update = sum(update / 200 for _ in range(200))"
+    code = MINE.format(constructor="", step=step).replace(" if p.grad is not None", "")
+    code = code.replace("(p.grad +", "((0 if p.grad is None else p.grad) +")
+    (fault,) = faults(examine(f"{write(code)}:Mine", "independence"))
+    assert "never had a gradient" in fault.summary
+
+
 def test_a_capped_learning_rate_has_an_effect(examine, write):
     capped = MINE.replace("lr=0.1", "lr=0.001").format(constructor="lr = min(lr, 0.001)", step="")
     assert not faults(examine(f"{write(capped)}:Mine", "options"))

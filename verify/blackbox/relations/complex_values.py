@@ -71,8 +71,8 @@ class Complex(Relation):
         return self.request.spec is not None
 
     def _convention(self, case: InputCase, real: InputCase) -> Explanation | None:
-        """Two other ways to step a complex number are deliberate, if the simplest back end has them too. They
-        treat both parts alike, which a step that squares a value whole or drops a part does not."""
+        """Some other ways to step a complex number are deliberate, if the simplest back end has them too.
+        They treat both parts alike, which a step that squares a value whole or drops a part does not."""
         simplest, usual = self.experiment(case.but(backend=None)), self.runner.plain(case)
         back = "return results(optimizer, [-1j * p for p in params])"
         turned = Experiment(case, usual.but(convert="1j * x", finish=back), usual, PARAMETERS)
@@ -84,6 +84,10 @@ class Complex(Relation):
             return Explanation(
                 "trait", "it steps by the complex sign, z / |z|, and not by the sign of each part"
             )
+        rotated = usual.but(convert="(0.6 + 0.8j) * x", finish=back.replace("-1j", "(0.6 - 0.8j)"))
+        is_compared = self.request.spec or self.request.against
+        if not is_compared and self.runner.agrees(turned.but(actual=rotated)):
+            return Explanation("trait", "it scales both parts by their modulus, and not each by itself")
         pairs = self.runner.plain(real, finish=_FIRST_PARTS.format("p[..., 0]"))
         coupled = pairs.but(convert="x * x.new_tensor([1, -9])")
         parts = usual.but(finish=_FIRST_PARTS.format("p.real"))

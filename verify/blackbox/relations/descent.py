@@ -1,5 +1,6 @@
 """An optimizer must go downhill."""
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -93,7 +94,10 @@ class Descent(Relation):
         return [bool(x) for x in (along[-1] > 0) & (along.amin(0) > -to_minimum / 2)]
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        if not self.source.certain(case):
+        counts = (name for name, value in self.runner.options(case).items() if type(value) is int)
+        if not self.source.certain(
+            functools.reduce(InputCase.without, counts, case)
+        ):  # No count turns it round.
             return Explanation("untested", "the loss rises, but the options' values were guessed")
         return None
 

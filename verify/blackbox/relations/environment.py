@@ -35,6 +35,10 @@ class DefaultDtype(Relation):
         """A class that mixes the default dtype with the parameter's has shown that under `runs`."""
         return isinstance(self.runner.run(case.but(dtypes=("float64",))), Completed)
 
+    def excuses(self, case: InputCase, error: Raised) -> bool:
+        """A check of its own that trips over its own tensors is no refusal of the setting."""
+        return error.unsupported or (error.is_meant and "default" in error.message)
+
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         if difference.gap < difference.scale / 20:
             return Explanation("trait", "it works out some scalars in torch's default dtype")

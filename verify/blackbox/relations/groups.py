@@ -47,7 +47,8 @@ class _OfGroups(Relation):
 
     def independent(self, case: InputCase) -> bool:
         alone, tested = Alone(self.source, self.request), dict(filter(None, [case.under_test]))
-        return not any(map(alone.pools, ({}, case.options, {**case.options, **tested})))
+        both = {**case.options, **tested}
+        return not (any(map(alone.pools, ({}, case.options, both))) or alone.pools_faintly(both))
 
 
 class Split(_OfGroups):

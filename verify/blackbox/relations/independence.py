@@ -75,7 +75,7 @@ class Alone(Relation):
             self.runner.agrees(self.experiment(x)) for x in (usual, usual.but(steady=True, steps=30))
         )
 
-    def _pools_faintly(self, options: Options) -> bool:
+    def pools_faintly(self, options: Options) -> bool:
         """A dependence that is always there may be near float32's rounding, and show on some inputs only."""
         wide = self.experiment(self.source.float64.but(options=options))
         return wide is not None and self.runner.differs(wide.but(tolerance=1e-6))
@@ -83,7 +83,7 @@ class Alone(Relation):
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
         if explanation := self.unless_random(case):
             return explanation
-        if self.pools(case.options) or self._pools_faintly(case.options):
+        if self.pools(case.options) or self.pools_faintly(case.options):
             return Explanation("trait", "it uses a statistic over all parameters")
         ran = self.runner.run(case.but(backend=None))
         counts_each = isinstance(ran, Completed) and any(key.startswith("'step' of") for key in ran.results)

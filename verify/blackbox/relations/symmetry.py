@@ -109,7 +109,9 @@ class KernelShape(Relation):
         ran = [self.runner.run(case, run) for run in (flattened, *experiment.runs)]
         start = self.runner.inputs(case)[0][0]
         updates = [(x.params[0].detach() - start).flatten() for x in ran if isinstance(x, Completed)]
-        return len(updates) == 3 and all(is_parallel(updates[0], x) for x in updates[1:])
+        if len(updates) < 3 or not all(is_parallel(updates[0], x) for x in updates[1:]):
+            return False
+        return bool(updates[2].norm() > updates[1].norm())  # A rule for square kernels divides by one side.
 
 
 def is_parallel(one: torch.Tensor, other: torch.Tensor) -> bool:
