@@ -27,6 +27,7 @@ _NO_PART_OF_THE_STEP = re.compile(
     r"verbos\w+|debug\w*|quiet|silent|(log|print)_(every|interval|freq\w*|level|steps?|stats)|logging"
     r"|(\w+_)?device|\w*process_group|world_size|local_rank|(is_|use_)?paged|pin_memory"
 )
+_COUNT = re.compile(r"(^|_)(steps?|iter(ation)?s?|epochs?|freq(uency)?|interval|period)$")
 _BETA = re.compile(r"(\w+_)?(beta_?\d?|momentum)")
 _FIRST_ARGUMENTS = {
     "named": r"named_param(eter)?s",
@@ -225,7 +226,7 @@ def _values(argument: inspect.Parameter, default: Any) -> tuple[Any, ...]:
     if isinstance(default, float) or (isinstance(default, int) and (float in types or argument.name == "lr")):
         return near(float(default))
     if isinstance(default, int):
-        if default == 0 and int not in types:
+        if default == 0 and int not in types and not _COUNT.search(argument.name):
             return (0.1,)
         return (3, 2 * default) if default > 3 else (max(default, 0) + 2,)
     return _values_when_unset(argument.name, types) if unset else ()

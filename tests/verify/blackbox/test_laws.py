@@ -133,6 +133,12 @@ def test_a_slow_subject_still_gets_its_options_beside_a_missing_gradient(examine
     assert "never had a gradient" in fault.summary
 
 
+def test_a_count_that_defaults_to_zero_gets_a_whole_number(examine, write):
+    code = MINE.format(constructor="", step="if group['wide'] >= 1: self.state[p]['filtered']")
+    code = code.replace("wide=False", "wide=0").replace("wide", "after_step")
+    assert [x.id for x in faults(examine(f"{write(code)}:Mine", "runs"))] == ["runs/after_step"]
+
+
 def test_a_capped_learning_rate_has_an_effect(examine, write):
     capped = MINE.replace("lr=0.1", "lr=0.001").format(constructor="lr = min(lr, 0.001)", step="")
     assert not faults(examine(f"{write(capped)}:Mine", "options"))

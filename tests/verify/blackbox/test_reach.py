@@ -115,6 +115,14 @@ def test_a_quick_run_does_not_search_and_says_so(examine, write):
     assert any("--quick" in name for name in subject.coverage.switched_off)
 
 
+def test_the_check_of_rounding_gives_a_preconditioner_no_long_vector(examine, write, monkeypatch):
+    sides, eye = [], torch.eye
+    monkeypatch.setattr(torch, "eye", lambda n, **more: sides.append(n) or eye(n, **more))
+    rule = "p.dim() == 1 and (torch.eye(len(p)) @ torch.eye(len(p))).any()"
+    assert not faults(examine(f"{write(MINE.format(opens=rule))}:Mine", "half"))
+    assert 0 < max(sides) < 2000
+
+
 def test_a_rule_with_a_matrix_for_each_side_gets_no_huge_side(examine, monkeypatch):
     sides, eye = [], torch.eye
     monkeypatch.setattr(torch, "eye", lambda n, **more: sides.append(n) or eye(min(n, 3000), **more))

@@ -163,6 +163,9 @@ class Unbiased(Relation):
             or self.runner.driver.delay
         ):
             return None
+        rows, *others = case.shapes[0]
+        if not self.runner.affordable(case.but(shapes=((4 * rows, *others),))):
+            return None
         first = """
 x, g = 1.25 + starts[0].abs().frac() / 2, gradients[0][0]
 starts, gradients = [torch.cat([x, x, -x, -x]).to(dtype)], [[torch.cat([g, -g, g, -g]).to(dtype)]]
