@@ -1,5 +1,7 @@
 """Whether an input on which a subject has raised was one that it should take."""
 
+import re
+
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CaseSource
 from truestep.verify.blackbox.execution import Completed, Raised
@@ -8,6 +10,9 @@ from truestep.verify.core.signature import GROUP
 
 def is_valid(source: CaseSource, case: InputCase, error: Raised) -> bool:
     if unclaimed(source, case):
+        return False
+    takes_one_rank = "values to unpack" in error.message and re.search(r"\.(shape|size\(\))$", error.line)
+    if takes_one_rank and _is_chosen(source, case):  # As in `rows, columns = x.shape`.
         return False
     if source.certain(case) or (error.is_slip and _guesses_only_numbers(source, case)):
         return True
@@ -25,16 +30,23 @@ def is_stray_vector(source: CaseSource, case: InputCase) -> bool:
     subject's only rule, or one that a string or a key of the group has chosen."""
     if (least := min(map(len, case.shapes))) >= 2:
         return False
-    root, settings = source.root, source.runner.options(case)
+    root = source.root
     if min(map(len, root.base.shapes)) >= 2:
         return isinstance(root.runner.run(root.base.but(shapes=((5,),), steps=1)), Raised)
-    is_keyed = any(x is True and name.startswith(GROUP) for name, x in settings.items())
-    if least == 0 and (is_keyed or source.runner.driver.needs == "sparse"):
+    if least == 0 and source.runner.driver.needs == "sparse":
         return True
-    if not (is_keyed or any(isinstance(settings[x], str) for x in (*case.options, *case.region_options))):
+    if not _is_chosen(source, case):
         return False
+    if least == 0:
+        return True
     vector, matrix = (source.runner.run(case.but(shapes=(x,), missing=())) for x in ((5,), (4, 3)))
     return isinstance(vector, Raised) and isinstance(matrix, Completed)
+
+
+def _is_chosen(source: CaseSource, case: InputCase) -> bool:
+    settings = source.runner.options(case)
+    is_keyed = any(x is True and name.startswith(GROUP) for name, x in settings.items())
+    return is_keyed or any(isinstance(settings[x], str) for x in (*case.options, *case.region_options))
 
 
 def _steps_plainly(source: CaseSource, case: InputCase) -> bool:

@@ -160,7 +160,7 @@ def test_a_decay_that_one_kind_of_decay_loses(examine, write):
 @pytest.mark.parametrize(
     ("step", "checked"),
     [
-        ("if p.grad is None or group['wide'] == 'spectral': rows, columns = p.flatten(1).shape", "runs"),
+        ("if p.grad is None or group['wide'] == 'spectral': rows, columns = p.shape", "runs"),
         ("if 'method' in group and p.dtype == torch.float64: group['reset']", "runs"),
         ("if p.dtype == torch.bfloat16 and not p.is_contiguous(): update *= 1.01", "checkpoint"),
     ],

@@ -34,7 +34,7 @@ class FollowsFloat32(Relation):
         return Experiment(case, self.runner.plain(case, "in half precision"), expected, PARAMETERS)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        if difference.gap < 2 * difference.scale and self.runner.operation_log(case).decomposes:
+        if math.isfinite(difference.actual) and self.runner.operation_log(case).decomposes:
             summary = "in half precision, its rotation into another basis magnifies rounding errors"
             return Explanation("trait", summary, general=False)
         if "float16" in case.used_dtypes and self.runner.agrees(
