@@ -48,7 +48,8 @@ def raising(
 def _input(runner: ExperimentRunner, experiment: Experiment) -> str:
     case = experiment.case
     steps = case.steps + runner.driver.delay
-    parts = [keywords(runner.options(case)) or "default options"]
+    is_one_run = experiment.expected is not None and experiment.expected.constant
+    parts = [keywords(experiment.actual.options if is_one_run else runner.options(case)) or "default options"]
     if case.under_test:
         parts.append(f"the option tested is {keywords(dict([case.under_test]))}")
     parts.append(case.describe())

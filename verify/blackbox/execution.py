@@ -103,6 +103,7 @@ class Executor:
         self.uses_compile = False
         """Whether the subject has been seen to call code that torch.compile would compile."""
         self._imported: set[str] = set()
+        self._step: tuple[type, object] | None = None
         self._last: tuple[Any, list[Tensor]] = (None, [])
         self._other_random_state = _other_random_state()
         results = self.names["results"]
@@ -118,6 +119,18 @@ class Executor:
             exec(_compiled(imports), self.names)
             self._imported.add(imports)
             self._other_random_state = _other_random_state()
+
+    def keep_step(self, cls: type) -> None:
+        """torch's `__setstate__` wraps the `step` of the whole class. That breaks every instance of one that
+        never calls `Optimizer.__init__`, so a copy or a load in one run must not reach the next."""
+        self._step = cls, vars(cls).get("step")
+
+    def restore_step(self) -> None:
+        if self._step and vars(cls := self._step[0]).get("step") is not self._step[1]:
+            if self._step[1] is None:
+                delattr(cls, "step")
+            else:
+                setattr(cls, "step", self._step[1])  # noqa: B010
 
     def inputs(self, code: str) -> Tensors:
         # torch.manual_seed would also queue work for every other kind of device, at several times the cost.
@@ -149,6 +162,7 @@ class Executor:
             profiler.record_function = record_function  # type: ignore[misc]
             torch.set_default_dtype(torch.float32)
             torch.set_grad_enabled(True)
+            self.restore_step()
             self._other_random_state = _other_random_state()  # Slow to read, and only a run can change it.
         optimizer, params = self._last
         drew = before != (_torch_random_state(), self._other_random_state) or _holds_generator(optimizer)

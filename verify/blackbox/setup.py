@@ -26,6 +26,7 @@ STEPS = 7
 """Past the first period of a lookahead, and RAdam's rectification."""
 
 _SHAPES: tuple[tuple[Shape, ...], ...] = (((4, 3), (5,)), ((4, 3), (3, 5)), ((12,), (5,)))
+_ONE_GROUP = '[{"params": params}]'
 _DELAYS = (0, 12, 40, 130)
 _SIZES = (1.0, 2.0**-11, 2.0**-20)
 _MOST_WAYS = 16
@@ -115,15 +116,22 @@ class _Search:
                 self.runner(signature, driver).run(case, runner.plain(case, **changes)), Completed
             )
 
+        is_model = signature.takes in ("model", "layers") and not builder.factory
         builds = [driver, replace(driver, build=builder.dividing_build)] if builder.factory else [driver]
         for each in builds if hasattr(optimizer, "param_groups") else ():
-            if runs(each, groups='[{"params": params}]'):
+            if self._passes_groups(runner, each, case) if is_model else runs(each, groups=_ONE_GROUP):
                 adding = replace(each, add=builder.factory_add)
                 # To a stand-in, so that a fault of its own add_param_group is left to be found.
                 probe = "optimizer.add_param_group = id\n" + adding.add_group("params", runner.options(case))
                 by_factory = builder.factory and runs(adding, after=probe)
                 return self.runner(signature, adding if by_factory else each)
         return self.runner(signature, replace(driver, takes_groups=False))
+
+    def _passes_groups(self, runner: ExperimentRunner, driver: Driver, case: InputCase) -> bool:
+        """A model that is made of groups may be accepted, while the parameters come from another argument."""
+        marked = runner.plain(case, groups='[{"params": params, "marked": True}]')
+        ran = self.runner(runner.signature, driver).run(case, marked)
+        return isinstance(ran, Completed) and any("marked" in group for group in ran.optimizer.param_groups)
 
     def failure(self, ways: list[_Way]) -> Untestable:
         """It is judged with the keys that it asked for, and otherwise as its signature suggests."""

@@ -171,3 +171,26 @@ def test_opened_code_raises_no_false_alarm(step, checked, examine, write):
     subject = examine(write(code.replace(' * (1 + group["wide"])', "")) + ":Mine", checked, search=True)
     assert not faults(subject)
     assert subject.coverage.reached > 5
+
+
+def test_a_copy_in_one_run_does_not_break_the_class_for_the_next(examine, write):
+    code = MINE.format(constructor="", step="").replace(
+        "super().__init__(params, dict(lr=lr, weight_decay=weight_decay, wide=wide))",
+        "self.defaults, self.state = dict(lr=lr, weight_decay=weight_decay, wide=wide), {}\n"
+        "        self.param_groups = torch.optim.SGD(params).param_groups\n"
+        "        [group.update(self.defaults) for group in self.param_groups]",
+    )
+    assert not faults(examine(f"{write(code)}:Mine", "runs", "finite"))
+
+
+def test_groups_are_not_given_in_place_of_a_model(examine, write):
+    code = MINE.format(constructor="", step="").replace("(self, params,", "(self, model, params,")
+    subject = examine(f"{write(code)}:Mine", "groups")
+    assert not faults(subject)
+
+
+def test_a_string_that_acts_only_beside_another_option_is_reached(examine, write):
+    step = "if group['weight_decay'] and group['wide'] == 'direct':\n                    update = -update"
+    code = MINE.format(constructor="", step=step).replace("wide=False", "wide='grad'")
+    subject = examine(write(code.replace(' * (1 + group["wide"])', "")) + ":Mine", "runs", search=True)
+    assert subject.coverage.reached == subject.coverage.lines

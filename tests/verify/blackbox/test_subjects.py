@@ -223,7 +223,7 @@ ORTHOGONAL = "(p.grad if p.is_complex() else p.grad - p * (p * p.grad).sum() / (
     [
         ("p.grad.sgn()", "trait"),
         (ORTHOGONAL, "trait"),
-        ("p.grad / (1 + p.grad * p.grad.conj()).sqrt()", "fault"),
+        ("p.grad / (1 + p.grad * p.grad.conj()).sqrt()", "trait"),
         ("p.grad.sgn() / (1 + p.grad * p.grad).sqrt()", "fault"),
         ("p.grad.real", "fault"),
         ("p.grad / (1 + p.grad * p.grad).sqrt()", "trait"),

@@ -28,7 +28,7 @@ class _Descent(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         print("chatter")
-        for p in self.param_groups[0]["params"]:
+        for p in (p for group in self.param_groups for p in group["params"]):
             if p.numel() == 0:
                 self.misbehave()
             if p.grad is not None:

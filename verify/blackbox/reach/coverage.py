@@ -106,4 +106,4 @@ def _getting_past(statement: ast.stmt) -> str:
     leaving = ast.Return | ast.Continue | ast.Break | ast.Raise
     if isinstance(statement, ast.If) and isinstance(statement.body[-1], leaving):
         return syntax.negated(statement.test)
-    return f"line {statement.lineno} neither raises nor returns"
+    return f"the step gets past line {statement.lineno}"

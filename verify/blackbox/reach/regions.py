@@ -177,6 +177,10 @@ class _Search:
             if claimed and not (meant or tried.region.guessed):
                 self._crashing.setdefault(error.site, tried)
             return None
+        if any(type(value) is str for value in change.options.values()):  # Such as a kind of weight decay.
+            others = {k: x for k, x in self._root.few_options[-1].items() if k not in change.options}
+            beside, error = self._visit(replace(tried, case=tried.case.but(options=others)), False)
+            visited |= Visited() if error else beside
         if visited.instructions <= self._covered.instructions:
             return None
         before = set(self._covered.instructions)

@@ -27,6 +27,7 @@ class Reach:
         self._cls = type(ran.optimizer)
         self._measured = 0, Coverage(0, 0)
         self._tracer.follow(self._cls)
+        root.runner.executor.keep_step(self._cls)
         for case in root.cross([{}]):  # These have run unwatched, and would only be recalled.
             root.runner.run_afresh(case, root.runner.plain(case))
 

@@ -12,7 +12,7 @@ from truestep.verify.blackbox.tolerance import OperationLog
 
 _FIRST_PARTS = 'return {{"real parts": torch.cat([{}.detach().flatten() for p in params])}}'
 _REAL = ("float32",)
-_HANDLING = {"view_as_real", "view_as_complex", "conj", "conj_physical", "sgn", "real", "imag"}
+_HANDLING = {"view_as_real", "view_as_complex", "sgn", "real", "imag"}
 _NOT_HANDLED = Explanation(
     "trait",
     "it neither handles nor refuses them: the step differs from stepping the real and imaginary parts",
@@ -86,7 +86,10 @@ class Complex(Relation):
             )
         rotated = usual.but(convert="(0.6 + 0.8j) * x", finish=back.replace("-1j", "(0.6 - 0.8j)"))
         is_compared = self.request.spec or self.request.against
-        if not is_compared and self.runner.agrees(turned.but(actual=rotated)):
+        on_the_axis = case.but(dtypes=_REAL)
+        as_complex = usual.but(convert="x + 0j", finish="return results(optimizer, [p.real for p in params])")
+        same_on_reals = Experiment(on_the_axis, as_complex, self.runner.plain(on_the_axis), PARAMETERS)
+        if not is_compared and all(map(self.runner.agrees, (turned.but(actual=rotated), same_on_reals))):
             return Explanation("trait", "it scales both parts by their modulus, and not each by itself")
         pairs = self.runner.plain(real, finish=_FIRST_PARTS.format("p[..., 0]"))
         coupled = pairs.but(convert="x * x.new_tensor([1, -9])")

@@ -23,10 +23,6 @@ def _source(code: Callable[..., Any]) -> str:
         return ""
 
 
-def _is_torchs(function: Callable[..., Any]) -> bool:
-    return function.__module__ == torch.optim.Optimizer.__module__
-
-
 class Replicas(Relation):
     """Data-parallel replicas get the same gradients and never exchange parameters, and each has its own seed.
     A rule that is random by design needs equal seeds, but nobody expects that of rounding."""
@@ -82,12 +78,14 @@ class Sharded(Relation):
 
     @functools.cached_property
     def _claimed(self) -> bool:
-        """Whether its classes, or the functions that they name, provide for DTensors."""
+        """Whether its classes, or the functions beside them that they name, provide for DTensors."""
         for owner in type(self.optimizer).__mro__:
             if owner not in (torch.optim.Optimizer, object):
                 text, module = _source(owner), inspect.getmodule(owner)
                 named = [getattr(module, name, None) for name in set(re.findall(r"\w+", text))]
-                text += "".join(_source(x) for x in named if inspect.isfunction(x) and not _is_torchs(x))
+                text += "".join(
+                    _source(x) for x in named if inspect.isfunction(x) and inspect.getmodule(x) is module
+                )
                 if re.search(r"DTensor|to_local|_local_tensor|full_tensor", text):
                     return True
         return False

@@ -13,6 +13,7 @@ from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
 from truestep.verify.blackbox.program import Experiment, TrainingRun, block
 from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.relations.effect import Misplaced
 from truestep.verify.blackbox.relations.symmetry import is_parallel
 from truestep.verify.core.literals import keywords
 from truestep.verify.core.signature import CONVENTIONAL
@@ -176,6 +177,8 @@ return results(optimizer, [(x / x.norm()).half() for x in updates])
 
     def applies(self, case: InputCase) -> bool:
         """The decay may be faint, or begin late."""
+        if Misplaced(self.source, self.request).experiment(case):
+            return False
         return all(self.runner.differs(self._without_and_with(x, 1.0)) for x in (case, case.but(steps=60)))
 
 

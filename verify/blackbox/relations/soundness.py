@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from truestep.verify.blackbox import entries, storage
+from truestep.verify.blackbox import entries
 from truestep.verify.blackbox.case import HALF, InputCase
 from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
@@ -78,6 +78,8 @@ class Runs(Relation):
                 name[0] != "_" and not hasattr(twin, name) for name in getattr(ran.optimizer, "__dict__", ())
             ):
                 yield self.trait("copy.deepcopy and pickle lose some of its attributes")
+        finally:
+            self.runner.executor.restore_step()
 
 
 class OwnDefaults(Relation):
@@ -154,7 +156,7 @@ class Finite(Relation):
         return finite(self, case)
 
     def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
-        if "float16" in case.used_dtypes and not storage.has_float32_state(self.runner.run(case)):
+        if "float16" in case.used_dtypes:
             return Explanation(
                 "trait", "small values such as eps underflow, so parameters become NaN or infinite"
             )
