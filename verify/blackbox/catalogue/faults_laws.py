@@ -64,6 +64,22 @@ class ReversedFlagSoftAdam(SoftAdam):
         return super().options(group) | {"decoupled": not group["decoupled"]}
 
 
+class LostCoupledDecaySoftAdam(SoftAdam):
+    """Adds the coupled decay to a copy of the gradient, which it then drops."""
+
+    def penalize(self, grad: Tensor, weights: Tensor, group: Group) -> Tensor:
+        return grad
+
+
+class RefusedDefaultSoftAdam(SoftAdam):
+    """Demands a weight decay above zero, while its own default is zero."""
+
+    def validate(self, group: Group) -> None:
+        super().validate(group)
+        if not self.defaults["weight_decay"] > 0:
+            raise ValueError(f"Invalid weight_decay: {self.defaults['weight_decay']}")
+
+
 class SquaredRateSoftAdam(SoftAdam):
     """Multiplies by the learning rate in two places."""
 
