@@ -1,6 +1,5 @@
 """Finds the keys that a subject requires in its parameter groups, from its errors and its source."""
 
-import contextlib
 import difflib
 import inspect
 import re
@@ -10,6 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from truestep.verify.blackbox.execution import Raised
+from truestep.verify.blackbox.source_code import text_of
 from truestep.verify.core.signature import GROUP, Signature
 
 _GROUP = r"\b(?:\w*group\w*|g|pg)"
@@ -17,12 +17,8 @@ _GROUP = r"\b(?:\w*group\w*|g|pg)"
 
 def source_of(cls: Callable[..., Any]) -> str:
     """That of the class and its bases, but for torch's own."""
-    texts = []
-    for owner in cls.__mro__ if inspect.isclass(cls) else [cls]:
-        if owner not in (Optimizer, object):
-            with contextlib.suppress(OSError, TypeError):
-                texts.append(inspect.getsource(owner))
-    return "\n".join(texts)
+    owners = cls.__mro__ if inspect.isclass(cls) else [cls]
+    return "\n".join(text_of(owner) for owner in owners if owner not in (Optimizer, object))
 
 
 def supplied(cls: Callable[..., Any], signature: Signature, errors: Iterable[Raised]) -> Iterator[Signature]:

@@ -1,13 +1,12 @@
 """What a subject's code mentions, for the questions that no run can answer."""
 
 import ast
-import contextlib
 import dis
 import inspect
 import re
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
@@ -97,11 +96,15 @@ def constructor_arguments(cls: type) -> list[str]:
 
 def constructor_text(cls: type) -> str:
     """Its own and its parents', as far as their source can be read."""
-    texts = []
-    for function in _constructors(cls):
-        with contextlib.suppress(OSError):
-            texts.append(inspect.getsource(function))
-    return "\n".join(texts)
+    return "\n".join(map(text_of, _constructors(cls)))
+
+
+def text_of(code: Callable[..., Any]) -> str:
+    """The source of a class or a function, or nothing if it cannot be read."""
+    try:
+        return inspect.getsource(code)
+    except (OSError, TypeError):
+        return ""
 
 
 def _constructors(cls: type) -> Iterator[FunctionType]:

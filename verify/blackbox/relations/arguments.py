@@ -10,7 +10,7 @@ from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations import schedules
 from truestep.verify.blackbox.relations.base import Relation
 from truestep.verify.blackbox.source_code import constructor_text
-from truestep.verify.core.literals import Code, keywords
+from truestep.verify.core.literals import Code
 
 
 class _Spelt(Relation):
@@ -29,10 +29,7 @@ class _Spelt(Relation):
         name, value = case.under_test
         if not self.source.runs({**case.options, name: self.usual(value)}):
             return None
-        runs = [
-            self.runner.plain(case.but(options={**case.options, name: x}), f"with {keywords({name: x})}")
-            for x in (value, self.usual(value))
-        ]
+        runs = [self.given(case, name, x) for x in (value, self.usual(value))]
         if name == "lr" and schedules.learning_rate(self.optimizer):  # An integer tensor would round it down.
             runs = [schedules.scheduled(self.optimizer, run, schedules.DECAYING) for run in runs]
         return Experiment(case, runs[0], runs[1], PARAMETERS)

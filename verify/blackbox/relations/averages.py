@@ -12,10 +12,11 @@ from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS
 from truestep.verify.blackbox.program import Experiment, TrainingRun, block
-from truestep.verify.blackbox.relations.base import Relation
+from truestep.verify.blackbox.relations.base import Relation, counting
 from truestep.verify.blackbox.relations.memory import GradientsKept
 from truestep.verify.blackbox.relations.symmetry import is_parallel
 
+_NO_STATE = "it keeps no state under torch's names"
 _CLOSE = 1e-3
 _WRITTEN_IN_EVERY_STEP = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 _DECOUPLING = re.compile(r"(?!no_?|not_).*decoupl.*|adam_?w(_mode)?")
@@ -30,6 +31,9 @@ class _OfState(Relation):
     needs_gradients = True
     about_the_rule = True
 
+    def inapplicable(self) -> str | None:
+        return None if any(self.cases()) else _NO_STATE
+
     def kept(self, case: InputCase, key: str) -> torch.Tensor | None:
         ran = self.runner.run(case)
         return ran.results.get(_of_first_parameter(key)) if isinstance(ran, Completed) else None
@@ -43,9 +47,6 @@ class FirstMomentDecays(_OfState):
     index: ClassVar[int] = 0
     """Of its rate among the betas."""
     feature = "exp_avg"
-
-    def inapplicable(self) -> str | None:
-        return None if any(self.cases()) else "it keeps no state under torch's names"
 
     def cases(self) -> Iterable[InputCase]:
         decay = {"weight_decay": 0.0} if "weight_decay" in self.source.known else {}
@@ -131,7 +132,7 @@ class CountAdvances(_OfState):
     _COUNT = 'optimizer.state[params[0]]["step"]'
 
     def inapplicable(self) -> str | None:
-        return "it keeps no state under torch's names" if self.kept(self.base, "step") is None else None
+        return _NO_STATE if self.kept(self.base, "step") is None else None
 
     def cases(self) -> Iterable[InputCase]:
         return self.source.cross(self.source.few_options)
@@ -140,9 +141,7 @@ class CountAdvances(_OfState):
         count = self.kept(case, "step")
         if case.steps < 3 or case.missing or count is None or count.numel() != 1:
             return None
-        result = "the number of steps that were not counted"
-        missed = "(len(gradients) - 1) * (len(counts) == 1)"
-        finish = f"results(optimizer, params)\nreturn {{{result!r}: torch.tensor({missed})}}"
+        finish = counting("steps that were not counted", "(len(gradients) - 1) * (len(counts) == 1)")
         after = f"counts.add(float({self._COUNT}))"
         return Experiment(case, self.runner.plain(case, first="counts = set()", after=after, finish=finish))
 
@@ -161,9 +160,6 @@ class IsWritten(_OfState):
     def wrong(self, case: InputCase) -> str:
         return f"the state {self._idle(case)} stays zero, although the step reads it"
 
-    def inapplicable(self) -> str | None:
-        return None if any(self.cases()) else "it keeps no state under torch's names"
-
     def cases(self) -> Iterable[InputCase]:
         return filter(self._idle, self.source.cross(self.source.all_options))
 
@@ -174,8 +170,7 @@ class IsWritten(_OfState):
     def experiment(self, case: InputCase) -> Experiment | None:
         if case.steps < self.base.steps or case.missing or not (key := self._idle(case)):
             return None
-        zeros = f"(optimizer.state[params[0]][{key!r}] == 0).all().int()"
-        finish = f'results(optimizer, params)\nreturn {{"the number of tensors that stay zero": {zeros}}}'
+        finish = counting("tensors that stay zero", f"int(not optimizer.state[params[0]][{key!r}].any())")
         return Experiment(case, self.runner.plain(case, finish=finish))
 
     def applies(self, case: InputCase) -> bool:
@@ -190,9 +185,6 @@ class Remembers(_OfState):
     fault = "the momentum is lost between steps: a step does not depend on the gradient before it"
     feature = "no-memory"
     tallied = False
-
-    def inapplicable(self) -> str | None:
-        return None if any(self.cases()) else "it keeps no state under torch's names"
 
     def cases(self) -> Iterable[InputCase]:
         settings = [x for x in self.source.settings.get("momentum", []) if x["momentum"]]
@@ -229,7 +221,7 @@ class DecayIsDecoupled(_OfState):
 
     def inapplicable(self) -> str | None:
         applies = self._flag and "weight_decay" in self.source.known
-        return None if applies else "it keeps no state under torch's names"
+        return None if applies else _NO_STATE
 
     def cases(self) -> Iterable[InputCase]:
         case = self.base.but(steps=1, under_test=(str(self._flag), True))

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CaseSource
 from truestep.verify.blackbox.execution import Completed, Raised
-from truestep.verify.blackbox.experiments import Agreed, Differed
-from truestep.verify.blackbox.program import Experiment
+from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
+from truestep.verify.blackbox.program import Experiment, TrainingRun
 from truestep.verify.core.literals import keywords
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import Finding, Kind, Result
@@ -22,6 +22,11 @@ class Explanation:
     summary: str
     general: bool = True
     """Whether it explains all richer cases too, so that they need not be tried."""
+
+
+def counting(what: str, count: str) -> str:
+    """The end of a run whose one result is a number that should be zero."""
+    return f"results(optimizer, params)\nreturn {{{f'the number of {what}'!r}: torch.tensor({count})}}"
 
 
 class Relation:
@@ -103,6 +108,17 @@ class Relation:
 
     def describe(self, result: Result) -> None:
         """Adds to the result what is known of the subject even if the relation does not apply."""
+
+    def given(self, case: InputCase, name: str, value: Any, **changes: Any) -> TrainingRun:
+        """The plain run, with one more option."""
+        options = {**case.options, name: value}
+        return self.runner.plain(case.but(options=options), f"with {keywords({name: value})}", **changes)
+
+    def with_and_without(self, case: InputCase) -> Experiment:
+        """It fails if the option under test changes nothing."""
+        assert case.under_test
+        actual, expected = self.given(case, *case.under_test), self.runner.plain(case, "without it")
+        return Experiment(case, actual, expected, PARAMETERS, must_differ=True)
 
     def step_of(self, case: InputCase) -> int:
         """The step at which the relation acts. Unless it is the first, it comes after any delay."""

@@ -8,7 +8,7 @@ from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import Differed
 from truestep.verify.blackbox.program import Experiment, TrainingRun, block
-from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.relations.base import Explanation, Relation, counting
 
 STEPS = 12
 """Enough for a momentum of the wrong sign to outweigh a right first step."""
@@ -143,7 +143,7 @@ class LeavesZero(Relation):
         return (self.base.but(size=0, options=x) for x in self.source.all_options)
 
     def _stuck(self, case: InputCase, first: str, stuck: str) -> Experiment:
-        finish = f'results(optimizer, params)\nreturn {{"the number of stuck parameters": sum({stuck})}}'
+        finish = counting("stuck parameters", f"int(sum({stuck}))")
         return Experiment(case, self.runner.plain(case, first=first, finish=finish))
 
     def experiment(self, case: InputCase) -> Experiment | None:

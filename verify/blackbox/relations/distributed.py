@@ -3,8 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
@@ -14,13 +13,7 @@ from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment, block
 from truestep.verify.blackbox.program import body as code_of
 from truestep.verify.blackbox.relations.base import Explanation, Relation
-
-
-def _source(code: Callable[..., Any]) -> str:
-    try:
-        return inspect.getsource(code)
-    except (OSError, TypeError):
-        return ""
+from truestep.verify.blackbox.source_code import text_of
 
 
 class Replicas(Relation):
@@ -81,10 +74,10 @@ class Sharded(Relation):
         """Whether its classes, or the functions beside them that they name, provide for DTensors."""
         for owner in type(self.optimizer).__mro__:
             if owner not in (torch.optim.Optimizer, object):
-                text, module = _source(owner), inspect.getmodule(owner)
+                text, module = text_of(owner), inspect.getmodule(owner)
                 named = [getattr(module, name, None) for name in set(re.findall(r"\w+", text))]
                 text += "".join(
-                    _source(x) for x in named if inspect.isfunction(x) and inspect.getmodule(x) is module
+                    text_of(x) for x in named if inspect.isfunction(x) and inspect.getmodule(x) is module
                 )
                 if re.search(r"DTensor|to_local|_local_tensor|full_tensor", text):
                     return True

@@ -10,7 +10,7 @@ from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CONVOLUTION, CaseSource
 from truestep.verify.blackbox.contents import Place, contents, first_group
 from truestep.verify.blackbox.execution import Completed
-from truestep.verify.blackbox.experiments import PARAMETERS, Agreed, Differed
+from truestep.verify.blackbox.experiments import Agreed, Differed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.mistakes import InTheRule
@@ -122,20 +122,12 @@ class Effect(Relation):
         return case.under_test and case.under_test[0]
 
     def _acts(self, case: InputCase) -> bool:
-        outcome = self.runner.judge(self._experiment(case))
+        outcome = self.runner.judge(self.with_and_without(case))
         return isinstance(outcome, Agreed) and outcome.moved
-
-    def _experiment(self, case: InputCase) -> Experiment:
-        assert case.under_test
-        name, value = case.under_test
-        actual = self.runner.plain(
-            case.but(options={**case.options, name: value}), f"with {keywords({name: value})}"
-        )
-        return Experiment(case, actual, self.runner.plain(case, "without it"), PARAMETERS, must_differ=True)
 
     def experiment(self, case: InputCase) -> Experiment | None:
         assert case.under_test
-        name, experiment = case.under_test[0], self._experiment(case)
+        name, experiment = case.under_test[0], self.with_and_without(case)
         if name not in self._without_effect:
             return experiment if self.runner.agrees(experiment) else None
         # Keep the input on which the fixed option would act, so that the reproducer can pass.
@@ -207,7 +199,7 @@ class Effect(Relation):
         adding = (
             "for p, g in zip(params, gradients[step]):\n    p.grad = g + (0 if p.grad is None else p.grad)"
         )
-        usual = self._experiment(case)
+        usual = self.with_and_without(case)
         assert usual.expected
         kept = usual.but(actual=usual.actual.but(assign=adding), expected=usual.expected.but(assign=adding))
         # The same sums in tensors that the step cannot have changed.
@@ -275,11 +267,7 @@ class Misplaced(Relation):
             return None
         key = f"the number of groups in which {other} has the value of {name}"
         count = f"sum(group.get({other!r}) == {literal(value)} for group in optimizer.param_groups)"
-        run = self.runner.plain(
-            case.but(options={**case.options, name: value}),
-            f"with {keywords({name: value})}",
-            before=f"return {{{key!r}: torch.tensor({count})}}",
-        )
+        run = self.given(case, name, value, before=f"return {{{key!r}: torch.tensor({count})}}")
         return Experiment(case, run)
 
     def _stored_as(self, case: InputCase) -> str | None:

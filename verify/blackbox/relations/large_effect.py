@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 
 from truestep.verify.blackbox.case import InputCase
-from truestep.verify.blackbox.experiments import PARAMETERS, Agreed
+from truestep.verify.blackbox.experiments import Agreed
 from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Relation
-from truestep.verify.core.literals import keywords
 
 _FOR_ANY_SIZE = ("weight_decay", "amsgrad", "nesterov")
 """Others, such as a beta, may belong to a rule that only small tensors get."""
@@ -28,10 +27,7 @@ class EffectOnLargeTensors(Relation):
                 yield from (x.without(name) for x in self.source.cross([setting], [case]))
 
     def experiment(self, case: InputCase) -> Experiment:
-        assert case.under_test
-        given = dict([case.under_test])
-        actual = self.runner.plain(case.but(options={**case.options, **given}), f"with {keywords(given)}")
-        return Experiment(case, actual, self.runner.plain(case, "without it"), PARAMETERS, must_differ=True)
+        return self.with_and_without(case)
 
     def applies(self, case: InputCase) -> bool:
         small = case.but(shapes=((4, 3),) if len(case.shapes[0]) > 1 else ((5,),))

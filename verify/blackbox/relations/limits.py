@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from torch import Tensor
 
@@ -15,7 +14,6 @@ from truestep.verify.blackbox.program import Experiment, TrainingRun, block
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.effect import Misplaced
 from truestep.verify.blackbox.relations.symmetry import is_parallel
-from truestep.verify.core.literals import keywords
 from truestep.verify.core.signature import CONVENTIONAL
 
 _NEARLY_ZERO = 1e-7
@@ -34,10 +32,6 @@ class _OfValues(Relation):
 
     def inapplicable(self) -> str | None:
         return None if any(self.source.settings.values()) else "it has no options"
-
-    def given(self, case: InputCase, name: str, value: Any) -> TrainingRun:
-        options = {**case.options, name: value}
-        return self.runner.plain(case.but(options=options), f"with {keywords({name: value})}")
 
     def first_update(self, case: InputCase, run: TrainingRun) -> Tensor | None:
         ran = self.runner.run(case, run)

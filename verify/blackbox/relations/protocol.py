@@ -10,13 +10,8 @@ from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment, block
-from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.relations.base import Explanation, Relation, counting
 from truestep.verify.blackbox.relations.memory import ReusedBuffer
-
-
-def counting(what: str, count: str) -> str:
-    """The end of a run whose one result is a number that should be zero."""
-    return f"results(optimizer, params)\nreturn {{{f'the number of {what}'!r}: torch.tensor({count})}}"
 
 
 class _OfProtocol(Relation):
