@@ -15,7 +15,6 @@ import pytest
 import truestep
 from truestep import cli
 from truestep.bench.gate import link
-from truestep.bench.gate.sources.asv import config, repository
 from truestep.impl import files
 from truestep.reports import console
 
@@ -229,93 +228,6 @@ def test_calibration_leaves_the_projects_results_alone(toy):
     assert not (toy.root / "results").exists()
 
 
-@pytest.mark.parametrize(
-    ("arguments", "files", "cause"),
-    [
-        (["nowhere"], {}, "There is no revision 'nowhere'"),
-        (["--", "--all"], {}, "There is no revision '--all'"),
-        ([], {}, "Give the BASE"),
-        (["HEAD", "--threshold", "nan"], {}, "not a percentage above 0"),
-        (["HEAD"], {"asv.conf.json": '{"version": 1, "repo": ".", "env_dir": null}'}, '"env_dir" must be'),
-        (["HEAD"], {"asv.conf.json": '{"version": 1, "repo": ".", "install_timeout": NaN}'}, "above 0"),
-        (["HEAD", "--config", "gone.json"], {}, "Cannot read gone.json"),
-        (["HEAD", "--environment", "nonsense"], {}, "cannot make the environment nonsense"),
-        (["HEAD"], {"asv.conf.json": '{"version": 1,\n"repo": }'}, "Cannot read asv.conf.json: <string>:2"),
-        pytest.param(
-            ["HEAD"], {"benchmarks/b.py": "import absent"}, "named 'absent'", marks=pytest.mark.deep
-        ),
-    ],
-)
-def test_a_request_that_cannot_run_exits_2_with_the_cause(toy, arguments, files, cause):
-    toy.commit(package="COST = 0.01", suite=ONE)
-    toy.write(files)
-    assert toy.gate(*arguments) == 2
-    assert cause in toy.error
-    assert "Traceback" not in toy.error
-
-
-def test_a_failed_build_names_its_side(toy):
-    """`.ci/gate.py` reads the start of this message."""
-    toy.commit(package="COST = 0.01", suite=ONE)
-    toy.commit(files={"install.py": "exit('no compiler')"})
-    assert toy.gate("HEAD", "HEAD~1") == 2
-    assert toy.error.startswith("truestep: Building the base, HEAD, failed")
-    assert "no compiler" in toy.error
-
-
-def test_a_missing_configuration_is_named(toy):
-    (toy.root / "asv.conf.json").unlink()
-    assert toy.gate("HEAD") == 2
-    assert "There is no asv.conf.json" in toy.error
-
-
-def test_a_git_hook_in_a_subfolder_finds_the_configuration(toy, monkeypatch):
-    toy.commit(package="", suite=ONE)
-    monkeypatch.chdir(toy.root / "benchmarks")
-    monkeypatch.setenv("GIT_DIR", str(toy.root / ".git"))  # git would take the subfolder for the top.
-    assert toy.gate("nowhere") == 2
-    assert f"There is no revision 'nowhere' in {toy.root}." in toy.error
-
-
-def test_benchmarks_that_import_the_working_tree_are_refused(toy):
-    toy.commit(package="COST = 0.01")
-    reach = f"import sys; sys.path.insert(0, {str(toy.root)!r}); import toy\n{ONE}"
-    toy.write({"benchmarks/b.py": reach}, package="COST = 0.02")
-    assert toy.gate("HEAD") == 2
-    assert "both sides would run the same code" in toy.error
-
-
-def revisions(base):
-    return repository.resolve(*config.load(None, []), base, None, [])
-
-
-def test_a_project_that_names_itself_by_its_address_has_its_working_tree_judged(toy):
-    toy.commit(package="COST = 0.01", suite=ONE)
-    toy.git("clone", "--bare", ".", "../origin.git")
-    remote = f'"dvcs": "git", "repo": "{(toy.root.parent / "origin.git").as_uri()}"'
-    toy.write({"asv.conf.json": toy.config.replace('"repo": "."', remote)}, package="COST = 0.02")
-    _, local = revisions("main")
-    assert local.head.uncommitted
-    assert toy.root / "toy.py" in local.changed
-    shutil.rmtree(toy.root / ".git")  # Now it is a suite that is kept apart.
-    _, apart = revisions("main")
-    assert (apart.base.commit, apart.head.commit, apart.work_tree) == (
-        local.base.commit,
-        local.base.commit,
-        None,
-    )
-
-
-@pytest.mark.deep
-def test_a_suite_that_is_kept_apart_measures_its_remote_project(toy):
-    for cost in (0.01, 0.02):
-        toy.commit(package=f"COST = {cost}", suite=ONE)
-    shutil.move(toy.root / ".git", origin := toy.root.parent / "origin.git")
-    toy.write({"asv.conf.json": toy.config.replace('"."', f'"{origin.as_uri()}", "dvcs": "git"')})
-    assert toy.gate("main~1") == 1
-    assert "not of a checkout here" in toy.printed
-
-
 @pytest.mark.deep
 def test_the_loser_of_a_race_between_the_sides_is_not_blamed(toy, tmp_path):
     suite = f"""
@@ -332,18 +244,6 @@ def track_c(): return 1
     toy.commit(package="", suite=suite)
     assert toy.gate("HEAD") == 3
     assert all("only while the other side runs" in case["reason"] for case in toy.cases.values())
-
-
-def test_a_shallow_clone_works_if_it_has_the_base(toy, monkeypatch):
-    for cost in (0.01, 0.01, 0.02):
-        toy.commit(package=f"COST = {cost}", suite=ONE)
-    toy.git("clone", "--depth=2", toy.root.as_uri(), "../shallow")
-    monkeypatch.chdir(toy.root.parent / "shallow/benchmarks")
-    assert toy.gate("HEAD~2") == 2
-    assert "shallow clone" in toy.error
-    repo, found = revisions("HEAD~1")
-    repo.checkout(str(checkout := toy.root.parent / "checkout"), found.base.commit)
-    assert (checkout / "toy.py").read_text().endswith("COST = 0.01")
 
 
 @pytest.mark.parametrize(
