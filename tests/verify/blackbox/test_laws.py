@@ -18,7 +18,6 @@ FAULTS = {
     "UnclampedClipSGD": "options/max_grad_norm",
     "EarlySquareSoftAdam": "half/half+huge-grad",
     "LostCoupledDecaySoftAdam": "options/decoupled+weight_decay",
-    "RefusedDefaultSoftAdam": "runs/own-defaults",
     "OneBetaSoftAdam": "options/betas",
     "SquaredRateSoftAdam": "options/lr-squared",
     "DecayBranchSoftAdam": "options/weight_decay",

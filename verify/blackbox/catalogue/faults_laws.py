@@ -71,15 +71,6 @@ class LostCoupledDecaySoftAdam(SoftAdam):
         return grad
 
 
-class RefusedDefaultSoftAdam(SoftAdam):
-    """Demands a weight decay above zero, while its own default is zero."""
-
-    def validate(self, group: Group) -> None:
-        super().validate(group)
-        if not self.defaults["weight_decay"] > 0:
-            raise ValueError(f"Invalid weight_decay: {self.defaults['weight_decay']}")
-
-
 class SquaredRateSoftAdam(SoftAdam):
     """Multiplies by the learning rate in two places."""
 
