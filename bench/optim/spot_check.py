@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -12,6 +13,7 @@ from truestep.bench.measure import footprint
 from truestep.bench.measure.harness import Checked
 from truestep.bench.optim.sampler import Sampler
 from truestep.bench.optim.workload import SharedTensors
+from truestep.bench.suites.situations import ChangingGradients
 from truestep.verify import bounds, oracle
 from truestep.verify.bounds import Array, Precision
 from truestep.verify.core.build import Build
@@ -37,6 +39,61 @@ class SpotCheck:
 
     def check(self, build: Build, rounding: Literal["once", "each"], *, count_calls: bool) -> Checked:
         """Check a first step on a few tensors, and then a second one on all, which is also profiled."""
+        optimizer, found = self._first_steps(build, rounding, count_calls)
+        return Checked(optimizer.step, found)
+
+    def check_changing(
+        self, build: Build, rounding: Literal["once", "each"], gradients: ChangingGradients, steps: int
+    ) -> Checked:
+        """As `check`, and then `steps` more. Each of those, and each timed one, lacks other gradients."""
+        gradients.give_all()
+        optimizer, found = self._first_steps(build, rounding, count_calls=False)
+        precision = Precision(self._tensors.workload.dtype, rounding)
+        grad = self._tensors.sampler.sample(self._tensors.grads)
+        counts = np.full(len(self._tensors.params), 2)
+        try:
+            for _ in range(steps):
+                chosen = gradients.draw()
+                counts += chosen
+                self._partial_step(optimizer, grad, counts * chosen, precision)
+        except (Violation, CannotRun):
+            gradients.give_all()
+            self._reset()
+            raise
+        return Checked(optimizer.step, found, gradients.draw)
+
+    def _partial_step(
+        self, optimizer: Optimizer, grad: Array, counts: NDArray[np.int64], precision: Precision
+    ) -> None:
+        """`counts` has the number of each tensor's step, or 0 for one that must stay as it is."""
+        params, sampler = self._tensors.params, self._tensors.sampler
+
+        def values() -> dict[str, Array]:
+            states = [optimizer.state[param] for param in params]
+            return {"param": sampler.sample(params), **_sampled(states, sampler)}
+
+        before = values()
+        with blaming("step()"):
+            optimizer.step()
+        after = values()
+        for count in np.unique(counts).tolist():
+            places = np.flatnonzero(np.repeat(counts == count, len(grad) // len(params)))
+            state, seen = ({key: x[places] for key, x in side.items()} for side in (before, after))
+            if count:
+                param = state.pop("param")
+                expected = oracle.step(
+                    self.entry.oracle, param, grad[places], state, self._options, count, precision
+                )
+                locate = functools.partial(_locate_among, sampler, places)
+                Evidence().judge(seen, expected, locate, "the oracle")
+                continue
+            for key, old in state.items():
+                if (moved := places[seen[key] != old]).size:
+                    raise Violation(f"{key!r} of {sampler.locate(int(moved[0]))} changed with no gradient")
+
+    def _first_steps(
+        self, build: Build, rounding: Literal["once", "each"], count_calls: bool
+    ) -> tuple[Optimizer, footprint.Footprint]:
         params, precision = self._tensors.params, Precision(self._tensors.workload.dtype, rounding)
         try:
             with blaming("the constructor"):
@@ -50,7 +107,7 @@ class SpotCheck:
         except (Violation, CannotRun):
             self._reset()  # It may have left anything in the shared tensors.
             raise
-        return Checked(optimizer.step, found)
+        return optimizer, found
 
     def _reset(self) -> None:
         self._tensors.randomise()
@@ -99,6 +156,10 @@ class SpotCheck:
         if not (bounds.share(param, expected["param"]) > bounds.LIMIT).any():
             raise CannotRun(f"in {precision.dtype}, the bounds cannot tell this step from none")
         return taken
+
+
+def _locate_among(sampler: Sampler, places: NDArray[np.intp], at: int) -> str:
+    return sampler.locate(int(places[at]))
 
 
 def _sampled(states: Sequence[Mapping[str, Tensor]], sampler: Sampler) -> dict[str, Array]:

@@ -137,7 +137,26 @@ def of_components(results: Results) -> Iterator[tuple[Table, list[str]]]:
         refused = [
             f"No time for {x['contender']} on {x['case']}: {x['reason']}." for x in rows if x["reason"]
         ]
+        if name == "optim":
+            yield _situations(rows), refused
+            continue
         yield table(_COMPONENTS[name], cells), [*refused, *_means([row for row in rows if row["seconds"]])]
+
+
+def _situations(rows: Sequence[Row]) -> Table:
+    """A line for each situation, and a column for each optimizer."""
+    lines = []
+    for (situation, threads), own in grouped(rows, lambda row: (row["situation"], row["threads"])).items():
+        cells = {row["optimizer"]: _beside_torch(row) for row in own if row["counts"]}
+        lines.append({"case": situation, "threads": str(threads), **cells})
+    return table("Situations: truestep's time for a step, and torch's time over it", lines)
+
+
+def _beside_torch(row: Row) -> str:
+    if not row["speedup"]:
+        return duration(row)
+    peer = "" if row["baseline"] == "torch" else f" {row['baseline']}"
+    return f"{duration(row)}, {row['speedup']:.2f}×{peer}"
 
 
 def _means(timed: Sequence[Row]) -> Iterator[str]:

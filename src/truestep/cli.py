@@ -178,6 +178,7 @@ def _parser() -> argparse.ArgumentParser:
         "--threads", action="append", type=_whole(1, 4096), metavar="N", help="default: 1, and torch's number"
     )
     bench.add_argument("--compile", action="store_true", help="add the step under torch.compile")
+    bench.add_argument("--situations", action="store_true", help="time a trainer's usual cases beside torch")
     bench.epilog = "--workload, --dtype and --threads may each be given more than once."
     _gate(command("gate", "Say whether HEAD's asv benchmarks are slower than BASE's. This runs their code."))
     add = command("report", "Report on asv, pytest-benchmark and truestep result files.").add_argument

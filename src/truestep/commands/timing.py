@@ -8,9 +8,11 @@ import torch
 
 from truestep.bench.components import timings as component_timings
 from truestep.bench.measure import harness
-from truestep.bench.optim import shapes, targets, timings
+from truestep.bench.optim import shapes, situations, targets, timings
 from truestep.bench.optim.workload import Workload
+from truestep.bench.suites.situations import USUAL_OPTIMIZERS
 from truestep.bench.suites.workloads import WORKLOADS
+from truestep.impl import optim
 from truestep.impl.runtime import native
 from truestep.reports import console
 from truestep.verify import components
@@ -25,6 +27,26 @@ class Timing:
     def __init__(self, options: Namespace, device: str) -> None:
         self._options, self._device = options, device
         self._effort = harness.BRIEF if options.command == "run" else harness.CAREFUL
+        self._in_situations = options.command == "bench" and options.situations
+        if self._in_situations:
+            self._choose_for_situations()
+        else:
+            self._choose_for_workloads()
+        native.compiler()
+
+    def _choose_for_situations(self) -> None:
+        options = self._options
+        if given := [name for name in ("workload", "dtype", "factory", "compile") if getattr(options, name)]:
+            raise CannotRun(f"--{given[0]} does not apply to --situations, which sets up each case itself.")
+        if parts := [text for text in options.targets if components.named_by(Target.parse(text))]:
+            raise CannotRun(f"--situations is for optimizers, and does not apply to {parts[0]}.")
+        named = options.targets or [f"{optim.__name__}:{name}" for name in USUAL_OPTIMIZERS]
+        self._targets = targets.load(named, request.assignments(options.set))
+        situations.refuse_others(self._targets)
+        self._threads = list(dict.fromkeys(options.threads or [1]))
+
+    def _choose_for_workloads(self) -> None:
+        options, device = self._options, self._device
         named = {text: components.named_by(Target.parse(text)) for text in options.targets}
         optimizers = [text for text, component in named.items() if not component]
         dtypes, self._threads = ["float32"], [torch.get_num_threads()]
@@ -55,13 +77,14 @@ class Timing:
             ]
         for workload in self._workloads:
             workload.check_room(device)
-        native.compiler()
 
     def run(self) -> dict[str, Any]:
         """The timings of a result file."""
         found: dict[str, Any] = {}
         with console.progress("bench") as progress:
             shared = (self._device, self._effort, self._options.seed, progress)
+            if self._in_situations:
+                return {"part_timings": situations.measure(self._targets, self._threads, *shared)}
             if self._workloads:
                 found |= timings.measure(
                     self._targets, self._workloads, *shared, compiled=self._options.compile
