@@ -3,7 +3,12 @@
 import functools
 import hashlib
 import linecache
+import os
+import shutil
+import subprocess
+import sysconfig
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,11 +29,12 @@ def launch(source: str, device: torch.device, programs: int, *arguments: Any) ->
         with np.errstate(all="ignore"):  # Lanes outside the mask compute on anything.
             load(source, True)[(programs,)](*arguments)
     else:
-        try:
-            with torch.cuda.device(device):
+        with torch.cuda.device(device):
+            _start_driver()
+            try:
                 load(source, False)[(programs,)](*arguments, **OPTIONS)
-        except OSError as error:
-            raise _cache_refusal(error) from error
+            except (OSError, subprocess.CalledProcessError) as error:  # Triton 3.6 builds each launcher in C.
+                raise _launcher_refusal(error) from error
 
 
 def compile_for(source: str, signature: Mapping[str, str], capability: int) -> Any:
@@ -41,6 +47,35 @@ def compile_for(source: str, signature: Mapping[str, str], capability: int) -> A
         return triton.compile(code, target=target, options=OPTIONS)
     except OSError as error:
         raise _cache_refusal(error) from error
+
+
+def _start_driver() -> Any:
+    """Triton's link to the GPU, which it builds with the C compiler. No kernel is to blame if that fails."""
+    if torch.version.hip:  # Triton has no `enable_reflect_ftz` there, so OPTIONS would be refused.
+        raise KernelUnavailable(
+            "Fused GPU kernels are for NVIDIA GPUs, and this torch is built for ROCm. Pass fused=False."
+        )
+    driver = _triton().runtime.driver
+    try:
+        return driver.active
+    except Exception as error:
+        raise _launcher_refusal(error) from error
+
+
+def _launcher_refusal(error: Exception) -> KernelUnavailable:
+    chosen, headers = os.environ.get("CC"), Path(sysconfig.get_path("include"))
+    if chosen is not None and not shutil.which(chosen):
+        cause = (
+            f"it runs CC={chosen!r} as the name of one program, and there is no such program. "
+            "Set CC to a compiler or a script, with no arguments"
+        )
+    elif isinstance(error, subprocess.CalledProcessError) and not (headers / "Python.h").exists():
+        cause = f"Python.h is not in {headers}. Install Python's headers (Debian: apt install python3-dev)"
+    elif isinstance(error, OSError):
+        return _cache_refusal(error)
+    else:
+        cause = " ".join(str(error).split()).removesuffix(".")
+    return KernelUnavailable(f"Triton cannot launch kernels here: {cause}. Or pass fused=False.")
 
 
 def _cache_refusal(error: OSError) -> KernelUnavailable:

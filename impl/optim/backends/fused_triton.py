@@ -9,6 +9,7 @@ from torch import Tensor
 
 from truestep.impl.compiler import codegen
 from truestep.impl.compiler.tracing import Program
+from truestep.impl.optim.backends.base import Lists
 from truestep.impl.optim.backends.fused import Fused, Launch, Table, row_type
 from truestep.impl.runtime import triton_runtime, uploads
 
@@ -17,6 +18,12 @@ SIGNATURE = {"table": "*i64", "owners": "*i32"}
 
 class FusedTriton(Fused):
     block = 1024
+
+    def __init__(self, program: Program, lists: Lists) -> None:
+        super().__init__(program, lists)
+        # A step uploads each row with its block count, and a row again if its tensors are not flat.
+        row_bytes = 2 * self._table.itemsize + 64
+        uploads.reserve(self, self.device, len(self._table) * row_bytes)
 
     @staticmethod
     @functools.cache
@@ -35,9 +42,11 @@ class FusedTriton(Fused):
         source = self.source(self.program, self.dtype)
         triton_runtime.load(source, interpreted)
         words = torch.from_numpy(table.view(np.int64).reshape(len(table), -1))
-        owners = torch.from_numpy(np.repeat(np.arange(len(table), dtype=np.int32), self.blocks(table)))
-        uploads.reserve(self.device, words.nbytes + owners.nbytes)
-        owners = uploads.upload(owners, self.device)
+        # Each block's row is looked up on the device, so that what a graph uploads does not grow with sizes.
+        ends = np.cumsum(self.blocks(table))
+        blocks = torch.arange(int(ends[-1]), device=self.device)
+        boundaries = uploads.upload(torch.from_numpy(ends), self.device)
+        owners = torch.bucketize(blocks, boundaries, right=True, out_int32=True)
         if not interpreted:  # Compiles and loads now, so that a failure comes before anything has changed.
             triton_runtime.launch(source, self.device, 0, torch.empty_like(words, device=self.device), owners)
         return functools.partial(_launch, source, words, owners, len(self.program.columns))
@@ -59,3 +68,5 @@ def _launch(
     if skip is not None:  # Of a tensor with no length, every lane is masked.
         words[:, addresses].masked_fill_(skip, 0)
     triton_runtime.launch(source, owners.device, len(owners), words, owners)
+    if owners.is_cuda:  # The plan may be dropped while a stream other than the one that made it is reading.
+        owners.record_stream(torch.cuda.current_stream(owners.device))
