@@ -27,6 +27,10 @@ BRIEF = Effort(seconds_each=0.06, least_samples=3, brief=True)
 CAREFUL = Effort(seconds_each=1.0, least_samples=5)
 
 
+class Unavailable(CannotRun):
+    """A contender's class refuses it on this device, so it has no bearing on the verdict."""
+
+
 class Checked(NamedTuple):
     """A call that has been warmed up and shown to be right."""
 
@@ -93,6 +97,7 @@ class Comparison:
                 calls[contender.name], footprint, restore = contender.check()
             except (Violation, CannotRun) as error:
                 row.verdict, row.reason = "fault" if isinstance(error, Violation) else "untested", str(error)
+                row.counts &= not isinstance(error, Unavailable)
             else:
                 if restore:
                     restores[contender.name] = restore

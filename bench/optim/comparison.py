@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from truestep.bench.measure.harness import Checked, Comparison, Contender
 from truestep.bench.measure.streaming import StreamingLimit
 from truestep.bench.optim.agreement import Agreement
+from truestep.bench.optim.availability import unless_refused
 from truestep.bench.optim.spot_check import SpotCheck
 from truestep.bench.optim.targets import BenchTarget, builder_of, is_timed, timed_backends
 from truestep.bench.optim.workload import SharedTensors
@@ -44,6 +45,8 @@ def comparison(
         for owner, builder in builders.items():
             for backend, build in timed_backends(builder, tensors.device).items():
                 check = functools.partial(agreement.check, build, other_library=owner != library)
+                if owner != "truestep" and backend != simplest:
+                    check = functools.partial(unless_refused, check, build, tensors.device)
                 contenders.append(_contender(target, owner, backend, reference_name, check))
     if compiled and library != "truestep":  # Its steps are kernels already, and stay out of a graph.
         torch.compiler.reset()  # After a few compilations of one function, torch would run it eagerly.
@@ -76,6 +79,8 @@ def _against_the_oracle(
                 backend = FUSED_BY_DEVICE[torch.device(device).type] if backend == "fused" else backend
                 build = functools.partial(_built_in, builder, flags, backend)
             check = functools.partial(spot_check.check, build, "each" if library == "torch" else "once")
+            if library == "torch":
+                check = functools.partial(unless_refused, check, build, device)
             yield _contender(target, library, backend, "the oracle", check)
 
 
