@@ -5,11 +5,14 @@ import json
 import math
 import re
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
+
+from rich.console import Console
 
 from truestep.bench.gate import pairs
 from truestep.bench.gate.cases import Case
+from truestep.bench.gate.causes import Cause, Function
 from truestep.bench.gate.outcome import CaseOutcome, CaseVerdict, Outcome
 from truestep.bench.gate.revisions import SIDES, Revision, Side
 from truestep.reports import console, text
@@ -17,40 +20,81 @@ from truestep.reports import console, text
 FORMAT = 1
 _COLUMNS = ("verdict", "case", "base", "head", "change", "interval", "threshold", "CPU", "faults", "pairs")
 _QUIET = (CaseVerdict.PASS.label, CaseVerdict.SKIPPED.label)
-_MOST_ROWS, _MOST_REASONS = 150, 30
-"""In Markdown. A comment on a pull request holds 65,536 characters."""
+_MOST_CHARACTERS = 60_000
+"""In Markdown. A comment on a pull request holds 65,536, and a workflow may add a few of its own."""
+_NAMED_FUNCTIONS = 3
 
 
 def show(outcome: Outcome) -> None:
     out = console.output()
     if outcome.check and outcome.check.verdict != "pass":
-        for line in outcome.check.output.splitlines():
-            out.print(text.printable(line), soft_wrap=True)
-    if outcome.measurement.cases:
-        columns, rows = _table(outcome)
-        rows = [list(map(text.printable, row)) for row in reversed(rows)]  # The worst last, where the eye is.
-        console.print_table(out, text.printable(_title(outcome)), columns, rows, _COLUMNS[:2])
+        _quote(out, outcome.check.output)
+    for title, printed in _evidence(outcome):
+        out.print(text.printable(title), soft_wrap=True)
+        _quote(out, printed)
+    show_cases(out, outcome)
     for line in [*_reasons(outcome), *outcome.notes]:
         out.print(text.printable(line), soft_wrap=True)
     out.print(headline(outcome), style=f"bold {console.COLOURS[outcome.verdict]}", soft_wrap=True)
 
 
+def show_cases(out: Console, outcome: Outcome) -> None:
+    if outcome.measurement.cases:
+        columns, rows = _table(outcome)
+        rows = [list(map(text.printable, row)) for row in reversed(rows)]  # The worst last, where the eye is.
+        console.print_table(out, text.printable(_title(outcome)), columns, rows, _COLUMNS[:2])
+    for name, lines in reversed(_causes(outcome)):
+        for line in [f"{name} spends the added time in:", *(f"  {x}" for x in lines)]:
+            out.print(text.printable(line), soft_wrap=True)
+
+
+def _quote(out: Console, printed: str) -> None:
+    for line in printed.splitlines():
+        out.print(f"  | {text.printable(line)}", soft_wrap=True)
+
+
 def markdown(outcome: Outcome) -> str:
-    lines = [f"## truestep gate: {headline(outcome)}", "", text.markdown(_title(outcome)), ""]
+    """As much as fits a comment, of which the worst comes first."""
+    share = 1.0
+    while len((page := _markdown(outcome, share)).encode()) > _MOST_CHARACTERS and share > 0.001:
+        share /= 2
+    return page
+
+
+def _markdown(outcome: Outcome, share: float) -> str:
+    lines = [f"## truestep gate: {headline(outcome)}", "", *markdown_cases(outcome, share)]
     if outcome.check and outcome.check.verdict != "pass":
-        fence = "`" * (3 + max(map(len, re.findall("`+", outcome.check.output)), default=0))
-        lines += [fence, outcome.check.output, fence, ""]
+        lines += _fenced(outcome.check.output, share)
+    evidence, reasons = _evidence(outcome), _reasons(outcome)
+    for title, printed in evidence[: int(10 * share) + 1]:
+        lines += [text.markdown(text.clipped(title, 300)), "", *_fenced(printed, share)]
+    listed = [*reasons[: int(30 * share) + 1], *outcome.notes[: int(30 * share) + 1]]
+    if share < 1 or len(outcome.measurement.cases) > 150 or len(reasons) > 30 or len(evidence) > 10:
+        listed.append("The JSON file has the rest.")
+    lines += [f"- {text.markdown(text.clipped(x, 1000))}" for x in listed]
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def markdown_cases(outcome: Outcome, share: float = 0.5) -> list[str]:
+    """The tables, and the causes. `share` scales how many there may be."""
+    lines = [text.markdown(text.clipped(_title(outcome), 500)), ""]
     columns, rows = _table(outcome)
-    if loud := [row for row in rows[:_MOST_ROWS] if row[0] not in _QUIET]:
+    rows = [[text.clipped(cell, 200) for cell in row] for row in rows[: int(150 * share) + 1]]
+    if loud := [row for row in rows if row[0] not in _QUIET]:
         lines += [*text.markdown_table(columns, loud), ""]
-    if quiet := [row for row in rows[:_MOST_ROWS] if row[0] in _QUIET]:
+    for name, functions in _causes(outcome)[: int(20 * share) + 1]:
+        lines += [f"{text.markdown(text.clipped(name, 200))} spends the added time in:", ""]
+        lines += [*(f"- {text.code(text.clipped(x, 300))}" for x in functions), ""]
+    if quiet := [row for row in rows if row[0] in _QUIET]:
         summary = f"<details><summary>{text.counted(len(quiet), 'case')} passed or skipped</summary>"
         lines += [summary, "", *text.markdown_table(columns, quiet), "", "</details>", ""]
-    reasons = _reasons(outcome)
-    if len(rows) > _MOST_ROWS or len(reasons) > _MOST_REASONS:
-        reasons = [*reasons[:_MOST_REASONS], "The JSON file has the rest."]
-    lines += [f"- {text.markdown(x)}" for x in [*reasons, *outcome.notes]]
-    return "\n".join(lines).rstrip() + "\n"
+    return lines
+
+
+def _fenced(printed: str, share: float) -> list[str]:
+    printed = text.clipped(printed, int(8000 * share) + 500)
+    fence = "`" * (3 + max(map(len, re.findall("`+", printed)), default=0))
+    return [fence, printed, fence, ""]
 
 
 def as_json(outcome: Outcome) -> str:
@@ -62,7 +106,7 @@ def as_json(outcome: Outcome) -> str:
         "verdict": outcome.verdict,
         "date": outcome.date,
         "machine": builds.machine,
-        "environment": builds.environment,
+        "environment": builds.environments[0].name,
         "base": builds.revisions.base,
         "head": builds.revisions.head,
         "check": outcome.check,
@@ -70,7 +114,7 @@ def as_json(outcome: Outcome) -> str:
         "budget": outcome.budget,
         "interrupted": measured.interrupted,
         "seconds": outcome.seconds,
-        "cases": list(map(_case_json, measured.cases)),
+        "cases": list(map(case_json, measured.cases)),
     }
     if measured.calibration:
         found["calibration"] = measured.calibration
@@ -91,8 +135,8 @@ def headline(outcome: Outcome) -> str:
     return f"{opening}: {', '.join(f'{count} {label}' for label, count in counts.items())}."
 
 
-def _case_json(found: CaseOutcome) -> dict[str, Any]:
-    case = found.case
+def case_json(found: CaseOutcome) -> dict[str, Any]:
+    case, cause, slower = found.case, found.cause or Cause([], []), found.verdict is CaseVerdict.SLOWER
     return {
         "name": case.name,
         "verdict": found.verdict.stored,
@@ -105,6 +149,14 @@ def _case_json(found: CaseOutcome) -> dict[str, Any]:
         "reason": found.reason,
         "broken_by_head": found.verdict is CaseVerdict.BROKEN_BY_HEAD,
         "failed_on": case.failed_on,
+        "failures": {
+            side: {"traceback": case.failures[side].traceback, "output": case.failures[side].output}
+            for side in case.failed_on
+        },
+        "profile": cause.grown if slower else None,
+        "changed_functions": cause.changed if slower else None,
+        "higher_is_better": case.higher_is_better,
+        "environment": case.environment,
         "pairs": len(case.pairs),
         "unit": case.unit,
         "version": next((x.version for x in case.benchmarks.values()), None),
@@ -131,7 +183,9 @@ def _title(outcome: Outcome) -> str:
 
 def _worst_first(outcome: Outcome) -> list[CaseOutcome]:
     order = list(CaseVerdict)
-    return sorted(outcome.measurement.cases, key=lambda x: (order.index(x.verdict), -(x.ratio or 0)))
+    return sorted(
+        outcome.measurement.cases, key=lambda x: (order.index(x.verdict), -abs(math.log(x.ratio or 1)))
+    )
 
 
 def _table(outcome: Outcome) -> tuple[list[str], list[list[str]]]:
@@ -164,11 +218,43 @@ def _row(found: CaseOutcome) -> list[str]:
 
 
 def _reasons(outcome: Outcome) -> list[str]:
-    lines = []
-    for found in outcome.measurement.cases:
+    """Cases that have the same one share a line."""
+    names = defaultdict(list)
+    for found in _worst_first(outcome):
         if found.reason and found.verdict is not CaseVerdict.SKIPPED:
-            lines.append(f"{found.case.name}: {found.reason}.")
-        elif found.verdict is CaseVerdict.UNDECIDED and found.resolution is not None:
-            reached = f"±{100 * found.resolution:,.1f}%"
-            lines.append(f"{found.case.name}: measuring ended at a resolution of {reached}.")
-    return lines
+            names[found.reason].append(found.case.name)
+    return [f"{_and_others(each)}: {reason}." for reason, each in names.items()]
+
+
+def _and_others(names: list[str]) -> str:
+    return " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1} others"
+
+
+def _evidence(outcome: Outcome) -> list[tuple[str, str]]:
+    """Each different traceback and output of the cases that fail, after a title. The head's is preferred."""
+    names = defaultdict(list)
+    for case in (
+        x.case for x in _worst_first(outcome) if x.case.failed_on and x.verdict is not CaseVerdict.NEW
+    ):
+        failure = case.failures[case.failed_on[-1]]
+        if printed := "\n".join(filter(None, (failure.output, failure.traceback))):
+            names[failure.side, printed].append(case.name)
+    return [(f"{_and_others(each)}, on the {side}:", printed) for (side, printed), each in names.items()]
+
+
+def _causes(outcome: Outcome) -> list[tuple[str, list[str]]]:
+    def line(function: Function, note: str) -> str:
+        added = text.quantity(function.added_seconds, "seconds")
+        return f"+{added}  {function.qualified_name}  {function.file}:{function.line}{note}"
+
+    found = []
+    for each in _worst_first(outcome):
+        if each.cause and each.cause.grown:
+            grown = each.cause.grown[:_NAMED_FUNCTIONS]
+            changed = {(x.file, x.line): x for x in each.cause.changed}
+            lines = [line(x, "  (changed)" * bool(changed.pop((x.file, x.line), None))) for x in grown]
+            lines += [
+                line(x, "  (changed; with what it calls)") for x in list(changed.values())[:_NAMED_FUNCTIONS]
+            ]
+            found.append((each.case.name, lines))
+    return found

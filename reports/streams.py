@@ -3,14 +3,19 @@
 import contextlib
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+_RUNNER_COMMAND = re.compile(r"(?:^|[\r\n])\s*:(?=:)|##(?=\[|vso\[)")
+"""How a line begins that GitHub's or Azure's runner would obey. Much of what is printed is other people's
+text."""
+
 
 class _Lossy:
-    """A stream that drops what it cannot write."""
+    """A stream that drops what it cannot write, and gives a CI runner no command."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -20,7 +25,7 @@ class _Lossy:
 
     def write(self, text: str) -> int:
         with contextlib.suppress(OSError):
-            self._stream.write(text)
+            self._stream.write(_RUNNER_COMMAND.sub(r"\g<0> ", text))
         return len(text)
 
     def flush(self) -> None:

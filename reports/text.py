@@ -40,6 +40,17 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
 
 
+def clipped(text: str, most: int) -> str:
+    """The start and the end of a long text."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2) + 1 :]}"
+
+
+def code(text: str) -> str:
+    """As inline code in Markdown."""
+    ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{ticks} {printable(text)} {ticks}"
+
+
 def markdown(text: str) -> str:
     """On one line, with nothing that Markdown or a forge would turn into markup, a link or a mention."""
     escaped = re.sub(

@@ -12,25 +12,59 @@ from typing import TypeAlias
 import filelock
 import psutil
 
-from truestep.bench.gate.revisions import Revisions, Side
+from truestep.bench.gate import warden
+from truestep.bench.gate.revisions import Revision, Revisions, Side
 from truestep.bench.gate.settings import Settings
 from truestep.impl import files
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.results import Verdict
 
-Python: TypeAlias = Callable[[Sequence[str], Path], subprocess.Popen[bytes]]
-"""Starts a build's Python with these arguments in this folder. It gets a process group of its own, and its
-standard error joins its standard output in a pipe."""
+Python: TypeAlias = Callable[[Sequence[str], Path, Mapping[str, str]], subprocess.Popen[bytes]]
+"""Starts a build's Python with these arguments in this folder, and with these variables unless they are set.
+It gets a process group of its own, and its standard error joins its standard output in a pipe."""
 
 _CHECK_SECONDS = 3600
 _CHECK_VERDICTS: Mapping[int, Verdict] = {0: "pass", 1: "fault", 3: "untested"}
 
 
+class BuildFailed(CannotRun):
+    """A revision's own files cannot be built or installed."""
+
+    def __init__(self, side: Side, revision: Revision, output: str) -> None:
+        super().__init__(f"Building the {side}, {revision.name}, failed: {shortened(output)}")
+        self.side = side
+
+
+@dataclass(frozen=True)
+class Build:
+    """One revision, installed."""
+
+    python: Python
+    prefix: Path
+    """The environment, which the other side does not use."""
+    checkout: Path
+    """The top of the revision's files."""
+    suite: Path
+    """Where this side finds the benchmarks that both sides run."""
+    calls: Path
+    """The source's script, which sets up and calls them. `worker/main.py` says what it defines."""
+    work_tree: Path | None
+
+
+@dataclass(frozen=True)
+class Environment:
+    """One setting of a matrix."""
+
+    name: str
+    builds: Mapping[Side, Build]
+    label: str = ""
+    """What sets it apart from the other settings, if there are any. It ends its cases' names."""
+
+
 @dataclass(frozen=True)
 class Builds:
     revisions: Revisions
-    pythons: Mapping[Side, Python]
-    environment: str
+    environments: Sequence[Environment]
     machine: Mapping[str, str]
     notes: Sequence[str]
 
@@ -51,20 +85,16 @@ def locked(settings: Settings) -> Iterator[None]:
         raise CannotRun(f"Another gate is running in {settings.folder}. Wait for it to end.") from None
     except OSError as error:
         raise CannotRun(f"Cannot write {settings.store}: {error.strerror}. Change env_dir.") from None
-    others = children()
-    with lock, contextlib.chdir(settings.folder):
+    with lock, contextlib.chdir(settings.folder), warden.watched():
         with files.replacing(settings.store / ".gitignore") as partial:
             partial.write_text("*\n")
-        try:
-            yield
-        finally:
-            kill_all_but(others)
+        yield
 
 
 def check(head: Python, arguments: Sequence[str]) -> Check:
     """Runs the project's correctness check, whose exit statuses are truestep's."""
     with tempfile.TemporaryDirectory() as scratch:
-        process = head(arguments, Path(scratch))
+        process = head(arguments, Path(scratch), {})
         try:
             output = process.communicate(timeout=_CHECK_SECONDS)[0].decode(errors="backslashreplace")
         except subprocess.TimeoutExpired:
@@ -77,7 +107,8 @@ def check(head: Python, arguments: Sequence[str]) -> Check:
 
 
 def shortened(text: str, most: int = 25) -> str:
-    """The first line and the last ones."""
+    """The first line and the last ones, with nothing that a terminal would obey."""
+    text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0e-\x1b\x7f-\x9f]", "", text)
     lines = [line.rstrip()[:400] for line in text.splitlines() if line.strip()]
     return "\n".join(lines if len(lines) <= most else [lines[0], "…", *lines[-most:]])
 

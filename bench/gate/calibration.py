@@ -32,7 +32,7 @@ def calibrate(rounds: Rounds, cases: Sequence[Case], budget: float, progress: Pr
         if run.finished or not runs or run.verdict == "fault":
             runs.append(run)
         for case in current:
-            pooled[case.name] += case.log_ratios() or []
+            pooled[case.name] += case.worsenings()
         current = [dataclasses.replace(case, pairs=[], failures=dict(case.failures)) for case in current]
     verdicts = Counter(run.verdict for run in runs)
     found = Calibration(

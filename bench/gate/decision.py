@@ -19,7 +19,10 @@ RUN_ERROR = 0.01
 """The most chance that any interval of a run lies wholly above its true ratio; and likewise below."""
 LOOKS = (4, 6, 9, 13, 18, 25, 35, 50, 75, 120, 200)
 LEAST_PAIRS = 3
+USUAL_PAIRS = 9
+"""With fewer, the interval is wide even if the pairs agree well."""
 TRIM = 0.15
+_ROOM = 1.25
 
 # As fractions of the threshold:
 SHOWN = 0.1
@@ -51,7 +54,14 @@ def interval(logs: Sequence[float], error: float) -> tuple[float, float]:
 def look(logs: Sequence[float], threshold: float, cases: int) -> Decision:
     if len(logs) < LEAST_PAIRS:
         return Decision("undecided", math.exp(np.mean(logs)) if len(logs) else None)
-    centre, reach = interval(logs, RUN_ERROR / cases / (len(LOOKS) + 1))
+    return _judged(*interval(logs, _error(cases)), threshold)
+
+
+def _error(cases: int) -> float:
+    return RUN_ERROR / cases / (len(LOOKS) + 1)
+
+
+def _judged(centre: float, reach: float, threshold: float) -> Decision:
     ratio, low, high = (math.exp(min(max(x, -50), 50)) for x in (centre, centre - reach, centre + reach))
     verdict: Verdict = "undecided"
     if 1 / high > 1 + SHOWN * threshold and 1 / ratio >= 1 + ABOUT * threshold:
@@ -76,3 +86,29 @@ def settled(logs: Sequence[float], threshold: float, cases: int) -> Decision | N
 def decide(logs: Sequence[float], threshold: float, cases: int) -> Decision:
     """The verdict when no more pairs will come."""
     return settled(logs, threshold, cases) or look(logs, threshold, cases)
+
+
+def pairs_needed(logs: Sequence[float], threshold: float, cases: int) -> int | None:
+    """How many would give a verdict if more were like these, with room for their being a little worse. None
+    if even the last look would give none."""
+    if len(logs) < LEAST_PAIRS:
+        return LOOKS[3]
+    for count in (x for x in LOOKS if x > len(logs)):
+        centre, reach = _projected(logs, count, cases)
+        if _judged(centre, reach, threshold).verdict != "undecided":
+            return count
+    return None
+
+
+def threshold_within_reach(logs: Sequence[float], cases: int) -> float:
+    """One that a case like this would pass, with twice as many pairs."""
+    centre, reach = _projected(logs, max(2 * len(logs), LOOKS[4]), cases)
+    return math.expm1(min(abs(centre) + reach, 10)) / CLEAR
+
+
+def _projected(logs: Sequence[float], count: int, cases: int) -> tuple[float, float]:
+    def quantile(pairs: int) -> float:
+        return float(-stdtrit(pairs - 2 * int(TRIM * pairs) - 1, _error(cases)))
+
+    centre, reach = interval(logs, _error(cases))
+    return centre, _ROOM * reach * quantile(count) / quantile(len(logs)) * math.sqrt(len(logs) / count)

@@ -7,30 +7,34 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
-from truestep.bench.gate.builds import Python, shortened
+from truestep.bench.gate.builds import Build, shortened
 from truestep.bench.gate.revisions import Side
 from truestep.verify.core.errors import CannotRun
 
-_SCRIPT = Path(__file__).with_name("worker.py")
+_SCRIPT = Path(__file__).parent / "worker" / "main.py"
 _OWN_TIMEOUT = 120.0
 """Seconds for what involves none of the project's code."""
 _LONGEST_TIMEOUT = 1e6
 """The system's poll() takes no more than 24 days."""
+_GLANCE = 0.5
+"""Seconds between looks at a child that has not replied."""
+_MOST_OUTPUT = 20_000
+"""Bytes, from the end."""
 
 
 class Failed(Exception):
-    """The project's code crashed or hung. The message goes after "it"."""
+    """The project's code raised, crashed or hung. The message goes after "it"."""
 
-    def __init__(self, side: Side, what: str) -> None:
+    def __init__(self, side: Side, what: str, traceback: str = "", output: str = "") -> None:
         super().__init__(what)
-        self.side = side
+        self.side, self.traceback, self.output = side, traceback, output
 
 
 class Skipped(Failed):
@@ -44,7 +48,15 @@ class Clash(Failed):
 class Worker:
     """A fresh interpreter in a build's environment. It starts at once, and imports when it is told."""
 
-    def __init__(self, pythons: Mapping[Side, Python], calls: Path, suite: Path, side: Side) -> None:
+    def __init__(
+        self,
+        build: Build,
+        side: Side,
+        hash_seed: int,
+        suite: Path | None = None,
+        bytecode: Path | None = None,
+    ) -> None:
+        """`suite` takes the place of the build's. `bytecode` is a folder that this build's workers share."""
         self.side = side
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gate")))
@@ -54,8 +66,12 @@ class Worker:
             except OSError as error:
                 raise CannotRun(f"Cannot make a socket in {folder}: {error}. Set a shorter TMPDIR.") from None
             self._listener.listen()
-            arguments = [str(_SCRIPT), address, str(calls), str(suite)]
-            self._process = stack.enter_context(pythons[side](arguments, folder))
+            self._folder = folder
+            places = (build.calls, suite or build.suite, build.checkout, build.work_tree, bytecode)
+            arguments = [str(x or "") for x in (_SCRIPT, address, *places)]
+            self._process = stack.enter_context(
+                build.python(arguments, folder, {"PYTHONHASHSEED": str(hash_seed)})
+            )
             stack.callback(_signal, self._process.pid, signal.SIGKILL)
             self._stack = stack.pop_all()
 
@@ -78,10 +94,15 @@ class Worker:
             return False
 
     @contextlib.contextmanager
-    def child(self, seconds: float, folder: Path, **order: Any) -> Iterator["Child"]:
+    def child(
+        self, seconds: float, folder: Path, keep_output: bool = False, **order: Any
+    ) -> Iterator["Child"]:
         """`seconds` is how long any one reply may take."""
-        pid = self._ask(folder=str(folder), **order)["pid"]
-        child = Child(self, pid, self._accept(), seconds)
+        output = self._folder / "output" if keep_output else None
+        if output:
+            output.write_bytes(b"")
+        pid = self._ask(folder=str(folder), output=output and str(output), **order)["pid"]
+        child = Child(self, pid, self._accept(), seconds, output)
         try:
             yield child
         finally:
@@ -110,26 +131,60 @@ class Worker:
 
 
 class Child:
-    def __init__(self, worker: Worker, pid: int, connection: Connection, seconds: float) -> None:
+    def __init__(
+        self, worker: Worker, pid: int, connection: Connection, seconds: float, output: Path | None
+    ) -> None:
         self._worker, self._pid, self._connection, self._seconds = worker, pid, connection, seconds
         self.side = worker.side
+        self._output, self._printed = output, b""
         self._status: int | None = None
 
-    def reply(self) -> dict[str, Any]:
-        side = self.side
+    def reply(self, waiting: Callable[[str], None] | None = None) -> dict[str, Any]:
+        """`waiting` is told now and then what the child says that it is doing."""
         try:
-            reply = _receive(self._connection, self._seconds)
+            reply = self._wait(waiting)
         except TimeoutError:
-            raise Failed(side, f"hangs for more than {self._seconds:g} s") from None
+            if self._output:  # It prints where its threads are.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self._pid, signal.SIGUSR1)
+                time.sleep(_GLANCE)
+            raise self._failure(f"hangs for more than {self._seconds:g} s") from None
         except EOFError:
             status = self.end()
             how = f"exits with status {status}" if status >= 0 else f"crashes: {signal.strsignal(-status)}"
-            raise Failed(side, how) from None
+            raise self._failure(how) from None
         if reply.get("skipped"):
-            raise Skipped(side, "is skipped")
+            raise Skipped(self.side, "is skipped")
         if "error" in reply:
-            raise Failed(side, f"raises {reply['error']}")
+            raise self._failure(f"raises {reply['error']}", reply["details"])
         return reply
+
+    def _wait(self, waiting: Callable[[str], None] | None) -> dict[str, Any]:
+        end, doing = time.monotonic() + self._seconds, ""
+        while True:
+            try:
+                reply = _receive(self._connection, _GLANCE)
+                if "doing" not in reply:
+                    return reply
+                end, doing = time.monotonic() + self._seconds, reply["doing"]
+            except TimeoutError:
+                if time.monotonic() > end:
+                    raise
+            self._take_output()  # So that one that prints without end fills no disk.
+            if waiting:
+                waiting(doing)
+
+    def _take_output(self) -> None:
+        if self._output:
+            with self._output.open("r+b") as file:
+                file.seek(max(0, self._output.stat().st_size - _MOST_OUTPUT))
+                self._printed = (self._printed + file.read(_MOST_OUTPUT))[-_MOST_OUTPUT:]
+                file.truncate(0)
+
+    def _failure(self, what: str, traceback: str = "") -> Failed:
+        self._take_output()
+        printed = self._printed.decode(errors="backslashreplace")
+        return Failed(self.side, what, shortened(traceback, 40), shortened(printed, 40))
 
     def ask(self, **order: Any) -> dict[str, Any]:
         """It runs only until it replies, so that threads that spin on cannot slow the other side."""
@@ -147,6 +202,15 @@ class Child:
         with contextlib.suppress(psutil.Error, AttributeError):
             return psutil.Process(self._pid).cpu_num()
         return None
+
+    def waiting_share(self) -> float:
+        """Of the time that its threads have wanted a core, the share for which they had none."""
+        ran = waited = 0
+        for path in Path(f"/proc/{self._pid}/task").glob("*/schedstat"):
+            with contextlib.suppress(OSError):
+                running, waiting, _ = map(int, path.read_text().split())
+                ran, waited = ran + running, waited + waiting
+        return waited / (ran + waited) if waited else 0.0
 
     def end(self) -> int:
         if self._status is None:

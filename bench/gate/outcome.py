@@ -1,15 +1,21 @@
 """What became of each case, and of the run. The table, the JSON and the exit status all come from these."""
 
 import enum
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from truestep.bench.gate import decision
+from truestep.bench.gate import advice, decision
 from truestep.bench.gate.builds import Builds, Check
 from truestep.bench.gate.cases import Case
+from truestep.bench.gate.causes import Cause
 from truestep.bench.gate.decision import Decision
 from truestep.bench.gate.link import Clash
+from truestep.bench.gate.revisions import SIDES
 from truestep.verify.core.results import Verdict, overall
+
+_WIDEST = 4
+"""An undecided case's interval says nothing if its ends are further apart than this factor."""
 
 
 class CaseVerdict(enum.Enum):
@@ -38,6 +44,8 @@ class CaseOutcome:
     ratio: float | None = None
     low: float | None = None
     high: float | None = None
+    """These three are of the head's value over the base's, whichever way is better."""
+    cause: Cause | None = None
 
     @property
     def resolution(self) -> float | None:
@@ -89,23 +97,41 @@ def settled(case: Case, count: int) -> CaseOutcome | None:
     """The outcome of one of `count` cases, or None while more pairs could change it."""
     if not case.measurable:
         return _unmeasurable(case)
-    if (logs := case.log_ratios()) is None:
-        reason = "its values differ, and are not both positive, so there is no ratio"
-        return CaseOutcome(case, CaseVerdict.UNDECIDED, reason)
-    found = decision.settled(logs, case.threshold, count)
+    found = decision.settled(case.worsenings(), case.threshold, count)
     return _measured(case, found) if found else None
 
 
-def last_look(case: Case, count: int) -> CaseOutcome:
-    """The outcome of a case that is not settled, and gets no more pairs."""
-    return _measured(case, decision.look(case.log_ratios() or [], case.threshold, count))
+def last_look(case: Case, count: int, still_open: Sequence[Case], costs: advice.Costs | None) -> CaseOutcome:
+    """The outcome of a case that is not settled, and gets no more pairs. A run that is interrupted has no
+    `costs`."""
+    found = decision.look(case.worsenings(), case.threshold, count)
+    if found.verdict != "undecided":
+        return _measured(case, found)
+    if found.low and found.high and found.high > _WIDEST * found.low:
+        found = Decision("undecided", found.ratio)
+    reason = advice.undecided(case, count, still_open, costs) if costs else "the run was interrupted"
+    return _measured(case, found, reason)
 
 
-def _measured(case: Case, found: Decision) -> CaseOutcome:
-    reason = None
-    if found.low is None:
-        reason = f"measuring ended after {len(case.pairs)} of at least {decision.LEAST_PAIRS} pairs"
-    return CaseOutcome(case, CaseVerdict[found.verdict.upper()], reason, found.ratio, found.low, found.high)
+def _measured(case: Case, found: Decision, reason: str | None = None) -> CaseOutcome:
+    verdict, figures = CaseVerdict[found.verdict.upper()], [found.ratio, found.low, found.high]
+    if case.higher_is_better:
+        figures = [x and 1 / x for x in (found.ratio, found.high, found.low)]
+    if not case.has_ratio:
+        figures = [None] * 3
+        reason = reason or (_change(case) if verdict is not CaseVerdict.PASS else None)
+    if verdict is CaseVerdict.FASTER and case.higher_is_better is None:
+        verdict = CaseVerdict.UNDECIDED
+        reason = (
+            f"{_change(case)}, and its unit does not tell if that is better. Set `higher_is_better` on it"
+        )
+    ratio, low, high = figures
+    return CaseOutcome(case, verdict, reason, ratio, low, high)
+
+
+def _change(case: Case) -> str:
+    base, head = (statistics.median(pair[side].value for pair in case.pairs) for side in SIDES)
+    return f"it {'rose' if head > base else 'fell'} from {base:.4g} to {head:.4g}"
 
 
 def _unmeasurable(case: Case) -> CaseOutcome:
@@ -114,7 +140,8 @@ def _unmeasurable(case: Case) -> CaseOutcome:
     if case.presence == "new" and "head" in case.benchmarks and "head" not in case.failures:
         return CaseOutcome(case, CaseVerdict.NEW, "it is new, and the base cannot run it")
     failed = case.failed_on
-    if failed == ["head"] and not isinstance(case.failures["head"], Clash):
+    added = "head" in failed and list(case.own) == ["head"]
+    if (failed == ["head"] or added) and not isinstance(case.failures["head"], Clash):
         verdict = CaseVerdict.BROKEN_BY_HEAD
     elif "head" in failed or (failed and case.presence == "both"):
         verdict = CaseVerdict.FAILED

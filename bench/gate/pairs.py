@@ -25,6 +25,8 @@ class Reading:
     value: float
     cpu_seconds: float
     page_faults: float
+    contention: float = 0
+    """If it has several threads, the share of their time in which they wanted a core and had none."""
 
 
 Pair: TypeAlias = Mapping[Side, Reading]
@@ -37,8 +39,8 @@ def mean(pairs: Sequence[Pair]) -> Pair:
     }
 
 
-def turn(child: Child, calls: int, core: int | None) -> Mapping[str, float]:
-    reply = child.ask(calls=calls, core=core)
+def turn(child: Child, calls: int, core: int | None, warming_up: bool = False) -> Mapping[str, float]:
+    reply = child.ask(calls=calls, core=core, warming_up=warming_up)
     if math.isnan(reply["value"]):
         raise Skipped(child.side, "is skipped")
     return reply
@@ -56,14 +58,14 @@ def measure(children: Mapping[Side, Child], seconds: float, rng: random.Random) 
     most = (timing["most_calls"] or math.inf) if timing else 1
     totals: dict[Side, defaultdict[str, float]] = {side: defaultdict(float) for side in SIDES}
 
-    def take_turns(seconds: float, calls: int) -> tuple[int, int]:
+    def take_turns(seconds: float, calls: int, warming_up: bool = False) -> tuple[int, int]:
         """Gives the calls that each side made, and how many fill a turn."""
         spent, made, turns = 0.0, 0, 0
         # Each goes first equally often, unless a call is so slow that it hardly matters.
         while made < most and spent < seconds * (2 if turns % 2 else 1):
             calls = int(min(calls, most - made))
             for side in order:
-                reply = turn(children[side], calls, core)
+                reply = turn(children[side], calls, core, warming_up)
                 if timing and reply["elapsed"] <= 0:
                     raise Failed(side, "stops the clock")
                 spent += max(reply["elapsed"], 1e-9)
@@ -76,7 +78,7 @@ def measure(children: Mapping[Side, Child], seconds: float, rng: random.Random) 
 
     calls = 1
     if timing and timing["warm_up"]:
-        _, calls = take_turns(2 * (timing["warm_up"] if timing["warm_up"] > 0 else WARM_UP), calls)
+        _, calls = take_turns(2 * (timing["warm_up"] if timing["warm_up"] > 0 else WARM_UP), calls, True)
         totals = {side: defaultdict(float) for side in SIDES}
     # The length varies, so that no period is always cut at one place.
     made, _ = take_turns(seconds * rng.uniform(0.75, 1.25), calls)
@@ -84,6 +86,11 @@ def measure(children: Mapping[Side, Child], seconds: float, rng: random.Random) 
     # it may be, so then all the time counts, on both sides.
     alone = all(x["cpu"] - x["own_cpu"] < _ALONE * x["value"] for x in totals.values())
     return {
-        side: Reading((x["value"] - alone * x["queued"]) / made, x["cpu"] / made, x["faults"] / made)
+        side: Reading(
+            (x["value"] - alone * x["queued"]) / made,
+            x["cpu"] / made,
+            x["faults"] / made,
+            0 if alone or not timing else children[side].waiting_share(),
+        )
         for side, x in totals.items()
     }

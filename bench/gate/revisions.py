@@ -32,8 +32,8 @@ class Revisions:
     base: Revision
     head: Revision
     work_tree: Path | None
-    changed: Sequence[Path] = ()
-    """The working tree's paths of the files that differ between the two."""
+    repository: Path
+    """One that has both commits."""
 
     @property
     def sides(self) -> dict[Side, Revision]:
@@ -67,8 +67,7 @@ def in_work_tree(
     older = older or newer
     for side, each in (("base", older), ("head", newer)):
         git(mirror, "update-ref", f"refs/heads/truestep-gate-{side}", each.commit)
-    changed = git(mirror, "diff-tree", "-r", "-z", "--name-only", older.commit, newer.commit).split("\0")
-    return Revisions(older, newer, tree, [tree / x for x in changed if x])
+    return Revisions(older, newer, tree, mirror)
 
 
 def _revision(tree: Path, name: str) -> Revision:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from truestep.verify.core.errors import CannotRun
 
 DEFAULT_PERCENT = 5.0
+_LABEL = " ["
 Thresholds: TypeAlias = Sequence[tuple[str, float]]
 """In percent, for the cases that match. The last pattern that matches counts."""
 
@@ -20,7 +21,7 @@ class Settings:
     folder: Path
     """The working directory while the gate runs."""
     suite: Path
-    """The working tree's benchmark files, which both sides run."""
+    """The working tree's benchmark files, which both sides run or have a copy of."""
     store: Path
     """What the gate keeps between runs."""
     thresholds: Thresholds
@@ -42,12 +43,26 @@ def thresholds(texts: Iterable[str]) -> Thresholds:
     return [(where, _percent(value)) for where, value in stated]
 
 
+def labelled(case: str, label: str) -> str:
+    """A case's name in one of several settings of a matrix."""
+    return f"{case}{_LABEL}{label}]" if label else case
+
+
 def matches(pattern: str, case: str) -> bool:
-    """A name that is pasted whole matches too, although its brackets mean something else in a pattern."""
+    """A name that is pasted whole matches too, although its brackets mean something else in a pattern. A
+    pattern need not know of the label."""
+    names = {case, case.rpartition(_LABEL)[0] or case} if case.endswith("]") else {case}
     try:
-        return pattern == case or re.search(pattern, case) is not None
+        return (
+            pattern in names or any(re.search(pattern, name) for name in names) or _is_pasted(pattern, case)
+        )
     except re.error:  # It is not a regular expression, and is matched literally.
         return pattern in case
+
+
+def _is_pasted(pattern: str, case: str) -> bool:
+    """Such as the end of a name, with its parameters."""
+    return pattern.endswith((")", "]")) and pattern in case
 
 
 def _percent(text: str) -> float:

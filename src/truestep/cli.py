@@ -180,33 +180,57 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--compile", action="store_true", help="add the step under torch.compile")
     bench.add_argument("--situations", action="store_true", help="time a trainer's usual cases beside torch")
     bench.epilog = "--workload, --dtype and --threads may each be given more than once."
-    _gate(command("gate", "Say whether HEAD's asv benchmarks are slower than BASE's. This runs their code."))
+    gate = "Say whether HEAD's asv or pytest benchmarks are slower than BASE's. This runs their code."
+    bisect = "Find the first commit after GOOD whose benchmarks are slower. This runs their code."
+    _gate(command("gate", gate), command("bisect", bisect))
     add = command("report", "Report on asv, pytest-benchmark and truestep result files.").add_argument
     add("paths", nargs="+", type=Path, metavar="PATH", help="a result file, or a folder to search")
     add("--out", **_OUT)
     return parser
 
 
-def _gate(gate: argparse.ArgumentParser) -> None:
-    add = gate.add_argument
-    add("base", nargs="?", metavar="BASE", help="the revision to compare with")
-    add("head", nargs="?", metavar="HEAD", help="the revision to judge (default: the working tree)")
-    add(
-        "--threshold",
-        action="append",
-        default=[],
-        metavar="[PATTERN=]PCT",
-        help="the slowdown that fails, for all cases or for those that match; repeatable (default: 5)",
+def _gate(gate: argparse.ArgumentParser, bisect: argparse.ArgumentParser) -> None:
+    gate.add_argument("base", nargs="?", metavar="BASE", help="the revision to compare with")
+    gate.add_argument(
+        "head", nargs="?", metavar="HEAD", help="the revision to judge (default: the working tree)"
     )
-    add("--budget", type=_seconds, metavar="SECONDS", help="for measuring (default: 15 a case, at least 180)")
-    add("--bench", action="append", default=[], metavar="PATTERN", help="only cases that match; repeatable")
-    add("--environment", metavar="SPEC", help="as in asv, such as existing (default: the first configured)")
-    add("--config", type=Path, metavar="FILE", help="default: the repository's asv.conf.json")
-    add("--skip-check", action="store_true", help="do not run the configured correctness check")
+    bisect.add_argument("good", metavar="GOOD", help="a revision from before the slowdown")
+    bisect.add_argument("bad", metavar="BAD", help="a later one that is slower")
+    for name, add in (("gate", gate.add_argument), ("bisect", bisect.add_argument)):
+        add(
+            "--bench",
+            action="append",
+            default=[],
+            metavar="PATTERN",
+            help="only cases that match; repeatable",
+        )
+        add(
+            "--threshold",
+            action="append",
+            default=[],
+            metavar="[PATTERN=]PCT",
+            help="the slowdown that counts, for all cases or for those that match; repeatable (default: 5)",
+        )
+        budget = "for measuring one comparison (default: 15 a case, at least 180)"
+        add("--budget", type=_seconds, metavar="SECONDS", help=budget)
+        add("--environment", metavar="SPEC", help="as in asv, such as existing or virtualenv:3.12")
+        add(
+            "--config",
+            type=Path,
+            metavar="FILE",
+            help="default: the repository's asv.conf.json, or else pytest's",
+        )
+        add("--out", **_OUT)
+        add("--json", type=Path, metavar="FILE", help=f"default: DIR/{name}.json")
+        add("--markdown", type=Path, metavar="FILE", help=f"default: DIR/{name}.md")
+    gate.add_argument("--skip-check", action="store_true", help="do not run the configured correctness check")
+    add = gate.add_mutually_exclusive_group().add_argument
     add("--calibrate", action="store_true", help="measure false alarms and resolution, on one revision")
-    add("--out", **_OUT)
-    add("--json", type=Path, metavar="FILE", help="default: DIR/gate.json")
-    add("--markdown", type=Path, metavar="FILE", help="default: DIR/gate.md")
+    add(
+        "--list",
+        action="store_true",
+        help="build the head, print the names of its cases, and measure nothing",
+    )
 
 
 def _seconds(text: str) -> float:

@@ -8,6 +8,7 @@ from truestep.verify.core.results import Verdict
 # Loaded on demand: `gate` and `report` need no torch, and the others no asv.
 _COMMANDS = {
     "gate": "gate.execute",
+    "bisect": "gate.bisect",
     "replay": "replay.execute",
     "report": "report.execute",
     "selftest": "selftest.execute",

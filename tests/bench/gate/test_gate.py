@@ -54,11 +54,15 @@ class Event:
 class Cuda:
     clock = 0
     def setup(self):
-        cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=lambda: None, Event=Event)
+        cuda = types.SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 2, Event=Event)
+        cuda.synchronize, self.queued = self.synchronize, [0, 0]
         sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
     def time_launch(self):
         toy.spend(0.01)
-        Cuda.clock += 1 + toy.HEAVY
+        self.queued = [1, toy.HEAVY]
+    def synchronize(self, device):
+        Cuda.clock += self.queued[device]
+        self.queued[device] = 0
 
 def peakmem_it(): b"x" * toy.BYTES
 def track_zero(): return 0
@@ -125,7 +129,6 @@ class Skipped:
     toy.commit(package="SIDE = 'base'; OLD = 1", suite=suite + "def track_old(): return 1", files=module)
     toy.commit(package="SIDE = 'head'", suite=suite + "def track_renamed(): return 1")
     assert toy.gate("HEAD~1") == 1
-    no_ratio = "its values differ, and are not both positive, so there is no ratio"
     unimportable, place = toy.cases.pop("other.track_it"), "on the head it cannot be imported: its module"
     assert (unimportable["verdict"], unimportable["presence"]) == ("failed", "both")
     assert unimportable["reason"].startswith(
@@ -138,7 +141,7 @@ class Skipped:
         "time_exits": ("failed", "both", "on the head it exits with status 0"),
         "time_hangs": ("failed", "both", "on the head it hangs for more than 2 s"),
         "track_nan": ("undecided", "both", "on the head it is skipped"),
-        "track_from_zero": ("undecided", "both", no_ratio),
+        "track_from_zero": ("slower", "both", "it rose from 0 to 1"),
         "Skipped.time_it('head')": ("undecided", "both", "on the head it is skipped"),
         "Skipped.time_it('both')": ("undecided", "neither", "on both sides it is skipped"),
         "track_old": ("undecided", "gone", "it is gone from the head, or renamed"),
@@ -161,7 +164,9 @@ def track_a_thread_from_import(): return POOL.submit(int, "1").result(5)
     toy.write({"benchmarks/added.py": "import toy\ndef track_it(): return toy.NEW"})
     toy.write(package="COST = 0.02; NEW = 1")
     # As in truestep's own repository, the worker's script is among the files that have changed.
-    monkeypatch.setattr(link, "_SCRIPT", shutil.copy(link._SCRIPT, toy.root))
+    monkeypatch.setattr(
+        link, "_SCRIPT", shutil.copytree(link._SCRIPT.parent, toy.root / "worker") / "main.py"
+    )
     monkeypatch.setenv("GIT_DIR", str(toy.root / ".git"))
     monkeypatch.setenv("GIT_INDEX_FILE", str(toy.root / ".git/index"))
     before = files_of(toy.root)
@@ -261,7 +266,7 @@ def test_no_worker_outlives_the_gate(toy, tmp_path, number):
         workers = psutil.Process(gate.pid).children(recursive=True)
         gate.send_signal(number)
     assert gate.returncode == (-number if number == signal.SIGKILL else 2)
-    assert len(workers) == 4
+    assert len(workers) == 5  # With the warden.
     _, left = psutil.wait_procs(workers, timeout=3)
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in left)
     assert files_of(toy.root) == before
@@ -273,7 +278,7 @@ import pathlib, sys
 sys.modules.update(dict.fromkeys(["torch", "triton", "hypothesis", "msgspec", "pandas", "safetensors"]))
 import asv.machine
 from truestep.commands import gate
-print(gate.AsvSource(pathlib.Path({str(ROOT / "asv.conf.json")!r}), [], None).settings.check[-2:])
+print(gate.choose(pathlib.Path({str(ROOT / "asv.conf.json")!r}), [], None).settings.check[-2:])
 print(bool(asv.machine.Machine.load(_path="machine.json", machine="box").gpu))
 """
     done = python("-c", code)

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from truestep.bench.gate import link, pairs, rounds
+from truestep.bench.gate import pairs, rounds
 from truestep.bench.gate.cases import Case
+from truestep.bench.gate.worker import turns
 
 
 class Child:
@@ -16,9 +17,12 @@ class Child:
     def reply(self):
         return {"timing": self.timing}
 
-    def ask(self, calls, core):
+    def ask(self, calls, core, warming_up):
         self.log.append((self.side, calls))
         return {key: calls * x for key, x in {**self.each_call, "elapsed": self.each_call["value"]}.items()}
+
+    def waiting_share(self):
+        return 0.25
 
     def core(self):
         return 0
@@ -78,6 +82,6 @@ print([libc.malloc(size) % 4096 for size in (20_000, 700, 3000)])
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 def test_buffers_are_aligned_by_the_offset_and_not_by_the_gaps_in_the_heap(python):
     def places(gaps, offset):
-        return json.loads(python("-S", "-c", HEAP, link._SCRIPT, gaps, offset).stdout)
+        return json.loads(python("-S", "-c", HEAP, turns.__file__, gaps, offset).stdout)
 
     assert places("these", 48) == places("those", 48) == [(x + 48) % 4096 for x in places("these", 0)]

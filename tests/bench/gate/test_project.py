@@ -57,14 +57,6 @@ def test_a_git_hook_in_a_subfolder_finds_the_configuration(toy, monkeypatch):
     assert f"There is no revision 'nowhere' in {toy.root}." in toy.error
 
 
-def test_benchmarks_that_import_the_working_tree_are_refused(toy):
-    toy.commit(package="COST = 0.01")
-    reach = f"import sys; sys.path.insert(0, {str(toy.root)!r}); import toy\n{ONE}"
-    toy.write({"benchmarks/b.py": reach}, package="COST = 0.02")
-    assert toy.gate("HEAD") == 2
-    assert "both sides would run the same code" in toy.error
-
-
 def revisions(base):
     return repository.resolve(*config.load(None, []), base, None, [])
 
@@ -76,7 +68,6 @@ def test_a_project_that_names_itself_by_its_address_has_its_working_tree_judged(
     toy.write({"asv.conf.json": toy.config.replace('"repo": "."', remote)}, package="COST = 0.02")
     _, local = revisions("main")
     assert local.head.uncommitted
-    assert toy.root / "toy.py" in local.changed
     shutil.rmtree(toy.root / ".git")  # Now it is a suite that is kept apart.
     _, apart = revisions("main")
     assert (apart.base.commit, apart.head.commit, apart.work_tree) == (

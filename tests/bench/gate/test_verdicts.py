@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from truestep.bench.gate import builds, calibration, cases, pairs, settings
+from truestep.bench.gate import builds, calibration, cases, pairing, pairs, settings
 from truestep.bench.gate.cases import Benchmark, Case, Discovery, Listing
 from truestep.bench.gate.link import Failed, Skipped
 from truestep.bench.gate.outcome import Outcome
@@ -22,7 +22,9 @@ from truestep.verify.core.progress import silent
 
 TREE = Path("/project")
 SETTINGS = settings.Settings(TREE, TREE / "benchmarks", TREE / "store", [], [], 1, preload=True)
-REVISIONS = Revisions(Revision("main", "a" * 40, 0), Revision("HEAD", "b" * 40, 0), TREE, [TREE / "toy.py"])
+REVISIONS = Revisions(Revision("main", "a" * 40, 0), Revision("HEAD", "b" * 40, 0), TREE, TREE)
+BUILD = builds.Build(None, TREE / "env", TREE / "checkout", SETTINGS.suite, TREE / "calls.py", TREE)
+ENVIRONMENT = builds.Environment("", dict.fromkeys(SIDES, BUILD))
 
 
 class Worker(contextlib.AbstractContextManager):
@@ -66,7 +68,7 @@ class Child:
 
     def ask(self, **order):
         if not order:
-            return {"files": [str(TREE / self.does)] if str(self.does).endswith(".py") else []}
+            return {}
         value = 1 if isinstance(self.does, str) else self.does
         return {"value": value, **dict.fromkeys(("cpu", "own_cpu", "faults", "queued", "elapsed"), 0)}
 
@@ -77,25 +79,31 @@ class Child:
         pass
 
 
-def case(base, head, listed="both", name="it"):
+def case(base, head, listed="both", name="it", **traits):
+    traits.setdefault("unit", "bytes")
     does = zip(SIDES, (base, head), strict=True)
-    return Case(name, 0.05, {side: Benchmark(x, 1) for side, x in does if x is not None}, listed)
+    return Case(name, 0.05, {side: Benchmark(x, 1, **traits) for side, x in does if x is not None}, listed)
 
 
-def rounds():
+@pytest.fixture(autouse=True)
+def stand_ins(monkeypatch, tmp_path):
     running = []
-    return Rounds(lambda side: Worker(side, running), SETTINGS, REVISIONS)
+    monkeypatch.setattr(pairing, "Worker", lambda build, side, *more: Worker(side, running))
+    monkeypatch.chdir(tmp_path)
+
+
+def rounds(**options):
+    return Rounds({"": pairing.Pairing(ENVIRONMENT, SETTINGS, Path.cwd())}, **options)
 
 
 def outcome_of(measurement, check=None):
-    return Outcome(builds.Builds(REVISIONS, {}, "existing", {}, []), check, measurement, "", 60, 1, [])
+    return Outcome(builds.Builds(REVISIONS, [ENVIRONMENT], {}, []), check, measurement, "", 60, 1, [])
 
 
 def judge(*chosen, budget=600, check=None):
     return outcome_of(rounds().run(chosen, budget, silent), check)
 
 
-NO_RATIO = "its values differ, and are not both positive, so there is no ratio"
 CLASH = "on the head it raises Error, but only while the other side runs it too, or only now and then"
 
 
@@ -112,7 +120,12 @@ CLASH = "on the head it raises Error, but only while the other side runs it too,
         (("raises", 1), "untested", "failed", "failed", "on the base it raises Error"),
         (("raises", "raises"), "untested", "failed", "failed", "on both sides it raises Error"),
         ((1, "clashes"), "untested", "failed", "failed", CLASH),
-        ((0, 1), "untested", "undecided", "undecided", NO_RATIO),
+        ((0, 500), "fault", "slower", "slower", "it rose from 0 to 500"),
+        ((-3, 7), "fault", "slower", "slower", "it rose from -3 to 7"),
+        ((-100, -90), "fault", "slower", "slower", "it rose from -100 to -90"),
+        ((-100, -99), "pass", "pass", "pass", None),
+        ((5, 0), "pass", "faster", "faster", "it fell from 5 to 0"),
+        ((1, float("inf")), "fault", "slower", "slower", "it rose from 1 to inf"),
         ((1, "skips"), "untested", "undecided", "undecided", "on the head it is skipped"),
         ((1, float("nan")), "untested", "undecided", "undecided", "on the head it is skipped"),
         ((1, None, "gone"), "untested", "gone", "undecided", "it is gone from the head, or renamed"),
@@ -152,7 +165,7 @@ def test_a_run_that_measures_nothing_is_no_pass(sides):
 def test_a_budget_that_settles_nothing_is_undecided():
     outcome = judge(case(1, 2), budget=0)
     assert (outcome.verdict, outcome.measurement.finished) == ("untested", False)
-    assert "measuring ended after 0 of at least 3 pairs" in gate.markdown(outcome)
+    assert "there was time for no pair" in gate.markdown(outcome)
 
 
 def test_a_settled_case_gets_no_more_pairs():
@@ -164,7 +177,9 @@ def test_a_settled_case_gets_no_more_pairs():
 def test_the_forks_of_one_interpreter_count_as_one_pair(monkeypatch):
     clock, values = [0], itertools.count(1)
 
-    def start(side):  # Starting is slow and measuring takes no time, so a round has all eight forks.
+    def start(
+        build, side, *more
+    ):  # Starting is slow and measuring takes no time, so a round has all eight forks.
         clock[0] += 1
         return Worker(side, [])
 
@@ -173,7 +188,8 @@ def test_the_forks_of_one_interpreter_count_as_one_pair(monkeypatch):
 
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
     monkeypatch.setattr(pairs, "measure", reading)
-    Rounds(start, SETTINGS, REVISIONS).run([measured := case(1, 1)], 600, silent)
+    monkeypatch.setattr(pairing, "Worker", start)
+    rounds().run([measured := case(1, 1)], 600, silent)
     assert [pair["head"].value for pair in measured.pairs] == [4.5, 12.5, 20.5, 28.5]
 
 
@@ -194,7 +210,7 @@ def test_a_faster_head_passes_only_if_its_check_does(check, head, verdict):
 
 
 def test_the_checks_status_is_read_as_truesteps():
-    def python(arguments, folder):
+    def python(arguments, folder, defaults):
         command = [sys.executable, "-IS", *arguments]
         return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
@@ -210,18 +226,12 @@ def test_the_checks_status_is_read_as_truesteps():
         builds.check(python, ["-m", "absent"])
 
 
-def test_benchmarks_that_import_a_changed_file_of_the_working_tree_are_refused():
-    assert judge(case("helper.py", "benchmarks/b.py")).verdict == "pass"
-    with pytest.raises(CannotRun, match="both sides would run the same code"):
-        judge(case("toy.py", "toy.py"))
-
-
 @pytest.mark.parametrize(("head", "verdict", "count"), [(1, "pass", "passed"), (2, "fault", "red")])
 def test_calibration_counts_runs_until_the_budget_ends(head, verdict, count, monkeypatch):
     started = []
 
     def progress(what, done, total):
-        started.append(what)
+        started.extend([what] * (what == "it"))
 
     monkeypatch.setattr("time.monotonic", lambda: len(started))  # A pair takes a second, and a run four.
     outcome = outcome_of(calibration.calibrate(rounds(), [case(1, head)], 14, progress))
@@ -233,13 +243,15 @@ def test_calibration_counts_runs_until_the_budget_ends(head, verdict, count, mon
 
 
 def listing(*names, **broken):
-    return Listing({name: Benchmark(1, 1) for name in names}, broken)
+    return Listing(
+        {name: Benchmark(1, 1) for name in names}, {x: Failed("head", y) for x, y in broken.items()}
+    )
 
 
 def select(tree, before=None, after=None, bench=(), thresholds=()):
     found = Discovery(dict.fromkeys(SIDES, tree), {"base": before or tree, "head": after or tree})
     own = dataclasses.replace(SETTINGS, thresholds=settings.thresholds(thresholds))
-    return {x.name: x for x in cases.select(found, own, bench)}
+    return {x.name: x for x in cases.select([(ENVIRONMENT, found)], own, bench)}
 
 
 def test_what_the_head_drops_or_adds_is_named_whatever_is_checked_out():

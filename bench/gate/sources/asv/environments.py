@@ -5,7 +5,7 @@ import hashlib
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
 from typing import Any
@@ -71,7 +71,7 @@ def candidates(settings: Settings, conf: Any, side: Side, wanted: str | None) ->
 
 
 def build(
-    settings: Settings, conf: Any, repo: Any, revisions: Revisions, wanted: str | None
+    settings: Settings, conf: Any, repo: Any, revisions: Revisions, sides: Sequence[Side], wanted: str | None
 ) -> dict[Side, Any]:
     """Builds both at once. If one fails, the other is stopped."""
 
@@ -82,15 +82,17 @@ def build(
             doing = "Building"
             env.install_project(conf, repo, revision.commit)
         except (util.ProcessError, util.UserError, OSError) as error:
-            output = builds.shortened(
-                f"{error}\n{getattr(error, 'stdout', '')}{getattr(error, 'stderr', '')}"
-            )
-            raise CannotRun(f"{doing} the {side}, {revision.name}, failed: {output}") from None
+            output = f"{error}\n{getattr(error, 'stdout', '')}{getattr(error, 'stderr', '')}"
+            if doing == "Building":
+                raise builds.BuildFailed(side, revision, output) from None
+            raise CannotRun(
+                f"{doing} the {side}, {revision.name}, failed: {builds.shortened(output)}"
+            ) from None
         return side, env
 
     others = builds.children()
     with futures.ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(one, side, revision) for side, revision in revisions.sides.items()]
+        jobs = [pool.submit(one, side, revisions.sides[side]) for side in sides]
         try:
             return dict(job.result() for job in futures.as_completed(jobs))
         finally:
@@ -98,8 +100,10 @@ def build(
                 builds.kill_all_but(others)
 
 
-def python(env: Any, arguments: Sequence[str], folder: Path) -> subprocess.Popen[bytes]:
-    variables = {**os.environ, **env.env_vars}
+def python(
+    env: Any, arguments: Sequence[str], folder: Path, defaults: Mapping[str, str]
+) -> subprocess.Popen[bytes]:
+    variables = {**defaults, **os.environ, **env.env_vars}
     process: subprocess.Popen[bytes] = env.run(
         list(arguments), cwd=folder, env=variables, dots=False, return_popen=True, redirect_stderr=True
     )

@@ -55,7 +55,7 @@ def resolve(
             raise CannotRun(f"There is no revision {name!r} in {url}.") from None
 
     newer = revision(head or repo.get_branch_name(conf.branches[0]))
-    return repo, Revisions(revision(base) if base is not None else newer, newer, None)
+    return repo, Revisions(revision(base) if base is not None else newer, newer, None, Path(repo._path))
 
 
 def _address(url: str) -> str:

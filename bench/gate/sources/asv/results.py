@@ -41,7 +41,9 @@ def export(
     """All goes into `out`. The project's `history` gets the files that it lacks, and none of its own is
     replaced. Part of a suite stays out of it, or asv would take these commits for done."""
     host = builds.machine["machine"]
-    runs = {get_filename(host, x.commit, builds.environment): x for x in builds.revisions.sides.values()}
+    runs = {
+        get_filename(host, x.commit, builds.environments[0].name): x for x in builds.revisions.sides.values()
+    }
     targets = {}
     for name in ("benchmarks.json", f"{host}/machine.json", *runs):
         targets[(out / name).resolve()] = name

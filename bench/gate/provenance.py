@@ -1,0 +1,176 @@
+"""Shows that the code which a side ran is its revision's, or refuses the run."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from truestep.bench.gate.builds import Build
+from truestep.bench.gate.revisions import SIDES, Side
+from truestep.verify.core.errors import CannotRun
+
+_ASIDE = {
+    "test",
+    "tests",
+    "testing",
+    "doc",
+    "docs",
+    "example",
+    "examples",
+    "scripts",
+    "tools",
+    "build",
+    "fixtures",
+}
+_ASIDE |= {
+    "vendor",
+    "vendored",
+    "third_party",
+    "stubs",
+    "site-packages",
+    "bench",
+    "benchmarks",
+    "node_modules",
+}
+"""A module in such a folder may have the name of an installed one, and be another."""
+
+
+class Provenance:
+    def __init__(self, builds: Mapping[Side, Build]) -> None:
+        self._builds = builds
+        self._seen: set[tuple[Side, str]] = set()
+        self._found_own: set[Side] = set()
+        self._sources: dict[tuple[Side, str], Path] = {}
+
+    @functools.cached_property
+    def packages(self) -> list[str]:
+        """The names under which the project may be imported."""
+        tops = {_top(name) for name, paths in self._modules.items() if any(map(_is_usual, paths))}
+        return sorted(x for x in tops - _ASIDE - {"setup", "conftest"} if x.isidentifier())
+
+    @property
+    def proven(self) -> bool:
+        """Whether each side's Python has found a module of the project in its own build."""
+        return len(self._found_own) == len(SIDES)
+
+    def source(self, side: Side, file: str) -> Path | None:
+        """The path in the repository of a file that this side has imported, if it is the project's."""
+        return self._sources.get((side, file))
+
+    def check(self, side: Side, loaded: Mapping[str, str], importable: Mapping[str, str]) -> None:
+        """Each has files by their modules' names. A benchmark that has imported nothing of the project may do
+        so in a process of its own, and then what is `importable` counts."""
+        self._check(side, loaded)
+        if side not in self._found_own:
+            self._check(side, importable)
+
+    def _check(self, side: Side, files: Mapping[str, str]) -> None:
+        build, shared = self._builds[side], []
+        own, suite = (build.prefix.resolve(), build.checkout.resolve()), build.suite.resolve()
+        for name, file in files.items():
+            if (side, file) in self._seen:
+                continue
+            self._seen.add((side, file))
+            if _top(name) not in self._tops and not (paths := self._paths(name)):
+                continue
+            path, paths = Path(file).resolve(), self._paths(name)
+            if any(path.is_relative_to(folder) for folder in own):
+                if paths:
+                    self._sources[side, file] = self._refuse_stale(side, path, paths)
+                    self._found_own.add(side)
+            elif not path.is_relative_to(suite) and not path.is_relative_to(Path(__file__).resolve().parent):
+                shared.append((name, path, paths))
+        for name, path, paths in shared:
+            if self._must_be_own(side, name, path, paths):
+                tree = (
+                    build.work_tree and path.is_relative_to(build.work_tree) and "-packages" not in str(path)
+                )
+                cure = "Leave that path out of the benchmarks" if tree else "Uninstall that copy"
+                raise CannotRun(
+                    f"The {side} imports {name} from {path}, and not from its own build, so both sides "
+                    f"would run the same code. {cure}, and have the build install the project."
+                )
+
+    def _must_be_own(self, side: Side, name: str, path: Path, paths: list[Path]) -> bool:
+        """Whether a file that both sides can reach stands in for something in which they may differ."""
+        content = _read(path)
+        if any(self._changed([x]) and content in self._contents(x) for x in paths if content):
+            return True
+        top = _top(name)
+        family = [x for each in self._tops.get(top, ()) for x in self._modules[each] if _is_usual(x)]
+        if not any(map(_is_usual, paths)) and not (family and "." in name):
+            return False
+        return path.suffix != ".py" or side not in self._found_own or self._changed(family)
+
+    def _refuse_stale(self, side: Side, path: Path, paths: list[Path]) -> Path:
+        """Gives the file's source. A build may rewrite one, as it does to record a version. But then it does
+        so after the checkout, and does not arrive at the other revision's."""
+        content, checkout = _read(path), self._builds[side].checkout
+        if same := [x for x in paths if _read(checkout / x) == content]:
+            return same[0]
+        source = min(paths, key=lambda x: (not _is_usual(x), len(x.parts)))
+        others = [x for x in paths if content and content in self._contents(x)]
+        older = (checkout / source).exists() and path.stat().st_ctime < (checkout / source).stat().st_mtime
+        if path.suffix == ".py" and (others or (older and "version" not in path.name)):
+            raise CannotRun(
+                f"The {side} imports {path}, which is not its revision's {source} but another's. Have "
+                "the install command replace what is installed, as pip's --force-reinstall does."
+            )
+        return source
+
+    def _paths(self, name: str) -> list[Path]:
+        """In a namespace package, a module's name begins above its files' first `__init__.py`."""
+        parts = name.split(".")
+        for start in range(len(parts)):
+            found = self._modules.get(".".join(parts[start:]), [])
+            below = len(parts) - start
+            if found := [x for x in found if _stem(x).parts[-len(parts) : -below] == tuple(parts[:start])]:
+                return found
+        return []
+
+    def _changed(self, paths: Iterable[Path]) -> bool:
+        return any(len(self._contents(path)) > 1 for path in paths)
+
+    def _contents(self, path: Path) -> set[bytes | None]:
+        return {_read(build.checkout / path) for build in self._builds.values()}
+
+    @functools.cached_property
+    def _tops(self) -> Mapping[str, list[str]]:
+        tops = defaultdict(list)
+        for name in self._modules:
+            tops[_top(name)].append(name)
+        return dict(tops)
+
+    @functools.cached_property
+    def _modules(self) -> Mapping[str, list[Path]]:
+        """The Python files of both revisions, by the names that they would be imported under."""
+        modules: dict[str, set[Path]] = defaultdict(set)
+        for checkout in (build.checkout for build in self._builds.values()):
+            packages: dict[Path, tuple[str, ...]] = {}
+            for top, folders, files in os.walk(checkout, followlinks=False):
+                folder = Path(top).relative_to(checkout)
+                folders[:] = [x for x in folders if not x.startswith(".") and x != "node_modules"]
+                above = packages.get(folder.parent, ())
+                if folder.name and (above or "__init__.py" in files):
+                    packages[folder] = (*above, folder.name)
+                for path in (folder / x for x in files if x.endswith(".py")):
+                    own = () if path.stem == "__init__" else (path.stem,)
+                    modules[".".join((*packages.get(folder, ()), *own))].add(path)
+        return {name: sorted(paths) for name, paths in modules.items() if name}
+
+
+def _top(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _stem(path: Path) -> Path:
+    return path.parent if path.stem == "__init__" else path.with_suffix("")
+
+
+def _is_usual(path: Path) -> bool:
+    return not _ASIDE & {*path.parts[:-1]}
+
+
+def _read(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
