@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from truestep.impl.compiler import eager
-from truestep.impl.compiler.graph import COMPARISONS, SYMBOLS, Node
+from truestep.impl.compiler.graph import COMPARISONS, SYMBOLS, Node, in_order
 from truestep.impl.tensors import count_dtype
 
 _ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
@@ -51,6 +51,46 @@ def evaluate(node: Node, options: Mapping[str, Any], known: dict[Node, Any]) -> 
         value = eager.compute(op, args, torch.float64, like.device)
     known[node] = value
     return value
+
+
+def compiled(
+    nodes: Sequence[Node], given: Mapping[str, str], largest: float, limits: Container[Node]
+) -> Callable[[Mapping[str, Any], Sequence[float]], tuple[float, ...] | None]:
+    """`evaluate` for all `nodes` on floats, as one straight function of `options` and `numbers`.
+
+    `given` has an expression in `numbers` for the names that are not in `options`. A limit beyond `largest`
+    becomes infinite. The function gives None if any other result is beyond it, or if an operation fails, even
+    in a branch that is not taken. Then it is for `evaluate` to say what the terms are.
+    """
+    names = {node: f"x{i}" for i, node in enumerate(in_order(nodes))}
+    namespace: dict[str, Any] = {f"_{op}": function for op, function in _ON_NUMBERS.items()} | {
+        "inf": math.inf
+    }
+    lines = []
+    for node, name in names.items():
+        args = [names[arg] for arg in node.args]
+        if node.op == "constant":
+            namespace[name] = node.constant
+        elif node.op == "option":
+            lines.append(f"{name} = {given.get(str(node.name), f'options[{node.name!r}]')}")
+        elif node.op == "where":
+            lines.append(f"{name} = {args[1]} if {args[0]} else {args[2]}")
+        elif node.op in SYMBOLS and node.op != "pow":  # ** would make a complex number where pow raises.
+            lines.append(f"{name} = {args[0]} {SYMBOLS[node.op]} {args[1]}")
+        else:
+            lines.append(f"{name} = _{node.op}({', '.join(args)})")
+    results, tests = [], ["True"]
+    for node in nodes:
+        name = names[node]
+        within = f"{-largest!r} <= {name} <= {largest!r}"
+        results.append(f"{name} if {within} else {name} * inf" if node in limits else name)
+        tests.append(f"{name} == {name}" if node in limits else within)
+    lines.append(f"return ({''.join(f'{x}, ' for x in results)}) if {' and '.join(tests)} else None")
+    body = "".join(f"        {line}\n" for line in lines)
+    handler = "    except (ArithmeticError, ValueError):\n        return None\n"
+    exec(f"def terms(options, numbers):\n    try:\n{body}{handler}", namespace)
+    function: Callable[..., tuple[float, ...] | None] = namespace["terms"]
+    return function
 
 
 def formula(node: Node) -> str:

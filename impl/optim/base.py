@@ -1,10 +1,8 @@
 """The torch.optim.Optimizer that every rule becomes.
 
-A step reads a group's options once. Its plan hands them, with the step counts, to each batch, which works out
-the scalars that its back end is then called with.
+A step reads each group's options and hands them to its plan, which prepares the back ends' calls.
 """
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -27,8 +25,10 @@ from truestep.impl.optim.backends.rows import Rows
 from truestep.impl.optim.checked_optimizer import CheckedOptimizer, Group, describe
 from truestep.impl.optim.checkpoints import Layout
 from truestep.impl.optim.choice import FUSED_BY_DEVICE, BackendChoice, choose_backend
-from truestep.impl.optim.step import sharding
-from truestep.impl.optim.step.plan import Inputs, Mode, ParamState, Plan, Plans, PreparedStep, Traits
+from truestep.impl.optim.step.batch import grad_mode
+from truestep.impl.optim.step.inputs import Inputs, Mode, Setting
+from truestep.impl.optim.step.member import Traits
+from truestep.impl.optim.step.plan import Plan, PlanCache
 from truestep.impl.tensors import capturing
 
 BACKENDS: Mapping[str, type[Backend]] = {
@@ -70,8 +70,8 @@ class RuleOptimizer(CheckedOptimizer):
     _step_supports_amp_scaling = _UnscalesInStep()
 
     @functools.cached_property
-    def _plans(self) -> Plans:
-        return Plans()
+    def _plans(self) -> PlanCache:
+        return PlanCache()
 
     def _choose_backend(self, group: Group) -> BackendChoice:
         choice = choose_backend({param.device for param in group["params"]}, **options.flags(group))
@@ -81,7 +81,7 @@ class RuleOptimizer(CheckedOptimizer):
 
     def kernel_source(self, group: int = 0) -> str:
         """The code of the fused kernels that last stepped `param_groups[group]`, or "" if none did."""
-        batches = self._plans[group].batches if group in self._plans else []
+        batches = [x for x in plan.batches if group in x.groups] if (plan := self._plans.plan) else []
         fused = [batch.backend for batch in batches if isinstance(batch.backend, Fused)]
         return "\n".join(dict.fromkeys(kernel.source(kernel.program, kernel.dtype) for kernel in fused))
 
@@ -104,72 +104,71 @@ class RuleOptimizer(CheckedOptimizer):
                 if skip:
                     return
                 skip = None
-        with self._plans.lock:
-            state_by_id = dict(zip(map(id, self.state), self.state.values(), strict=True))
+        cache = self._plans
+        with cache.lock:
             captured = capturing()
-            steps, any_new = [], False
-            for index, group in enumerate(self.param_groups):
-                with _grad_mode(tracked := bool(group.get("differentiable"))):
-                    if step := self._prepare_group_step(index, state_by_id, scale, skip, captured):
-                        steps.append((index, step, tracked))
-                        any_new |= step.new_state is not None
-            if any_new:
-                plans = self._plans | {index: step.plan for index, step, _ in steps}  # Idle groups' too.
-                places = [place for plan in plans.values() for place in plan.places]
-                if len(set(places)) < len(places):  # Distinct parameters may share memory, so look closer.
-                    self._refuse_double_writes()
-                    self._plans.clear()  # That left out the idle groups.
-            for index, step, tracked in steps:
-                if not captured:  # A graph owns the memory of the plan that it captures.
-                    self._plans[index] = step.plan
-                with _grad_mode(tracked):
-                    step.take()
+            inputs = Inputs(self.param_groups, self._settings(scale, skip, captured), self.state, skip)
+            plan = None if captured else cache.plan  # A graph owns the memory of the plan that it captures.
+            if plan is None or (calls := plan.prepare_again(inputs)) is None:
+                traits_of = functools.partial(self._traits, inputs)
+                plan = Plan(inputs, traits_of, plan, self._refuse_double_writes, captured=captured)
+                if plan.makes_state and skip is not None and skip.item():  # A skipped step leaves no state.
+                    return
+                calls = plan.prepare_first(inputs)
+            self._check_plan(plan)
+            if not captured:
+                cache.plan = plan
+            for call in calls:
+                call()
 
-    def _prepare_group_step(
-        self,
-        index: int,
-        state_by_id: Mapping[int, ParamState],
-        scale: Any,
-        skip: Tensor | None,
-        captured: bool,
-    ) -> PreparedStep | None:
-        group = self.param_groups[index]
-        values, on_device = self._options_for_step(group, captured, may_skip=skip is not None)
-        if scale is not None:
-            stays = on_device and isinstance(scale, Tensor)
-            values[GRAD_SCALE] = scale.reshape(()).double() if stays else float(scale)
-        params = group["params"]
-        grads = [grad for param in params if (grad := param.grad) is not None]
-        if not grads:
-            return None
-        if len(grads) < len(params):
-            params = [param for param in params if param.grad is not None]
-        if sharded := not group.get("differentiable") and sharding.any_sharded(params):
-            grads = sharding.aligned(params, grads)
-        inputs = Inputs(params, grads, values, self.state, state_by_id, skip)
-        mode = Mode(
-            options.nonzero(values), on_device, sharded, (options.flags(group), self._interpret_triton)
-        )
-        if index in self._plans and not captured and (step := self._plans[index].prepare_again(inputs, mode)):
-            return step
+    def _check_plan(self, plan: Plan) -> None:
+        """A subclass's last chance to refuse the step."""
 
-        traits = Traits(
+    def _settings(self, scale: Any, skip: Tensor | None, captured: bool) -> list[Setting]:
+        """Each group's options. Plain ones that the last step or an earlier group had are not read again."""
+        cache, names = self._plans, (*self._kinds, "capturable", *options.BACKEND_FLAGS)
+        ordinary = scale is None and skip is None and not captured
+        last, now, found = cache.settings if ordinary else {}, {}, []
+        interpreted = self._interpret_triton
+        for group in self.param_groups:
+            held = (interpreted, *map(group.get, names))
+            try:
+                setting = last.get(held)
+            except TypeError:  # A list, say, which could change in place.
+                found.append(self._read_setting(group, scale, skip, captured))
+                continue
+            if setting is None:
+                setting = self._read_setting(group, scale, skip, captured)
+                if options.are_plain(held):
+                    last[held] = now[held] = setting
+            else:
+                now[held] = setting
+            found.append(setting)
+        cache.settings = now if ordinary else {}
+        return found
+
+    def _read_setting(self, group: Group, scale: Any, skip: Tensor | None, captured: bool) -> Setting:
+        with grad_mode(tracked := bool(group.get("differentiable"))):
+            values, on_device = self._options_for_step(group, captured, may_skip=skip is not None)
+            if scale is not None:
+                stays = on_device and isinstance(scale, Tensor)
+                values[GRAD_SCALE] = scale.reshape(()).double() if stays else float(scale)
+        flags = group.get("foreach"), group.get("fused"), self._interpret_triton
+        return Setting(values, Mode(options.nonzero(values), on_device, tracked, flags))
+
+    def _traits(self, inputs: Inputs, index: int) -> Traits:
+        group, values = self.param_groups[index], inputs.settings[index].values
+        name = self._choose_backend(group).name
+        return Traits(
             type(self)._rule,
             self._counts_steps,
             self._counts_in_ints,
             self._takes_sparse,
             functools.partial(self._state_dtypes, values),
-            functools.partial(self._backend_for, self._choose_backend(group).name, values),
+            name,
+            functools.partial(self._backend_for, name, values),
             functools.partial(describe, index, group),
         )
-        plan = Plan(inputs, mode, traits)
-        if plan.makes_state and captured:
-            raise StepRefused(
-                "A CUDA graph would reset new state at every replay. Take a step before capturing one."
-            )
-        if plan.makes_state and skip is not None and skip.item():  # A skipped step leaves no state.
-            return None
-        return plan.prepare_first(inputs)
 
     def _options_for_step(
         self, group: Group, captured: bool, *, may_skip: bool
@@ -214,8 +213,3 @@ def with_own_options(cls: _Class) -> _Class:
     """Has a class read only the options that its constructor takes, and leave other names to subclasses."""
     cls._kinds = {name: cls._kinds[name] for name in inspect.signature(cls).parameters if name in cls._kinds}
     return cls
-
-
-def _grad_mode(tracked: bool) -> contextlib.AbstractContextManager[None]:
-    """Inside a step, autograd is off already."""
-    return torch.enable_grad() if tracked else contextlib.nullcontext()

@@ -57,8 +57,8 @@ class BatchedOptimizer(CheckedOptimizer):
             values = self._read_options(group, stepping=True)
             batched = self._choose_backend(group).name == "foreach"
             params = [param for param in group["params"] if param.grad is not None]
-            turns = defaultdict(list)
-            for param, turn in zip(params, overlap.turns([*map(sharding.local, params)]), strict=True):
+            turns, spans = defaultdict(list), [overlap.span(sharding.local(x)) for x in params]
+            for param, turn in zip(params, overlap.turns(spans), strict=True):
                 if problem := self._stepping_problem(param):
                     raise StepRefused(f"Cannot step {describe(index, group, param)}: {problem}.")
                 turns[turn].append(param)

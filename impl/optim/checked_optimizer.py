@@ -113,8 +113,12 @@ class CheckedOptimizer(Optimizer):
             step = super().step.__func__  # type: ignore[attr-defined]
             inspect.unwrap(step, stop=lambda x: not hasattr(x, "hooked"))(self)  # The hooks are running.
             return
-        with torch.no_grad():
+        enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # torch.no_grad() would take a tenth of a small step.
+        try:
             self._prepare_and_step()
+        finally:
+            torch._C._set_grad_enabled(enabled)
 
     def _loss_scale_and_skip(self) -> tuple[Any, Any]:
         """What a GradScaler leaves to the step: the gradients' scale, and whether any overflowed."""

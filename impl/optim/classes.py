@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from truestep.impl.optim import options, rules
 from truestep.impl.optim.base import RuleOptimizer, with_own_options
 from truestep.impl.optim.checked_optimizer import defaults_from
-from truestep.impl.optim.step.plan import initial_state
+from truestep.impl.optim.step.member import initial_state
 from truestep.impl.optim.step.scalar_state import new_number
 from truestep.impl.tensors import CPU
 

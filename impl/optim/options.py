@@ -135,6 +135,16 @@ def _number(
     return float(plain) if kept is None else kept
 
 
+def are_plain(values: Iterable[object]) -> bool:
+    """Whether all are numbers, switches or tuples of those, which cannot change in place."""
+    for value in values:
+        if type(value) in _PLAIN_TYPES or isinstance(value, float | int):
+            continue
+        if type(value) is not tuple or not are_plain(value):
+            return False
+    return True
+
+
 def flags(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: group.get(name, unset) for name, unset in BACKEND_FLAGS.items()}
 

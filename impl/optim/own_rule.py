@@ -15,7 +15,7 @@ from truestep.impl.errors import StepRefused
 from truestep.impl.optim import options
 from truestep.impl.optim.base import RuleOptimizer
 from truestep.impl.optim.checked_optimizer import defaults_from
-from truestep.impl.optim.step.plan import PreparedStep
+from truestep.impl.optim.step.plan import Plan
 
 _FLAGS = {"maximize": False, **options.BACKEND_FLAGS, "capturable": False, "triton": False}
 _TAKEN = (*_FLAGS, "self", "params", "param_names", "step", GRAD_SCALE)
@@ -27,16 +27,14 @@ class _FromRule(RuleOptimizer):
     def _interpret_triton(self) -> bool:  # type: ignore[override]
         return bool(self.defaults["triton"])
 
-    def _prepare_group_step(self, *args: Any, **kwargs: Any) -> PreparedStep | None:
-        step = super()._prepare_group_step(*args, **kwargs)
-        for batch in step.plan.batches if step else ():
-            if is_stale(program := batch.backend.program, type(self)._rule):
+    def _check_plan(self, plan: Plan) -> None:
+        for program in plan.programs:
+            if is_stale(program, type(self)._rule):
                 raise StepRefused(
                     f"{program.name} no longer computes what it did when it was traced: it reads a variable "
                     "that has changed, or draws a random number. Make that value an option, and set it in "
                     "param_groups."
                 )
-        return step
 
 
 def from_rule(**defaults: float | tuple[float, ...]) -> Callable[[Rule], type[Any]]:

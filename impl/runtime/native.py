@@ -48,12 +48,14 @@ def compiler() -> list[str]:
 
 def load(source: str) -> ctypes.CDLL:
     """Load the library built from `source`, compiling it unless the cache has it."""
-    return _load(source, kernel_cache.directory(), os.environ.get("CC", ""))
+    return _load(source, os.environ.get(kernel_cache.VARIABLE), os.environ.get("CC", ""))
 
 
 @functools.cache
-def _load(source: str, cache: Path, chosen_compiler: str) -> ctypes.CDLL:
-    path = kernel_cache.fetch(cache, [source, chosen_compiler, *FLAGS, _cpu()], lambda: _compile(source))
+def _load(source: str, chosen_cache: str | None, chosen_compiler: str) -> ctypes.CDLL:
+    """A change to either variable is followed. Only a miss looks for the folder, which is slow."""
+    key = [source, chosen_compiler, *FLAGS, _cpu()]
+    path = kernel_cache.fetch(kernel_cache.directory(), key, lambda: _compile(source))
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:

@@ -2,16 +2,13 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
 from truestep.impl.compiler.graph import Node
 from truestep.impl.compiler.tracing import Program
-from truestep.impl.optim.backends.fingerprint import Fingerprint, MovableFingerprint, PlacedFingerprint
 from truestep.impl.tensors import compute_dtype
 
 Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
@@ -19,29 +16,36 @@ Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
 overlap."""
 
 
-@dataclass(frozen=True)
-class Scalars:
-    """The values of a back end's scalar terms. They differ between tensors only with the step count and
-    the state's other numbers."""
+class Description(NamedTuple):
+    """What a back end knows beforehand of one entry: a parameter, its gradient and its state."""
+
+    device: torch.device
+    dtypes: tuple[torch.dtype, ...]
+    addresses: tuple[int, ...] = ()
+    """This and the rest are for the kernels only."""
+    length: int = 0
+    """In reals."""
+    flat: bool = False
+
+
+class Scalars(NamedTuple):
+    """The values of a back end's scalar terms. They differ between tensors only with the group's options, the
+    step count and the state's other numbers."""
 
     rows: Sequence[Sequence[float]] | Tensor
     """Numbers on the host, or a matrix on the tensors' device with a row for each."""
-    which: NDArray[np.intp]
+    which: Sequence[int]
     """For each tensor, its row."""
+    present: Sequence[int]
+    """For each tensor, its place among the back end's entries. The others have no gradient in this step."""
     skip: Tensor | None = None
     """Whether to change nothing, which only the device knows. For the Triton kernel, and the loop
     where it stands in for that."""
 
 
 class Backend(abc.ABC):
-    """A program lowered for lists of one layout. It may be reused while only the gradients' addresses,
-    the scalars and the values in the tensors change."""
-
-    fingerprint: ClassVar[type[Fingerprint]] = PlacedFingerprint
-    """How the caller tells that the written tensors are still the same."""
-
-    grad_fingerprint: ClassVar[type[Fingerprint]] = MovableFingerprint
-    """How it tells that the gradients are like the earlier ones."""
+    """A program lowered for some entries. It may be reused, on any of them, while only the gradients'
+    addresses, the scalars and the values in the tensors change."""
 
     takes_sparse: ClassVar[bool] = False
     """Otherwise the caller makes sparse gradients dense."""
@@ -52,10 +56,15 @@ class Backend(abc.ABC):
     scalars: Sequence[Node]
     """The terms that the caller evaluates for `step`."""
 
-    def __init__(self, program: Program, lists: Lists) -> None:
+    def __init__(self, program: Program, entries: Sequence[Description]) -> None:
         self.program = program
         self.scalars = program.scalars
-        self.compute_dtype = compute_dtype({column[0].dtype for column in lists.values()})
+        self.compute_dtype = compute_dtype(entries[0].dtypes)
+
+    @staticmethod
+    def describe(tensors: Sequence[Tensor]) -> Description:
+        """One entry, whose tensors are in the order of a program's columns."""
+        return Description(tensors[0].device, tuple([tensor.dtype for tensor in tensors]))
 
     def prepare(self, lists: Lists) -> Lists:
         """The lists as `step` takes them. Whatever can be refused is refused here, with nothing changed."""

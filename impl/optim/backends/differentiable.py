@@ -37,7 +37,7 @@ class Differentiable(Backend):
         return lists
 
     def step(self, lists: Lists, scalars: Scalars) -> None:
-        for row, *entry in zip(scalars.which.tolist(), *lists.values(), strict=True):
+        for row, *entry in zip(scalars.which, *lists.values(), strict=True):
             tensors = dict(zip(lists, entry, strict=True))
             # Autograd saves copies: the originals are overwritten by this step or the next backward.
             inputs = {

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from truestep.impl.compiler import eager
 from truestep.impl.compiler.graph import Node
-from truestep.impl.compiler.tracing import Program
-from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.backends.foreach_schedule import Call, schedule
+from truestep.impl.optim.backends.base import Lists, Scalars
+from truestep.impl.optim.backends.foreach_schedule import Call
 from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.tensors import COMPUTE_DTYPE, pieces, real
 
@@ -20,23 +19,19 @@ WIDENED_CPU = 1 << 18
 WIDENED_GPU = 1 << 24
 
 
-class Foreach(Backend):
-    def __init__(self, program: Program, lists: Lists) -> None:
-        super().__init__(program, lists)
-        self.calls = schedule(program)
-        self.scalars = [*dict.fromkeys([*program.scalars, *(x for call in self.calls for x in call.terms)])]
+class Foreach(Loop):
+    mixes_dtypes = False
 
     def step(self, lists: Lists, scalars: Scalars) -> None:
         rows = scalars.rows
         if isinstance(rows, Tensor):  # No foreach call takes a scalar on the device for each tensor.
-            own = Scalars(rows[:, : len(self.program.scalars)], scalars.which)
-            Loop(self.program, lists).step(lists, own)
+            super().step(lists, scalars)
             return
         if lists["param"][0].is_complex():
             lists = {name: [real(tensor) for tensor in column] for name, column in lists.items()}
         stored = lists["param"][0].dtype
         run = self._run if COMPUTE_DTYPE[stored] == stored else self._run_widened
-        run(lists, rows, scalars.which.tolist())
+        run(lists, rows, scalars.which)
 
     def _run(self, lists: Lists, rows: Sequence[Sequence[float]], which: Sequence[int]) -> None:
         # A term is one number where all tensors agree on it, and otherwise a list.

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from truestep.impl.compiler.tracing import Program
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.backends.fingerprint import Fingerprint, NativeFingerprint
-from truestep.impl.runtime import dlpack
+from truestep.impl.optim.backends.base import Backend, Description, Lists, Scalars
+from truestep.impl.runtime import uploads
 from truestep.impl.tensors import COMPUTE_DTYPE, has_memory, is_flat
 
 Table = NDArray[np.void]
 """A row for each tensor: its addresses, its length in reals, its first block and its scalars. Blocks are
-numbered through all rows, and none spans two tensors."""
+numbered through all rows, and none spans two tensors. A row whose tensor has no gradient keeps its blocks,
+and has no length in that step."""
 
 
 class Launch(Protocol):
@@ -30,32 +30,31 @@ class Launch(Protocol):
 class Fused(Backend):
     """Steps all flat tensors in one call, and any other through dense copies and the same kernel."""
 
-    fingerprint = NativeFingerprint
-    grad_fingerprint = Fingerprint  # `prepare` reads their addresses anyway.
-
     block: ClassVar[int]
     """Elements in a block."""
 
-    def __init__(self, program: Program, lists: Lists) -> None:
-        super().__init__(program, lists)
-        entries = list(zip(*lists.values(), strict=True))
-        for column in lists.values():
-            if wrappers := [type(tensor).__name__ for tensor in column if not has_memory(tensor)]:
-                raise StepRefused(
-                    f"fused=True needs tensors with memory of their own, and a {wrappers[0]} here has none. "
-                    "Leave out fused=True."
-                )
-        self.dtype = lists["param"][0].dtype.to_real()
-        self.device = lists["param"][0].device
-        flat = np.array([is_flat(entry) for entry in entries])
-        filled = np.array([entry[0].numel() > 0 for entry in entries])
-        self._filled = np.count_nonzero(filled)
-        self._any_direct = bool((flat & filled).any())
-        self._staged: list[int] = np.flatnonzero(~flat & filled).tolist()
-        self._table = self._tabulate(entries, flat)
-        self._grad_addresses = self._table["address"][:, program.columns.index("grad")]
-        self._reader = dlpack.Reader()
-        self._launch = self.bind(self._table)
+    def __init__(self, program: Program, entries: Sequence[Description]) -> None:
+        super().__init__(program, entries)
+        self.dtype, self.device = entries[0].dtypes[0].to_real(), entries[0].device
+        self._staged = {i for i, entry in enumerate(entries) if entry.length and not entry.flat}
+        self.table = self._tabulate(entries)
+        self._launch = self.bind(self.table)
+        self.lengths = self.table["numel"].copy()
+        """Of the rows, in a step where all have a gradient."""
+        self._any_direct = bool(self.lengths.any())
+
+    @staticmethod
+    def describe(tensors: Sequence[Tensor]) -> Description:
+        if wrappers := [type(tensor).__name__ for tensor in tensors if not has_memory(tensor)]:
+            raise StepRefused(
+                f"fused=True needs tensors with memory of their own, and a {wrappers[0]} here has none. "
+                "Leave out fused=True."
+            )
+        param, addresses = tensors[0], tuple(map(Tensor.data_ptr, tensors))
+        length = param.numel() * (2 if param.is_complex() else 1)
+        return Description(
+            param.device, tuple([x.dtype for x in tensors]), addresses, length, is_flat(tensors)
+        )
 
     @staticmethod
     @abc.abstractmethod
@@ -71,25 +70,40 @@ class Fused(Backend):
         counts: NDArray[np.int64] = (table["numel"] + self.block - 1) // self.block
         return counts
 
+    def launch(self, scalars: Tensor | None = None, skip: Tensor | None = None) -> None:
+        """Step what `table` holds now."""
+        if self._any_direct:
+            self._launch(scalars, skip)
+
     def prepare(self, lists: Lists) -> Lists:
-        addresses = self._reader.addresses(lists["grad"])
-        if np.count_nonzero(addresses) < self._filled:
+        if any(not grad.data_ptr() and grad.numel() for grad in lists["grad"]):
             raise StepRefused("A gradient's memory has been freed. Set .grad to None, or compute it again.")
-        self._grad_addresses[:] = addresses
         return lists
 
     def step(self, lists: Lists, scalars: Scalars) -> None:
-        rows = scalars.rows
-        on_device = rows if isinstance(rows, Tensor) else None
-        if on_device is None:
-            self._table["scalars"] = np.array(rows) if len(rows) == 1 else np.array(rows)[scalars.which]
-        if self._any_direct:
-            self._launch(on_device, scalars.skip)
-        for i in self._staged:
-            self._step_copies([column[i] for column in lists.values()], i, scalars)
+        table, rows, present = self.table, scalars.rows, np.array(scalars.present)
+        table["numel"] = 0
+        table["numel"][present] = self.lengths[present]
+        table["address"][present, 1] = list(map(Tensor.data_ptr, lists["grad"]))
+        on_device = None
+        if not isinstance(rows, Tensor):
+            table["scalars"][present] = np.array(rows)[scalars.which]
+        elif len(rows) == len(table):
+            on_device = rows
+        else:
+            source = np.zeros(len(table), np.int64)
+            source[present] = scalars.which
+            on_device = rows[uploads.upload(torch.from_numpy(source), self.device)]
+        self.launch(on_device, scalars.skip)
+        for i, place in enumerate(scalars.present if self._staged else ()):
+            if place in self._staged:
+                own = None if on_device is None else on_device[place : place + 1]
+                self._step_copies([column[i] for column in lists.values()], place, own, scalars.skip)
         torch.autograd.graph.increment_version(lists["param"])  # It cannot see a write through a pointer.
 
-    def _step_copies(self, tensors: Sequence[Tensor], i: int, scalars: Scalars) -> None:
+    def _step_copies(
+        self, tensors: Sequence[Tensor], place: int, scalars: Tensor | None, skip: Tensor | None
+    ) -> None:
         param = tensors[0]
         if not is_flat([param]):
             param = param.contiguous()
@@ -97,18 +111,18 @@ class Fused(Backend):
             param,
             *(x if is_flat([param, x]) else torch.empty_like(param).copy_(x) for x in tensors[1:]),
         ]
-        table = self._tabulate([dense], np.array([True]))
-        table["scalars"] = self._table["scalars"][i]
-        self.bind(table)(scalars.rows[i : i + 1] if isinstance(scalars.rows, Tensor) else None, scalars.skip)
+        table = self._tabulate([self.describe(dense)])
+        table["scalars"] = self.table["scalars"][place]
+        self.bind(table)(scalars, skip)
         for name, original, copy in zip(self.program.columns, tensors, dense, strict=True):
             if copy is not original and name in self.program.outputs:
                 original.copy_(copy)
 
-    def _tabulate(self, entries: Sequence[Sequence[Tensor]], flat: NDArray[np.bool_]) -> Table:
+    def _tabulate(self, entries: Sequence[Description]) -> Table:
         """An entry that is not flat gets a row of no length."""
         table = np.zeros(len(entries), row_type(self.program, self.dtype))
-        table["address"] = [list(map(Tensor.data_ptr, entry)) for entry in entries]
-        table["numel"] = flat * [entry[0].nbytes // self.dtype.itemsize for entry in entries]
+        table["address"] = [entry.addresses for entry in entries]
+        table["numel"] = [entry.length if entry.flat else 0 for entry in entries]
         table["first_block"][1:] = np.cumsum(self.blocks(table))[:-1]
         return table
 

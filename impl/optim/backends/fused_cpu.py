@@ -37,14 +37,20 @@ class FusedCpu(Fused):
 
     def bind(self, table: Table) -> Launch:
         worker = native.load(self.source(self.program, self.dtype)).work
-        return functools.partial(_launch, worker, table, int(self.blocks(table).sum()))
+        job = _Job(table.ctypes.data, len(table), int(self.blocks(table).sum()), 0)
+        claims = max(1, job.block_count * self.block // CLAIM)
+        return functools.partial(_launch, worker, table, job, claims)
 
 
 def _launch(
-    worker: Any, table: Table, blocks: int, scalars: Tensor | None = None, skip: Tensor | None = None
+    worker: Any,
+    table: Table,
+    job: _Job,
+    claims: int,
+    scalars: Tensor | None = None,
+    skip: Tensor | None = None,
 ) -> None:
     if scalars is not None:
         table["scalars"] = scalars.numpy()
-    job = _Job(table.ctypes.data, len(table), blocks, 0)
-    claims = max(1, blocks * FusedCpu.block // CLAIM)
+    job.next_block = 0
     native.run_on_threads(worker, ctypes.addressof(job), min(torch.get_num_threads(), claims))

@@ -1,6 +1,7 @@
 """The fused CUDA back end: one Triton launch for all tensors. On the CPU, the same kernel is interpreted."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from truestep.impl.compiler import codegen
 from truestep.impl.compiler.tracing import Program
-from truestep.impl.optim.backends.base import Lists
+from truestep.impl.optim.backends.base import Description
 from truestep.impl.optim.backends.fused import Fused, Launch, Table, row_type
 from truestep.impl.runtime import triton_runtime, uploads
 
@@ -19,11 +20,11 @@ SIGNATURE = {"table": "*i64", "owners": "*i32"}
 class FusedTriton(Fused):
     block = 1024
 
-    def __init__(self, program: Program, lists: Lists) -> None:
-        super().__init__(program, lists)
+    def __init__(self, program: Program, entries: Sequence[Description]) -> None:
+        super().__init__(program, entries)
         # A step uploads each row with its block count, and a row again if its tensors are not flat.
-        row_bytes = 2 * self._table.itemsize + 64
-        uploads.reserve(self, self.device, len(self._table) * row_bytes)
+        row_bytes = 2 * self.table.itemsize + 64
+        uploads.reserve(self, self.device, len(self.table) * row_bytes)
 
     @staticmethod
     @functools.cache

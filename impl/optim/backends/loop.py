@@ -1,6 +1,7 @@
-"""The simplest back end: the rule as it is written, one tensor at a time."""
+"""The back end that steps one tensor at a time, with the calls of the foreach schedule."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,31 +9,61 @@ from torch import Tensor
 
 from truestep.impl.compiler import eager
 from truestep.impl.compiler.tracing import Program
-from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.tensors import pieces, real
+from truestep.impl.optim.backends.base import Backend, Description, Lists, Scalars
+from truestep.impl.optim.backends.foreach_schedule import Call, schedule
+from truestep.impl.tensors import CPU, pieces, real
 
 # Temporaries of this many elements stay in a CPU's cache, and come back from the allocator already mapped.
 CPU_PIECE = 1 << 17
+
+_METHODS = {"maximum": "clamp_min", "minimum": "clamp_max"}
+_KEYWORDS = {"add": "alpha=", "addcmul": "value=", "addcdiv": "value="}
 
 
 class Loop(Backend):
     mixes_dtypes = True
 
-    def __init__(self, program: Program, lists: Lists) -> None:
-        super().__init__(program, lists)
-        self._widens = any(column[0].dtype.to_real() != self.compute_dtype for column in lists.values())
+    def __init__(self, program: Program, entries: Sequence[Description]) -> None:
+        super().__init__(program, entries)
+        self.calls = schedule(program)
+        self.scalars = [*dict.fromkeys([*program.scalars, *(x for call in self.calls for x in call.terms)])]
+        dtypes = entries[0].dtypes
+        self._complex, self._on_cpu = dtypes[0].is_complex, entries[0].device.type == "cpu"
+        self._widens = any(dtype.to_real() != self.compute_dtype for dtype in dtypes)
+        self._written = [i for i, name in enumerate(program.columns) if name in program.outputs]
+        self._bind = _compiled(program, tuple(self.calls), tuple(self.scalars))
 
     def step(self, lists: Lists, scalars: Scalars) -> None:
-        for row, *tensors in zip(scalars.which.tolist(), *lists.values(), strict=True):
-            tensors = [real(tensor) for tensor in tensors]
-            limit = CPU_PIECE * torch.get_num_threads() if tensors[0].is_cpu else tensors[0].numel()
-            for piece in pieces(tensors, limit):
-                self._step(dict(zip(lists, piece, strict=True)), scalars.rows[row], scalars.skip)
+        steps = self.steps_by_row(scalars)
+        limit = CPU_PIECE * torch.get_num_threads()
+        for row, tensors in zip(scalars.which, zip(*lists.values(), strict=True), strict=True):
+            if self._complex:
+                tensors = tuple(map(real, tensors))
+            if self._on_cpu and tensors[0].numel() > limit:
+                for piece in pieces(tensors, limit):
+                    steps[row](*piece)
+            else:
+                steps[row](*tensors)
 
-    def _step(self, tensors: Mapping[str, Tensor], scalars: Any, skip: Tensor | None) -> None:
-        inputs = tensors
-        if self._widens:
-            inputs = {name: tensor.to(self.compute_dtype) for name, tensor in tensors.items()}
+    def steps_by_row(self, scalars: Scalars) -> list[Callable[..., None]]:
+        """For each row of scalars, the function that steps one entry's real tensors."""
+        if isinstance(scalars.rows, Tensor):
+            rows = scalars.rows[:, : len(self.program.scalars)]
+            return [functools.partial(self._step_out_of_place, row, scalars.skip) for row in rows]
+        steps = [self._bind(self.compute_dtype, *row) for row in scalars.rows]
+        return [functools.partial(self._step_widened, step) for step in steps] if self._widens else steps
+
+    def _step_widened(self, step: Callable[..., None], *tensors: Tensor) -> None:
+        wide = [tensor.to(self.compute_dtype) for tensor in tensors]
+        step(*wide)
+        for i in self._written:
+            if wide[i] is not tensors[i]:
+                tensors[i].copy_(wide[i])
+
+    def _step_out_of_place(self, scalars: Tensor, skip: Tensor | None, *entry: Tensor) -> None:
+        """The rule as it is written, since calls such as `addcmul_` take no scalar that is on the device."""
+        tensors = dict(zip(self.program.columns, entry, strict=True))
+        inputs = {name: tensor.to(self.compute_dtype) for name, tensor in tensors.items()}
         new = eager.run(self.program, inputs, scalars)
         for name, node in self.program.outputs.items():
             if node.op == "input":  # Passed through unchanged: another output may be about to replace it.
@@ -41,3 +72,45 @@ class Loop(Backend):
             new = {name: torch.where(skip, inputs[name], value) for name, value in new.items()}
         for name, value in new.items():
             tensors[name].copy_(value)
+
+
+@functools.cache
+def _compiled(program: Program, calls: Sequence[Call], scalars: Sequence[Any]) -> Callable[..., Any]:
+    """`bind(dtype, *scalars)`, which gives `step(*tensors)`. On a small tensor, calls are all of the cost."""
+    terms = {node: f"s{i}" for i, node in enumerate(scalars)}
+    places = {name: f"t{i}" for i, name in enumerate(program.columns)}
+    header = f"def bind(dtype, {', '.join(terms.values())}):"
+    signature = f"    def step({', '.join(places.values())}):"
+    wrapped, body = set(), []
+    for call in calls:
+        operands = [places[name] for name in call.operands]
+        result = places.setdefault(call.result, f"t{len(places)}")
+        if call.scalar is not None and len(operands) == 1 and call.op in ("add", "sub", "mul", "div"):
+            # torch would wrap a number in a tensor and convert that, at every call.
+            wrapped.add(terms[call.scalar])
+            body.append(f"{result} = {_text(call, [*operands, terms[call.scalar] + '_tensor'], {})}")
+        else:
+            body.append(f"{result} = {_text(call, operands, terms)}")
+        body += [f"del {places[name]}" for name in call.frees]
+    lines = [
+        header,
+        *(f"    {x}_tensor = scalar_tensor({x}, dtype=dtype, device=CPU)" for x in sorted(wrapped)),
+        signature,
+        *(f"        {line}" for line in body or ["pass"]),
+        "    return step",
+    ]
+    namespace: dict[str, Any] = {"scalar_tensor": torch.scalar_tensor, "compute": eager.compute, "CPU": CPU}
+    exec("\n".join(lines), namespace)
+    bind: Callable[..., Any] = namespace["bind"]
+    return bind
+
+
+def _text(call: Call, operands: Sequence[str], terms: Mapping[Any, str]) -> str:
+    if call.each is not None:
+        tensors = iter(operands)
+        args = [next(tensors) if arg.is_tensor else terms[arg] for arg in call.each.args]
+        return f"compute({call.op!r}, [{', '.join(args)}], dtype, t0.device)"
+    first, *args = operands
+    if call.scalar in terms:
+        args.append((_KEYWORDS.get(call.op, "") if args else "") + terms[call.scalar])
+    return f"{first}.{_METHODS.get(call.op, call.op)}{'_' * call.in_place}({', '.join(args)})"

@@ -17,7 +17,7 @@ class Rows(Backend):
         return {**lists, "grad": [grad.to(wide).coalesce() for grad in lists["grad"]]}
 
     def step(self, lists: Lists, scalars: Scalars) -> None:
-        for i, (grad, row) in enumerate(zip(lists["grad"], scalars.which.tolist(), strict=True)):
+        for i, (grad, row) in enumerate(zip(lists["grad"], scalars.which, strict=True)):
             indices = grad.indices()
             # A leading axis of one gives the entries theirs, even with no sparse dimension.
             where = (indices.new_zeros(indices.shape[1]), *indices)

@@ -1,102 +1,121 @@
-"""Parameters that one back end steps together. Here options and counts become the back end's scalars."""
+"""Parameters that one back end steps together."""
 
-import math
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from truestep.impl.compiler.graph import Node
-from truestep.impl.compiler.terms import evaluate, formula
-from truestep.impl.compiler.tracing import Program, state_scalar_name
-from truestep.impl.errors import StepRefused
-from truestep.impl.optim.backends.base import Backend, Lists, Scalars
-from truestep.impl.optim.backends.fingerprint import SparseFingerprint
-from truestep.impl.optim.backends.loop import Loop
-from truestep.impl.optim.step.scalar_state import Counts
+from truestep.impl.optim.backends.base import Lists, Scalars
+from truestep.impl.optim.step import scalar_state
+from truestep.impl.optim.step.inputs import Inputs, ParamState, PlanOutdated
+from truestep.impl.optim.step.member import Member
+from truestep.impl.optim.step.scalar_terms import scalar_terms
+
+_NO_STATE: ParamState = {}
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def grad_mode(tracked: bool) -> contextlib.AbstractContextManager[None]:
+    """Inside a step, autograd is off already."""
+    return torch.enable_grad() if tracked else _AS_IT_IS
 
 
 class Batch:
-    """A back end lowered for some lists, and the means to tell whether it still fits. It keeps no tensor."""
+    """Members of one program, device and dtype. A step takes those that have a gradient.
 
-    def __init__(self, program: Program, lists: Lists, lower: type[Backend]) -> None:
-        if not lower.mixes_dtypes and len({column[0].dtype for column in lists.values()}) > 1:
-            lower = Loop
-        sparse = lists["grad"][0].is_sparse
-        self._densify = sparse and not lower.takes_sparse
-        self._lazy_grads = any(grad.is_conj() or grad.is_neg() for grad in lists["grad"])
-        self.backend = lower(program, self._resolved(lists))
-        self.device, self.dtype = lists["param"][0].device, self.backend.compute_dtype
-        self._largest = torch.finfo(self.dtype).max
-        for_grads = SparseFingerprint if sparse else lower.grad_fingerprint
-        self._fingerprints = {
-            name: for_grads(column) if name == "grad" else lower.fingerprint(column)
-            for name, column in lists.items()
-        }
+    `positions` and `groups` say where each one is in the optimizer. Only a kernel's batch spans groups.
+    """
 
-    def fits(self, lists: Lists) -> bool:
-        """Whether `lists` are laid out as the original ones, with all but the gradients in the same place."""
-        return all(self._fingerprints[name].fits(column) for name, column in lists.items())
-
-    def prepare(self, lists: Lists) -> Lists:
-        return self.backend.prepare(self._resolved(lists))
-
-    def scalars_on_host(self, options: Mapping[str, Any], counts: Counts) -> tuple[Scalars, Counts]:
-        """The back end's scalar terms, and the counts after the step."""
-        rows, after = zip(*[self._terms(options, numbers) for numbers in counts.rows], strict=True)
-        return Scalars(rows, counts.which), Counts(after, counts.which)
-
-    def scalars_on_device(
-        self, options: Mapping[str, Any], counts: Counts, skip: Tensor | None
-    ) -> tuple[Scalars, Counts]:
-        """The same as tensors, without reading any. Where `skip` is nonzero, the counts stay as they are."""
-        (before,), size = counts.rows, len(counts.which)
-        moved = {name: x.to(self.device) if isinstance(x, Tensor) else x for name, x in options.items()}
-        terms, new = self._terms(moved, before)
-        after = {key: self._vector(new[key], size) for key in before}
-        if skip is not None:
-            skip = skip.to(self.device).reshape(()) != 0
-            after = {key: torch.where(skip, before[key], x) for key, x in after.items()}
-        rows = torch.empty((size, 0), device=self.device)
-        if terms:
-            rows = torch.stack([self._vector(term, size) for term in terms], dim=1)
-        return Scalars(rows.to(self.dtype), counts.which, skip), Counts([after], counts.which)
-
-    def _terms(
-        self, options: Mapping[str, Any], numbers: Mapping[str, Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
-        count = numbers.get("step", 0) + 1
-        values = {**options, **{state_scalar_name(key): x for key, x in numbers.items()}, "step": count}
-        known: dict[Node, Any] = {}
-        new = {key: self._value(node, values, known) for key, node in self.backend.program.numbers.items()}
-        terms = [self._value(node, values, known) for node in self.backend.scalars]
-        return terms, {**numbers, **new, "step": count}
-
-    def _vector(self, value: Any, size: int) -> Tensor:
-        if isinstance(value, Tensor):
-            return value.double().expand(size)
-        return torch.full((size,), value, dtype=torch.float64, device=self.device)
-
-    def _value(self, node: Node, options: Mapping[str, Any], known: dict[Node, Any]) -> Any:
-        try:
-            value = size = evaluate(node, options, known)
-        except (ArithmeticError, ValueError) as error:
-            raise StepRefused(f"{formula(node)} has no value with these options: {error}.") from None
-        if type(value) is not float and isinstance(value, Tensor):
-            size = float(value.detach().double().abs().max()) if value.is_cpu else 0.0
-        if abs(size) <= self._largest:
-            return value
-        if node in self.backend.program.limits and not math.isnan(size):
-            return value if isinstance(value, Tensor) else math.copysign(math.inf, value)
-        raise StepRefused(
-            f"{formula(node)} is {size:g}, which is too large for the step's arithmetic. "
-            "Use smaller options, or float64 parameters."
+    def __init__(self, members: Sequence[Member], positions: Sequence[int], groups: Sequence[int]) -> None:
+        self.members, self.positions, self.groups = members, positions, groups
+        first = members[0]
+        self.backend = first.lower(first.program, [member.description for member in members])
+        self.terms = scalar_terms(
+            first.program, tuple(self.backend.scalars), first.numbers, self.backend.compute_dtype
         )
+        self._mode, self._columns = first.mode, first.program.columns
+        self._sharded = any(member.sharded for member in members)
+        self._resolves = not all(member.takes_grad_as_it_is for member in members)
 
-    def _resolved(self, lists: Lists) -> Lists:
-        if self._densify:
-            return {**lists, "grad": [grad.to_dense() for grad in lists["grad"]]}
-        if not self._lazy_grads:
-            return lists
-        return {**lists, "grad": [grad.resolve_conj().resolve_neg() for grad in lists["grad"]]}
+    def prepare(self, inputs: Inputs, *, trusted: bool) -> Callable[[], None] | None:
+        """The step, past everything that could refuse it, or None if no member has a gradient.
+
+        With `trusted`, the members have just been checked against these very inputs.
+        """
+        params, grads, by_id = inputs.params, inputs.grads, inputs.states_by_id()
+        present, states, entries = [], [], []
+        for i, position in enumerate(self.positions):
+            if (grad := grads[position]) is None:
+                continue
+            member, param = self.members[i], params[position]
+            state = by_id.get(id(param)) or _NO_STATE
+            tensors = (member.tensors if trusted else member.fitting_tensors)(param, grad, state)
+            if tensors is None:
+                raise PlanOutdated
+            if self._resolves:
+                tensors[1] = member.resolved(tensors[1])
+            present.append(i)
+            states.append(state)
+            entries.append(tensors)
+        if not present:
+            return None
+        work_out = self._on_device if self._mode.on_device else self._on_host
+        with grad_mode(self._mode.tracked):
+            scalars, commit = work_out(inputs, present, states)
+            lists = self.backend.prepare(dict(zip(self._columns, zip(*entries, strict=False), strict=False)))
+        wrappers = [params[self.positions[i]] for i in present] if self._sharded else []
+        return functools.partial(self._take, commit, lists, scalars, wrappers, entries)
+
+    def _take(
+        self, commit: Callable[[], None], lists: Lists, scalars: Scalars, wrappers: list[Tensor], held: object
+    ) -> None:
+        """`held` keeps the numbers alive, which `commit` may write through their addresses."""
+        with grad_mode(self._mode.tracked):
+            commit()
+            self.backend.step(lists, scalars)
+        if wrappers:  # They do not notice that their shards were written.
+            torch.autograd.graph.increment_version(wrappers)
+
+    def _on_host(
+        self, inputs: Inputs, present: list[int], states: list[ParamState]
+    ) -> tuple[Scalars, Callable[[], None]]:
+        """The scalars, and the call that advances the state's numbers."""
+        keys, size = self.members[0].numbers, len(self.backend.scalars)
+        cases: dict[tuple[float, ...], int] = {}
+        results, which, all_cells = [], [], []
+        for i, state in zip(present, states, strict=True):
+            member, setting = self.members[i], inputs.settings[self.groups[i]]
+            if (cells := member.cells) is None:
+                param = inputs.params[self.positions[i]]
+                cells = [scalar_state.Entry(state[key], inputs.state, param, key) for key in keys]
+            numbers = [cell.value for cell in cells]
+            if member.last_count is not None and not 0 <= numbers[0] < member.last_count:
+                raise PlanOutdated
+            case = cases.setdefault((id(setting), *numbers), len(cases))
+            if case == len(results):
+                results.append(self.terms.on_host(setting.values, numbers))
+            which.append(case)
+            all_cells.append(cells)
+        new = [result[size:] for result in results]
+        commit = functools.partial(scalar_state.commit_on_host, keys, all_cells, new, which)
+        return Scalars([result[:size] for result in results], which, present), commit
+
+    def _on_device(
+        self, inputs: Inputs, present: list[int], states: list[ParamState]
+    ) -> tuple[Scalars, Callable[[], None]]:
+        """The same as tensors, without reading any."""
+        first = self.members[0]
+        device, skip = first.description.device, inputs.skip
+        numbers: dict[str, list[Any]] = {key: [state[key] for state in states] for key in first.numbers}
+        if (before := scalar_state.read_on_device(numbers, device)) is None:
+            raise PlanOutdated
+        if skip is not None:
+            skip = skip.to(device).reshape(()) != 0
+        options = inputs.settings[self.groups[0]].values
+        rows, after = self.terms.on_device(options, before, len(present), device, skip)
+        params = [inputs.params[self.positions[i]] for i in present]
+        commit = functools.partial(scalar_state.commit_on_device, numbers, after, inputs.state, params)
+        return Scalars(rows, range(len(present)), present, skip), commit

@@ -3,20 +3,25 @@
 import contextlib
 from collections import Counter
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from torch import Tensor
 from torch.nn import Parameter
 
 from truestep.impl.tensors import extent, has_memory
 
+Span: TypeAlias = tuple[int, int, int] | None
+"""A tensor's device, address and extent in bytes, if it has any memory."""
 
-def turns(params: Sequence[Tensor]) -> list[int]:
+
+def span(tensor: Tensor) -> Span:
+    size = has_memory(tensor) and extent(tensor)
+    return (tensor.get_device(), tensor.data_ptr(), size) if size else None
+
+
+def turns(params: Sequence[Span]) -> list[int]:
     """Number the parameters so that those whose memory may overlap are stepped one after another."""
-    spans = [
-        (param.get_device(), param.data_ptr(), size, i)
-        for i, param in enumerate(params)
-        if has_memory(param) and (size := extent(param))
-    ]
+    spans = [(*param, i) for i, param in enumerate(params) if param]
     clusters, cluster, end = list(range(len(params))), 0, (-2, 0)
     for device, address, size, i in sorted(spans):
         if (device, address) >= end:

@@ -39,7 +39,7 @@ def test_each_group_runs_on_the_back_end_that_it_reports(param):
     optimizer = optim.Adam([{"params": [param()], **flag} for flag in flags])
     optimizer.step()
     assert [optimizer.backend(i).name for i in range(4)] == ["loop", "foreach", "differentiable", "fused-cpu"]
-    ran = [type(optimizer._plans[i].batches[0].backend).__name__ for i in range(4)]
+    ran = [type(x.backend).__name__ for x in sorted(optimizer._plans.plan.batches, key=lambda x: x.groups)]
     assert ran == ["Loop", "Foreach", "Differentiable", "FusedCpu"]
 
 

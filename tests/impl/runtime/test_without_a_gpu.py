@@ -94,7 +94,7 @@ def test_memory_for_graphs_is_set_aside_for_all_groups_of_all_optimizers(gpu, st
     gpu.launches.clear()
     for optimizer in optimizers * uploads._CAPTURES:
         capture_step(gpu, optimizer)
-    assert len(gpu.launches) == 30 * uploads._CAPTURES
+    assert len(gpu.launches) == (3 if stride == 1 else 30) * uploads._CAPTURES  # Flat groups share a launch.
 
 
 def test_a_step_outside_the_graph_sets_more_aside_as_the_refusal_says(gpu):

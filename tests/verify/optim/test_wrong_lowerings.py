@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,12 +19,13 @@ from truestep.impl.optim.backends import (
     fused_triton,
     loop,
 )
-from truestep.impl.optim.step import batch, scalar_state
+from truestep.impl.optim.step import batch, native_batches, scalar_state, scalar_terms
 from truestep.verify import runner
 from truestep.verify.core import hypothesis_runner
 from truestep.verify.optim.checks import checks_for
 
 C, TRITON = fused_cpu.FusedCpu, fused_triton.FusedTriton
+HOST = native_batches.SOURCE
 
 
 @dataclasses.dataclass
@@ -32,12 +34,20 @@ class Mistake:
     caught_by: str
     """A claim."""
     where: object
-    """A function, or a fused back end for its generated source."""
+    """A function, a fused back end for its generated source, or the path of the host's C."""
     right: str
     wrong: str
     says: str = "its bound"
 
     def plant(self, monkeypatch):
+        if self.where is HOST:
+            assert self.right in (source := HOST.read_text(encoding="utf-8"))
+            edited = SimpleNamespace(read_text=lambda **_: source.replace(self.right, self.wrong))
+            monkeypatch.setattr(native_batches, "SOURCE", edited)
+            monkeypatch.setattr(
+                native_batches, "_library", functools.cache(native_batches._library.__wrapped__)
+            )
+            return
         if self.where in (C, TRITON):
             monkeypatch.setattr(self.where, "source", staticmethod(self._edited_kernel(self.where.source)))
             return
@@ -52,29 +62,35 @@ class Mistake:
 
 # fmt: off
 MISTAKES = [
-    Mistake("half precision rounded at each operation", "AdamW (loop): oracle, bfloat16", loop.Loop._step,
+    Mistake("half precision rounded at each operation", "AdamW (loop): oracle, bfloat16",
+            loop.Loop._step_widened,
             "tensor.to(self.compute_dtype)", "tensor"),
-    Mistake("one step count for all", "Adam (loop): oracle, float32", scalar_state._distinct,
-            "if alike:", "if True:"),
+    Mistake("one step count for all", "Adam (loop): oracle, float32", batch.Batch._on_host,
+            "(id(setting), *numbers)", "id(setting)"),
+    Mistake("one step count for all rows", "Adam (fused-cpu): oracle, float32", HOST,
+            "read_number(member->numbers", "read_number(job->members->numbers"),
+    Mistake("one group's options for all", "Adam (fused-cpu): oracle, float32",
+            native_batches.NativeBatches.prepare, "settings[int(case[1])]", "settings[0]"),
     Mistake("complex values squared whole", "Adagrad (loop): oracle, complex64", tensors.real,
             "torch.view_as_real(tensor) if tensor.is_complex() else tensor",
             "torch.view_as_real(tensor)[..., 0] if tensor.is_complex() else tensor"),
     Mistake("the last piece of a large tensor is lost", "SGD (loop): oracle, float32", tensors.pieces,
             "tensor.split(rows, dim)", "tensor.split(rows, dim)[:-1]"),
     Mistake("a count that does not advance", "Adadelta (loop): oracle, float32",
-            scalar_state._Addresses.advance, "+= self._ones", "= self._ones",
-            "but its count is 1"),
+            scalar_state.commit_on_host, "value += 1", "value = 1", "but its count is 1"),
+    Mistake("a count that C does not advance", "Adadelta (fused-cpu): oracle, float32", HOST,
+            "read_number(number) + 1", "1", "but its count is 1"),
     Mistake("a count on the device that does not advance", "Adam (fused-cpu): capturable",
-            scalar_state.DeviceScalarState.commit, "torch._foreach_copy_(targets, sources)", "pass",
+            scalar_state.commit_on_device, "torch._foreach_copy_(targets, sources)", "pass",
             "count is 0"),
     Mistake("scalars on the device through half precision", "NAdam (foreach): capturable",
-            batch.Batch.scalars_on_device, "rows.to(self.dtype)", "rows.half().to(self.dtype)"),
+            scalar_terms.ScalarTerms.on_device, "rows.to(", "rows.half().to("),
     Mistake("the constructor drops an argument", "SGD (loop): oracle, float32",
             checked_optimizer.defaults_from,
             "name: value for", "name: value and name != 'maximize' and value for"),
     Mistake("a checkpoint is rounded on loading", "Adam (fused-cpu): torch.optim", checkpoints.fit_state,
             "value.to_dense()", "value.bfloat16()", "changed in a checkpoint"),
-    Mistake("lerp from the wrong end", "Adam (foreach): loop", foreach_schedule._Matcher._sum,
+    Mistake("lerp from the wrong end", "Adam (fused-cpu): loop", foreach_schedule._Matcher._sum,
             '"lerp", start', '"lerp", term; factors = [start]'),
     Mistake("alpha dropped", "SGD (foreach): loop", foreach._call, ", alpha=scalar", ""),
     Mistake("the gradient as a temporary", "Adadelta (foreach): oracle, float32", foreach._call,
@@ -102,10 +118,14 @@ MISTAKES = [
             "first = tensors[0]", "first = tensors[0]; tensors = [first]"),
     Mistake("copies not written back", "Adam (fused-cpu): oracle, float32", fused.Fused._step_copies,
             "name in self.program.outputs", "name == 'param'"),
-    Mistake("no new version", "SGD (fused-cpu): oracle, float32", fused.Fused.step,
+    Mistake("no new version", "SGD (fused-cpu): oracle, float32", HOST,
+            "abi->bump_version(param)", "{}", "_version"),
+    Mistake("no new version after copies", "SGD (fused-cpu): oracle, float32", fused.Fused.step,
             'increment_version(lists["param"])', "increment_version([])", "_version"),
     Mistake("scalars through float32", "Adam (fused-cpu): oracle, float64", fused.Fused.step,
             "np.array(rows)", "np.array(rows, np.float32)"),
+    Mistake("scalars through float32 in C", "Adam (fused-cpu): oracle, float64", HOST,
+            "batch->real_bytes, *value++", "batch->real_bytes, (float)*value++"),
     Mistake("the scalar tail is lost", "SGD (fused-cpu): oracle, float32", C, "i < n;", "i < offset;"),
     Mistake("one element too many", "Adagrad (fused-cpu): oracle, float64", C,
             "i < n;", "i <= n;", "outside"),
@@ -138,7 +158,7 @@ def test_a_wrong_lowering_is_caught(mistake, entries, monkeypatch):
     if "triton" in mistake.caught_by:
         pytest.importorskip("triton")
     mistake.plant(monkeypatch)
-    monkeypatch.setattr(foreach, "schedule", functools.cache(foreach_schedule.schedule.__wrapped__))
+    monkeypatch.setattr(loop, "schedule", functools.cache(foreach_schedule.schedule.__wrapped__))
     monkeypatch.setattr(hypothesis_runner, "SHRINK_ATTEMPTS", 1)
     entry = entries[mistake.caught_by.split()[0]]
     (check,) = (x for x in checks_for(entry, depth="quick") if str(x.claim) == mistake.caught_by)

@@ -85,7 +85,7 @@ def test_all_tensors_take_one_launch(build, param, monkeypatch):
 
         def bind(self, table, original=cls.bind):
             call = original(self, table)
-            return lambda *given: (launches.append(len(table)), call(*given))
+            return lambda *given: (launches.append((table["numel"] > 0).sum()), call(*given))
 
         monkeypatch.setattr(cls, "bind", bind)
     params = [param(size=(i,)) for i in range(1, 20)] + [param(torch.ones(2, 3).t(), torch.ones(2, 3).t())]

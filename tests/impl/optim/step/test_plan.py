@@ -113,7 +113,7 @@ def test_the_plan_is_kept_when_only_gradients_are_new(build, param):
         for weight in params:
             weight.grad = torch.randn_like(weight)
         optimizer.step()
-        plans.append(optimizer._plans[0])
+        plans.append(optimizer._plans.plan)
     assert plans[1] is plans[2] is plans[3]
 
 

@@ -1,0 +1,139 @@
+"""The fused batches of a plan, with all of the host's work for each parameter done in C.
+
+One call checks the tensors and reads the step counts. Another fills in the kernels' tables and advances the
+counts. Between them, Python works out the scalars, once for each distinct set of options and counts.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from truestep.impl.optim.backends.fused import Fused
+from truestep.impl.optim.step.batch import Batch
+from truestep.impl.optim.step.inputs import Inputs, PlanOutdated
+from truestep.impl.runtime import native, torch_abi
+
+SOURCE = Path(__file__).with_suffix(".c.jinja")
+
+_BATCH = "keys absent tensor_count number_count absent_count counts_steps scalar_count real_bytes"
+_MEMBER = "position group batch words row length bytes item_bytes numbers state_place in_case param"
+
+
+class _Library(NamedTuple):
+    abi: int
+    record: Callable[..., int]
+    scan: Callable[..., int]
+    commit: Callable[..., int]
+
+
+def fingerprint(tensors: list[Tensor]) -> NDArray[np.int64] | None:
+    """For a parameter, its gradient and its state. None if C cannot read this torch's tensors."""
+    if (library := _library()) is None:
+        return None
+    words = np.empty(sum(6 + 2 * tensor.dim() for tensor in tensors), np.int64)
+    used = library.record(library.abi, tensors, len(tensors), words.ctypes.data)
+    return words[:used] if used >= 0 else None
+
+
+class NativeBatches:
+    """Every member of these batches has a `native_fingerprint`."""
+
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        library = _library()
+        assert library is not None
+        self._scan, self._commit = library.scan, library.commit
+        self._terms = [batch.terms.on_host for batch in batches]
+        self._kernels = [batch.backend for batch in batches if isinstance(batch.backend, Fused)]
+        self._keys = [(batch.members[0].keys, batch.members[0].absent) for batch in batches]
+        self._arrays: list[NDArray[Any]] = []
+        """What C has the addresses of."""
+
+        described = _structs(_BATCH, len(batches))
+        for i, (batch, (keys, absent)) in enumerate(zip(batches, self._keys, strict=True)):
+            numbers, backend = batch.members[0].numbers, batch.backend
+            counts = (len(keys) - len(numbers), len(numbers), len(absent), "step" in numbers)
+            described[i] = (
+                id(keys),
+                id(absent),
+                *counts,
+                len(backend.scalars),
+                backend.compute_dtype.itemsize,
+            )
+        members = np.concatenate([self._members(i, batch) for i, batch in enumerate(batches)])
+
+        size, numbers_each = len(members), int(described["number_count"].max())
+        self._cases = np.zeros((size, 2 + numbers_each))
+        results = np.zeros((size, int(described["scalar_count"].max()) + numbers_each))
+        buckets = np.zeros(2 << size.bit_length(), np.int32)
+        job = [library.abi, self._address(described), self._address(members), size]
+        for array in (self._cases, results, buckets):
+            job += [self._address(array), array.shape[-1]]
+        self._job = self._address(np.array(job, np.int64))
+
+    def prepare(self, inputs: Inputs, *, trusted: bool) -> Callable[[], None] | None:
+        """As `Batch.prepare`. The tensors are checked in any case, since that is how C finds them."""
+        held: list[object] = [inputs]
+        settings, terms = inputs.settings, self._terms
+        count = self._scan(self._job, trusted, inputs.params, inputs.grads, settings, inputs.states, held)
+        if count < 0:
+            raise PlanOutdated
+        if not count:
+            return None
+        cases = self._cases[:count].tolist()
+        results = [terms[int(case[0])](settings[int(case[1])].values, case[2:]) for case in cases]
+        return functools.partial(self._take, cases, results, held)
+
+    def _take(self, cases: list[list[float]], results: list[Sequence[float]], held: list[object]) -> None:
+        self._commit(self._job, results, len(results))
+        for index in {case[0] for case in cases} if len(self._kernels) > 1 else [0]:
+            self._kernels[int(index)].launch()
+
+    def _members(self, index: int, batch: Batch) -> NDArray[np.void]:
+        kernel, members = self._kernels[index], batch.members
+        found = _structs(_MEMBER, len(members))
+        found["position"], found["group"], found["batch"] = batch.positions, batch.groups, index
+        found["row"] = kernel.table.ctypes.data + kernel.table.itemsize * np.arange(len(members))
+        found["length"] = kernel.lengths
+        found["bytes"] = [member.description.length * kernel.dtype.itemsize for member in members]
+        found["item_bytes"] = members[0].description.dtypes[0].itemsize
+        found["words"] = self._addresses([member.native_fingerprint for member in members])
+        found["numbers"] = self._addresses([member.number_places for member in members])
+        return found
+
+    def _addresses(self, parts: Sequence[Any]) -> NDArray[np.int64]:
+        """Of each part, once all are in one array."""
+        joined = np.concatenate(parts)
+        return self._address(joined) + joined.itemsize * np.cumsum([0, *map(len, parts[:-1])])
+
+    def _address(self, array: NDArray[Any]) -> int:
+        self._arrays.append(array)
+        return array.ctypes.data
+
+
+def _structs(fields: str, count: int) -> NDArray[np.void]:
+    return np.zeros(count, [(name, "i8") for name in fields.split()])
+
+
+@functools.cache
+def _library() -> _Library | None:
+    if (abi := torch_abi.table()) is None:
+        return None
+    library = native.load(torch_abi.DECLARATIONS + SOURCE.read_text(encoding="utf-8"))
+    pointer, integer, value = ctypes.c_void_p, ctypes.c_int64, ctypes.py_object
+
+    def function(name: str, *arguments: Any) -> Callable[..., int]:
+        """PYFUNCTYPE keeps the GIL, and raises any exception that has been set."""
+        return ctypes.PYFUNCTYPE(integer, pointer, *arguments)((name, library))
+
+    return _Library(
+        ctypes.addressof(abi),
+        function("record", value, integer, pointer),
+        function("scan", ctypes.c_int, *[value] * 5),
+        function("commit", value, integer),
+    )
