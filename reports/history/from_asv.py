@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from truestep.bench.gate.sources.asv.discovery import case_name
-from truestep.reports.history.row import Result, Rows, Run, Status, hardware, number
+from truestep.reports.history.row import Result, Rows, Run, Status, better, hardware, number, platform
 
 MOST_RESULTS = 200_000
 """In one file. A few bytes of parameters can stand for billions of combinations."""
@@ -20,8 +20,8 @@ def recognises(data: Mapping[str, Any]) -> bool:
     return {"commit_hash", "results"} <= data.keys()
 
 
-def read(data: Mapping[str, Any], units: Mapping[str, str]) -> Rows:
-    """`units` are those of benchmarks.json."""
+def read(data: Mapping[str, Any], described: Mapping[str, Mapping[str, Any]]) -> Rows:
+    """`described` has the benchmarks of benchmarks.json."""
     if data.get("version") not in (1, 2):
         raise ValueError(f"it has asv's format version {data.get('version')!r:.20}, and 1 and 2 are known")
     params = data.get("params") or {}
@@ -32,6 +32,8 @@ def read(data: Mapping[str, Any], units: Mapping[str, str]) -> Rows:
         _environment(data),
         str(data["commit_hash"]),
         number(data.get("date")) / 1000,
+        platform=platform(*map(params.get, ("cpu", "num_cpu", "gpu", "arch", "os"))),
+        system=str(params.get("os") or ""),
     )
     results: list[Result] = []
     for name, given in data["results"].items():
@@ -41,7 +43,7 @@ def read(data: Mapping[str, Any], units: Mapping[str, str]) -> Rows:
             columns = dict(zip(data["result_columns"], given or (), strict=False))
         if len(results) + math.prod(map(len, columns.get("params") or ())) > MOST_RESULTS:
             raise ValueError(f"it has more than {MOST_RESULTS:,} results")
-        results += _results(name, columns, units.get(name) or _unit_by_name(name))
+        results += _results(name, columns, described.get(name, {}))
     return [(run, results)]
 
 
@@ -66,7 +68,9 @@ def _from_version_1(data: Mapping[str, Any], name: str, given: Any) -> dict[str,
     return columns
 
 
-def _results(name: str, columns: Mapping[str, Any], unit: str) -> Iterator[Result]:
+def _results(name: str, columns: Mapping[str, Any], about: Mapping[str, Any]) -> Iterator[Result]:
+    unit = str(about.get("unit") or _unit_by_name(name))
+    direction = better(unit, about.get("higher_is_better"))
     combinations = list(itertools.product(*columns.get("params") or ()))
     values, lows, highs = (_listed(columns.get(key)) for key in ("result", "stats_q_25", "stats_q_75"))
     if len(values) > len(combinations):
@@ -76,7 +80,8 @@ def _results(name: str, columns: Mapping[str, Any], unit: str) -> Iterator[Resul
         if params is not None:
             status: Status = "failed" if value is None else "skipped" if math.isnan(number(value)) else "ok"
             case = case_name(name, list(map(str, params)))
-            yield Result(case, status, number(value), number(low), number(high), unit, version, measured)
+            figures = number(value), number(low), number(high)
+            yield Result(case, status, *figures, unit, version, measured, better=direction)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from truestep.reports import text
-from truestep.reports.history.row import Result, Rows, Run, Status, hardware, number, seconds
+from truestep.reports.history.row import (
+    Result,
+    Rows,
+    Run,
+    Status,
+    better,
+    hardware,
+    number,
+    platform,
+    seconds,
+)
 
 _STATUS: Mapping[str, Status] = {"pass": "ok", "fault": "failed", "untested": "skipped"}
 _NAMES = (
@@ -26,6 +36,7 @@ def read(data: Mapping[str, Any]) -> Rows:
     if data["command"] == "gate":
         return [_gate_side(data, side) for side in ("base", "head")]
     setting = data["environment"]
+    system, _, architecture = str(setting.get("system") or "").partition(" ")
     run = Run(
         "truestep",
         str(setting["cpu"]),
@@ -33,6 +44,8 @@ def read(data: Mapping[str, Any]) -> Rows:
         f"py{setting['python']}-torch{setting['torch']}-{setting['device']}",
         "",
         seconds(setting["date"]),
+        platform=platform(setting["cpu"], setting["cores"], setting["gpu"], architecture, system),
+        system="; ".join(f"{x} {setting.get(x) or 'none'}" for x in ("compiler", "triton", "numpy")),
     )
     return [(run, [*_verdicts(data), *_timings(data)])]
 
@@ -67,6 +80,8 @@ def _gate_side(data: Mapping[str, Any], side: str) -> tuple[Run, list[Result]]:
         str(revision["commit"]),
         measured,  # And not the commit's date, which is often earlier for the head than for the base.
         str(revision["subject"]),
+        platform(*map(machine.get, ("cpu", "num_cpu", "gpu", "arch", "os"))),
+        str(machine.get("os") or ""),
     )
     results = []
     if side == "head" and (check := data["check"]):
@@ -78,7 +93,10 @@ def _gate_side(data: Mapping[str, Any], side: str) -> tuple[Run, list[Result]]:
         status: Status = "ok" if own else "failed" if case["verdict"] == "failed" else "skipped"
         value, low, high = map(float, figures)
         unit, version = (str(case[key] or "") for key in ("unit", "version"))
-        result = Result(str(case["name"]), status, value, low, high, unit, version, measured)
+        direction = better(unit, case.get("higher_is_better"))
+        result = Result(
+            str(case["name"]), status, value, low, high, unit, version, measured, better=direction
+        )
         if side == "head":
             note = case["reason"] or f"{text.change(case['ratio'])} against {data['base']['commit'][:8]}"
             results.append(result._replace(verdict=str(case["verdict"]), note=str(note)))

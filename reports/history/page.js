@@ -1,6 +1,6 @@
 "use strict";
 // Text from result files enters the page through text nodes only.
-const { runs, series } = JSON.parse(document.getElementById("data").textContent);
+const { runs, series, renamed } = JSON.parse(document.getElementById("data").textContent);
 for (const one of series) one.key = [one.name, one.setting, one.unit].join("|"); // As `Series.key`.
 const [filter, setting, kind, sort, list, count, more, clear] =
   ["filter", "setting", "kind", "sort", "list", "count", "more", "clear"].map((id) => document.getElementById(id));
@@ -11,8 +11,8 @@ const SCALES = new Map([
   ["bytes", [[1e9, "GB"], [1e6, "MB"], [1e3, "kB"], [1, "B"]]],
 ]);
 const ORDERS = {
-  worst: (a, b) => !!b.problem - !!a.problem || b.ratio - a.ratio,
-  best: (a, b) => !!a.problem - !!b.problem || a.ratio - b.ratio,
+  worst: (a, b) => !!b.problem - !!a.problem || b.worsening - a.worsening,
+  best: (a, b) => !!a.problem - !!b.problem || a.worsening - b.worsening,
   name: () => 0,
   value: (a, b) => a.unit.localeCompare(b.unit) || (b.value ?? -Infinity) - (a.value ?? -Infinity) || 0,
 };
@@ -63,6 +63,7 @@ function plot(points, width, height, [left, right, top, bottom]) {
   const marks = () => {
     draw(size < 60 ? "dots few" : "dots", points.value.map((v, at) => (v === null ? "" : `M${x(at)} ${y(v)}h0`)));
     if (size > 2) draw("level", points.levels.map(([from, to, v]) => `M${x(from)} ${y(v)}H${x(to)}`));
+    draw("level", points.shifts.map(({ from, to, ramp }) => (ramp ? `M${x(from)} ${y(ramp[0])}L${x(to)} ${y(ramp[1])}` : "")));
     draw("failures", points.failed.map((at) => `M${x(at)} ${height - bottom - 1}v-4`));
   };
   return { svg, x, y, draw, upright, marks, least, most };
@@ -97,7 +98,11 @@ function chart(one, points, width) {
   const spread = (low, at) => (low === null || points.high[at] === null ? "" : `M${x(at)} ${y(low)}V${y(points.high[at])}`);
   draw("quartiles", points.low.map(spread));
   draw("edit", points.edits.map((at) => upright(at - 0.5)));
-  for (const [from, to, worse] of points.shifts) draw(`shift ${worse ? "fault" : "pass"}`, [upright((from + to) / 2)]);
+  draw("environment", points.changes.map(([at]) => `${upright(at - 0.5)}M${x(at - 0.5)} 8l-4 -7h8z`));
+  for (const { from, to, sharp, tone } of points.shifts) {
+    if (sharp) draw(`shift ${tone}`, [upright((from + to) / 2)]);
+    else draw(`stretch ${tone}`, [`${upright(from)}H${x(to)}V8z`]);
+  }
   marks();
 
   const cursor = draw("cursor", []), readout = element("p", "readout soft");
@@ -109,7 +114,8 @@ function chart(one, points, width) {
     const [value, low, high] = ["value", "low", "high"].map((name) => points[name][at]);
     const figure = value !== null ? quantity(value, one.unit) : points.failed.includes(at) ? "failed" : "no value";
     const quartiles = low !== null && high !== null && `quartiles ${quantity(low, one.unit)} to ${quantity(high, one.unit)}`;
-    readout.textContent = [figure, quartiles, commit, date, message].filter(Boolean).join(" · ");
+    const changed = points.changes.find(([first]) => first === at)?.[1];
+    readout.textContent = [figure, quartiles, commit, date, message, changed].filter(Boolean).join(" · ");
     cursor.setAttribute("d", upright(at));
   };
   svg.onpointermove = svg.onpointerdown = (event) => {
@@ -124,22 +130,25 @@ function chart(one, points, width) {
   };
   point(size - 1);
 
-  const shifts = points.shifts.map(([from, to, worse, change]) => {
+  const shifts = points.shifts.map(({ from, to, sharp, tone, change, circumstances }) => {
     const [, date, message] = runs[points.run[to]];
     const commits = element("code", "", `${runName(points, from)}..${runName(points, to)}`);
-    const amount = element("b", worse ? "fault" : "pass", change || (worse ? "A regression" : "An improvement"));
-    return element("li", "", amount, " in ", commits, ` ${date.slice(0, 10)} ${message}`);
+    const blamed = sharp ? ` ${date.slice(0, 10)} ${message}`.trimEnd() : "";
+    return element("li", "", element("b", tone, change), " in ", commits, blamed, circumstances);
   });
   const edits = points.edits.map((at) => element("li", "soft", `The benchmark itself changes at ${runName(points, at)}`));
-  return element("div", "detail", svg, readout, element("ul", "", ...shifts, ...edits));
+  const changes = points.changes.map(([at, what]) => `▼ The environment changes at ${runName(points, at)}: ${what}`);
+  if (changes.length > 5) changes.splice(0, changes.length - 4, `▼ The environment changes ${changes.length - 4} times earlier`);
+  const notes = [...shifts, ...edits, ...changes.map((text) => element("li", "soft", text))];
+  return element("div", "detail", svg, readout, element("ul", "", ...notes));
 }
 
 function row(one) {
   const points = JSON.parse(one.points);
-  const name = element("span", "name", one.name, element("small", "", one.setting + (one.current ? "" : " · no longer run")));
+  const about = [one.setting, one.higher && "higher is better", !one.current && "no longer run"];
+  const name = element("span", "name", one.name, element("small", "", about.filter(Boolean).join(" · ")));
   if (one.problem) name.append(element("small", "fault", one.problem));
-  const tone = one.ratio > 1.025 ? "fault" : one.ratio < 0.975 ? "pass" : "";
-  const cells = [name, sparkline(points), element("span", "latest", one.latest), element("span", `change ${tone}`, one.change)];
+  const cells = [name, sparkline(points), element("span", "latest", one.latest), element("span", `change ${one.tone}`, one.change)];
   const made = element("details", "series", element("summary", "", ...cells));
   made.open = opened.has(one.key);
   // On the click, since the toggle event comes later, and also when the URL has opened the row.
@@ -185,11 +194,15 @@ function writeUrl(typing = false) {
 
 function readUrl() {
   const view = new URLSearchParams(location.hash.slice(1));
+  // A setting's name changes when a second host or patch version joins it.
+  const names = new Map(Object.entries(renamed));
+  const today = (key) => key.split("|").map((part, at) => (at && names.get(part)) || part).join("|");
+  if (names.has(view.get("setting"))) view.set("setting", names.get(view.get("setting")));
   for (const control of CONTROLS) {
     control.value = view.get(control.id) ?? initial(control);
     if (control.selectedIndex < 0) control.value = initial(control);
   }
-  opened = new Set(view.getAll("open"));
+  opened = new Set(view.getAll("open").map(today));
   limit = PAGE;
   drawList();
 }

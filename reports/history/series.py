@@ -1,36 +1,20 @@
 """Cuts the table into series, and says what has changed in each."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from truestep.reports.history import shifts
-from truestep.reports.history.table import SERIES
+from truestep.reports.history import places, shifts
+from truestep.reports.history.shifts import Level, Shift
+
+Effect: TypeAlias = Literal["worse", "better", "unknown"]
 
 RETIRED = pd.Timedelta(days=90)
 """A series that its machine has gone on without for so long is no longer run."""
-
-
-@dataclass(frozen=True)
-class Shift:
-    before: shifts.Level
-    after: shifts.Level
-    holds: bool
-    """Whether no later shift has undone it."""
-
-    @property
-    def ratio(self) -> float | None:
-        return self.after.value / self.before.value if min(self.before.value, self.after.value) > 0 else None
-
-    @property
-    def worse(self) -> bool:
-        return self.after.value > self.before.value
 
 
 @dataclass(frozen=True)
@@ -38,13 +22,18 @@ class Series:
     benchmark: str
     setting: str
     """The machine and the environment, in words."""
+    former_settings: Sequence[str]
     unit: str
+    better: str
+    """As `Result.better`."""
     rows: pd.DataFrame
     """In order of date."""
-    levels: Sequence[shifts.Level]
+    levels: Sequence[Level]
     shifts: Sequence[Shift]
     edits: Sequence[int]
     """Where the benchmark's own version changes. Nothing is compared across that."""
+    environment_changes: Mapping[int, str]
+    """What is new, by the position of the first result that has it."""
     jump: float | None
     """The last result over the last level, if it stands out."""
     current: bool
@@ -75,7 +64,28 @@ class Series:
 
     def range_of(self, shift: Shift) -> tuple[Any, Any]:
         """The last row of the old level and the first of the new."""
-        return self.rows.iloc[shift.before.last], self.rows.iloc[shift.after.first]
+        return self.rows.iloc[shift.start], self.rows.iloc[shift.end]
+
+    def effect(self, rises: bool) -> Effect:
+        """Where the direction is unknown, a rise is a regression as in asv, and a fall is not judged."""
+        if rises != (self.better == "higher"):
+            return "worse"
+        return "better" if self.better else "unknown"
+
+    def has(self, effect: Effect) -> bool:
+        return any(x.holds and self.effect(x.rises) == effect for x in self.shifts)
+
+    def circumstances(self, shift: Shift) -> str:
+        """What a reader must know before blaming a commit. It is empty, or starts with its punctuation."""
+        said = ""
+        if shift.results > 1:
+            said = f", {'gradually over' if shift.gradual else 'somewhere within'} {shift.results:,} results"
+        changes = [what for at, what in self.environment_changes.items() if shift.start < at <= shift.end]
+        if changes:
+            more = f", and {len(changes) - 2:,} more" if changes[2:] else ""
+            when = "meanwhile" if shift.results > 1 else "there too"
+            said += f"; the environment changed {when}: {', '.join(changes[:2])}{more}"
+        return said
 
 
 def label(row: Any) -> str:
@@ -85,43 +95,45 @@ def label(row: Any) -> str:
 
 
 def split(table: pd.DataFrame) -> list[Series]:
+    settings = places.settings(table)
     ends = table.groupby("machine", observed=True)["date"].max().to_dict()
-    names = _names(list(table.groupby(SERIES[1:-1], observed=True).indices))
+    hosts = [{x.machine for x in setting.places} for setting in settings]
+    pool = set().union(*(x for x in hosts if len(x) > 1))  # It goes on when one of its processors is retired.
     found = []
-    for key, rows in table.groupby(SERIES, observed=True):
-        benchmark, *_, unit = map(str, key)
-        place = key[1:-1]
-        values, versions = rows["value"].to_numpy(), _versions(rows)
-        levels, moved, jump = [], [], None
-        for positions in versions:
-            if len(usable := positions[np.isfinite(values[positions])]):
-                own = shifts.levels(values, usable)
-                pairs = enumerate(itertools.pairwise(own), 1)
-                moved += [Shift(old, new, shifts.still_holds(own, at)) for at, (old, new) in pairs]
-                levels += own
-                if usable[-1] == len(rows) - 1 and shifts.stands_out(values[-1], own[-1]):
-                    jump = values[-1] / own[-1].value
-        edits = [int(positions[0]) for positions in versions[1:]]
-        current = not rows["date"].iloc[-1] < ends[place[1]] - RETIRED
-        found.append(Series(benchmark, names[place], unit, rows, levels, moved, edits, jump, current))
-    return found
+    for setting, own in zip(settings, hosts, strict=True):
+        end = pd.Series([ends[x] for x in (pool if own & pool else own)]).max()
+        rows = table.iloc[setting.positions].sort_values(["date", "measured", "file"], kind="stable")
+        found += [_series(x, setting, end) for _, x in rows.groupby(["benchmark", "unit"], observed=True)]
+    return sorted(found, key=lambda x: (x.benchmark, x.setting, x.unit))
+
+
+def _series(rows: pd.DataFrame, setting: places.Setting, end: pd.Timestamp) -> Series:
+    values, versions, latest = rows["value"].to_numpy(), _versions(rows), rows.iloc[-1]
+    levels, moved, jump = [], [], None
+    for positions in versions:
+        if len(usable := positions[np.isfinite(values[positions])]):
+            own_levels, own_shifts = shifts.find(values, usable)
+            levels += own_levels
+            moved += own_shifts
+            if usable[-1] == len(rows) - 1 and shifts.stands_out(values[-1], levels[-1]):
+                jump = values[-1] / levels[-1].value
+    return Series(
+        benchmark=latest["benchmark"],
+        setting=setting.name,
+        former_settings=setting.former_names,
+        unit=latest["unit"],
+        better=latest["better"],
+        rows=rows,
+        levels=levels,
+        shifts=moved,
+        edits=[int(positions[0]) for positions in versions[1:]],
+        environment_changes=places.changes(rows),
+        jump=jump,
+        current=not latest["date"] < end - RETIRED,
+    )
 
 
 def _versions(rows: pd.DataFrame) -> list[NDArray[np.intp]]:
     """The positions of each version's results. One with no version goes with its neighbours."""
     codes = rows["version"].cat.codes.where(rows["version"] != "").ffill().bfill().fillna(0)
     return [np.flatnonzero(codes == code) for code in codes.unique()]
-
-
-def _names(places: Sequence[Any]) -> dict[Any, str]:
-    """The source and the hardware are named only where they tell two apart."""
-    alike: dict[Any, list[Any]] = defaultdict(list)
-    for place in places:
-        alike[place[1], place[3]].append(place)
-
-    def parts(place: Any) -> Iterator[str]:
-        others = alike[place[1], place[3]]
-        yield from (place[1], place[3])
-        yield from (place[i] for i in (0, 2) if len({other[i] for other in others}) > 1)
-
-    return {place: " · ".join(filter(None, parts(place))) for place in places}

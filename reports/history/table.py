@@ -20,10 +20,9 @@ from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.progress import Progress, silent
 
 MOST_BYTES = 128 << 20
-SERIES = ["benchmark", "source", "machine", "hardware", "environment", "unit"]
-"""Results that differ in one of these are never compared."""
-COLUMNS = [*SERIES, "version", "commit", "date", "measured", "status", "value", "low", "high"]
-COLUMNS += ["verdict", "note", "message", "file"]
+_ORDER = ["benchmark", "source", "machine", "hardware", "environment", "unit"]
+COLUMNS = [*_ORDER, "version", "commit", "date", "measured", "status", "value", "low", "high"]
+COLUMNS += ["verdict", "note", "message", "file", "platform", "system", "better"]
 
 _NUMBERS = ("date", "measured", "value", "low", "high")
 _DESCRIPTIONS = ("benchmarks.json", "machine.json")
@@ -44,13 +43,13 @@ def read(paths: Sequence[Path], progress: Progress = silent) -> Reading:
         {os.path.realpath(path): path for given in paths for path in _files(given, skipped)}.values()
     )
     columns: dict[str, list[Any]] = {name: [] for name in COLUMNS}
-    units, files = functools.cache(_units), 0
+    described, files = functools.cache(_described), 0
     shared: dict[str, str] = {}  # One copy of each text, however many files repeat it.
     for done, path in enumerate(found):
         if done % 50 == 0:
             progress(path.name, done, len(found))
         try:
-            rows = _rows(path, units)
+            rows = _rows(path, described)
         except _Unreadable as error:
             skipped.append((str(path), str(error)))
             continue
@@ -61,7 +60,7 @@ def read(paths: Sequence[Path], progress: Progress = silent) -> Reading:
             for name, values in zip(Result._fields, zip(*results, strict=True), strict=False):
                 columns[name] += values if name in _NUMBERS else map(shared.setdefault, values, values)
     table = pd.DataFrame({name: _column(name, columns.pop(name)) for name in COLUMNS})
-    table = table.sort_values([*SERIES, "date", "measured"], kind="stable", ignore_index=True)
+    table = table.sort_values([*_ORDER, "date", "measured"], kind="stable", ignore_index=True)
     return Reading(_with_messages(table, paths), files, skipped)
 
 
@@ -104,21 +103,20 @@ def _load(path: Path) -> Any:
         raise _Unreadable(f"it is cut short, or is not JSON: {error}") from None
 
 
-def _units(folder: Path) -> dict[str, str]:
+def _described(folder: Path) -> dict[str, dict[str, Any]]:
     """A fault in this file is reported when its turn comes."""
     with contextlib.suppress(_Unreadable, AttributeError):
-        described = _load(folder / "benchmarks.json").items()
-        return {name: str(x["unit"]) for name, x in described if isinstance(x, dict) and x.get("unit")}
+        return {name: x for name, x in _load(folder / "benchmarks.json").items() if isinstance(x, dict)}
     return {}
 
 
-def _rows(path: Path, units: Callable[[Path], Mapping[str, str]]) -> Rows:
+def _rows(path: Path, described: Callable[[Path], Mapping[str, Any]]) -> Rows:
     data = _load(path)
     try:
         if isinstance(data, dict):
             if from_asv.recognises(data):
                 folder = path.absolute().parent
-                return from_asv.read(data, units(folder.parent) or units(folder))
+                return from_asv.read(data, described(folder.parent) or described(folder))
             for reader in (from_pytest, from_truestep):
                 if reader.recognises(data):
                     rows: Rows = reader.read(data)

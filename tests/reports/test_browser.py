@@ -208,3 +208,24 @@ def test_a_link_opens_a_series_far_down_and_says_which_it_cannot_find(visit, his
     assert view(page) == [["", "", "", "worst"], 41, "time_" * 30, ["time_steady_43"]]
     expect(page.locator(".detail svg")).to_be_in_viewport()
     expect(page.locator("#count")).to_contain_text("this report does not have: gone")
+
+
+def test_a_chart_shows_a_gradual_rise_and_a_change_of_environment_under_an_earlier_link(visit, history):
+    for number in range(30):
+        python = "py3.12.3" if number < 20 else "py3.12.4"
+        history.add(number, {"time_creeps": [[1.03**number]]}, env=python)
+    history.report()
+    link = "#setting=box · py3.12.3&open=time_creeps|box · py3.12.3|seconds"
+    page = visit((history.out / "index.html").as_uri() + link)
+    assert view(page) == [["", "box · py3.12", "", "worst"], 1, "time_creeps", ["time_creeps"]]
+    assert page.locator(".detail li").all_inner_texts() == [
+        "2.36× in 00000000..00290029, gradually over 29 results; "
+        "the environment changed meanwhile: py3.12.3 to py3.12.4",
+        "▼ The environment changes at 00200020: py3.12.3 to py3.12.4",
+    ]
+    expect(page.locator("path.shift")).to_have_count(0)
+    chart, stretch, mark = (
+        page.locator(f".detail {x}").bounding_box() for x in ("svg", "path.stretch", "path.environment")
+    )
+    assert stretch["width"] > 0.7 * chart["width"]
+    assert (mark["x"] - stretch["x"]) / stretch["width"] == pytest.approx(2 / 3, abs=0.05)

@@ -25,5 +25,5 @@ def execute(options: Namespace) -> Verdict:
     outputs.write(csv, page.csv(reading.table))
     outputs.write(markdown, summary.markdown(told))
     outputs.write(index, page.render(reading.table, found, told))
-    print(f"{told.extent}\n{told.headline}.\nReport: {index}")
+    print(f"{summary.terminal(told)}\nReport: {index}")
     return "pass"
