@@ -1,13 +1,17 @@
-"""The two built revisions, the lock on their folder, and the head's correctness check."""
+"""Building the two revisions, the lock on their folder, and the head's correctness check."""
 
 import contextlib
+import json
 import re
+import secrets
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import filelock
 import psutil
@@ -17,12 +21,17 @@ from truestep.bench.gate.revisions import Revision, Revisions, Side
 from truestep.bench.gate.settings import Settings
 from truestep.impl import files
 from truestep.verify.core.errors import CannotRun
+from truestep.verify.core.progress import Progress
 from truestep.verify.core.results import Verdict
 
 Python: TypeAlias = Callable[[Sequence[str], Path, Mapping[str, str]], subprocess.Popen[bytes]]
 """Starts a build's Python with these arguments in this folder, and with these variables unless they are set.
 It gets a process group of its own, and its standard error joins its standard output in a pipe."""
+Say: TypeAlias = Callable[[str], None]
+"""Tells the user what a build is doing now."""
+_T = TypeVar("_T")
 
+_STAMP = "made.json"
 _CHECK_SECONDS = 3600
 _CHECK_VERDICTS: Mapping[int, Verdict] = {0: "pass", 1: "fault", 3: "untested"}
 
@@ -89,6 +98,58 @@ def locked(settings: Settings) -> Iterator[None]:
         with files.replacing(settings.store / ".gitignore") as partial:
             partial.write_text("*\n")
         yield
+
+
+def at_once(sides: Sequence[Side], build: Callable[[Side, Say], _T], progress: Progress) -> dict[Side, _T]:
+    """Builds each side in a thread. If one fails, or on Ctrl-C, the other's processes are killed."""
+    doing: dict[Side, str] = {}
+    stopped = False
+
+    def one(side: Side) -> _T:
+        def say(what: str) -> None:
+            if stopped:
+                raise futures.CancelledError
+            doing[side] = what
+
+        return build(side, say)
+
+    others, shown = children(), ""
+    with futures.ThreadPoolExecutor() as pool:
+        jobs = {side: pool.submit(one, side) for side in sides}
+        try:
+            while True:
+                done, left = futures.wait(jobs.values(), 0.2, futures.FIRST_EXCEPTION)
+                found = {side: job.result() for side, job in jobs.items() if job in done}
+                if not left:
+                    return found
+                now = "; ".join(f"{x}: {doing[x]}" for x in sides if x in doing and x not in found)
+                if now and now != shown:
+                    progress(shown := now, len(done), len(jobs))
+        finally:
+            stopped = True
+            while futures.wait(jobs.values(), timeout=0.05).not_done:
+                kill_all_but(others)
+
+
+def is_made(folder: Path, recipe: object) -> bool:
+    """Whether `mark_made` has recorded the same recipe, which is anything that determines the contents."""
+    return stamp(folder).partition("\n")[2] == json.dumps(recipe, sort_keys=True, default=str)
+
+
+def mark_made(folder: Path, recipe: object) -> None:
+    (folder / _STAMP).write_text(f"{secrets.token_hex(8)}\n{json.dumps(recipe, sort_keys=True, default=str)}")
+
+
+def stamp(folder: Path) -> str:
+    """It changes each time that the folder is made, so it belongs in the recipe of what is built on that."""
+    return path.read_text() if (path := folder / _STAMP).exists() else ""
+
+
+def clear(folder: Path) -> None:
+    """The mark goes first, so that what an interruption leaves is never used."""
+    (folder / _STAMP).unlink(missing_ok=True)
+    if folder.exists():
+        shutil.rmtree(folder)
 
 
 def check(head: Python, arguments: Sequence[str]) -> Check:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,15 @@ from truestep.verify.core.errors import CannotRun
 
 Side: TypeAlias = Literal["base", "head"]
 SIDES: tuple[Side, Side] = ("base", "head")
+# Git must not tidy the user's repository, or run their hooks, as a side effect.
+_SETTINGS = (
+    "core.splitIndex=false",
+    "gc.auto=0",
+    "maintenance.auto=false",
+    "fetch.writeCommitGraph=false",
+    "core.hooksPath=/dev/null",
+    "safe.bareRepository=all",
+)
 
 
 @dataclass(frozen=True)
@@ -58,16 +68,59 @@ def in_work_tree(
     No `base` is the head again."""
     older = None if base is None else _revision(tree, base)
     newer = _revision(tree, "HEAD" if head is None else head)
-    shutil.rmtree(mirror, ignore_errors=True)
-    git(tree, "clone", "--quiet", "--mirror", "--shared", ".", str(mirror))
-    # `--shared` does this too, but not for a shallow clone.
-    (mirror / "objects/info/alternates").write_text(f"{_git_path(tree, 'objects')}\n")
+    borrow(tree, mirror, bare=True)
+    for commit in {each.commit for each in (older, newer) if each}:
+        _fetch_missing(tree, mirror, commit)
     if head is None:
         newer = _snapshot(tree, mirror, newer, left_out)
-    older = older or newer
-    for side, each in (("base", older), ("head", newer)):
-        git(mirror, "update-ref", f"refs/heads/truestep-gate-{side}", each.commit)
-    return Revisions(older, newer, tree, mirror)
+    return Revisions(older or newer, newer, tree, mirror)
+
+
+def borrow(source: Path, folder: Path, *, bare: bool) -> None:
+    """Makes `folder` a repository that has the source's branches and tags, and reads its objects in place.
+    Unlike `git clone --shared`, this works for shallow and partial clones, and is cheap to do again."""
+    inner = folder if bare else folder / ".git"
+    inner.mkdir(parents=True, exist_ok=True)
+    options = [f"--object-format={git(source, 'rev-parse', '--show-object-format')}", "--template="]
+    if bare:
+        options.append("--bare")
+    git(folder, "init", "--quiet", *options, GIT_DEFAULT_REF_FORMAT="files")
+    (inner / "objects/info/alternates").write_bytes(os.fsencode(git_path(source, "objects")) + b"\n")
+    refs = git(
+        source, "for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/tags", "refs/remotes"
+    )
+    (inner / "packed-refs").write_bytes(os.fsencode(refs + "\n" if refs else ""))
+    (inner / "shallow").unlink(missing_ok=True)
+    if (shallow := git_path(source, "shallow")).exists():
+        shutil.copyfile(shallow, inner / "shallow")
+
+
+def _fetch_missing(tree: Path, mirror: Path, commit: str) -> None:
+    """The files that a partial clone lacks go into the mirror. Git runs in the user's repository, which has
+    the address and the credentials."""
+    settings = git(tree, "config", "--list").splitlines()
+    remotes = [x[1] for line in settings if (x := re.fullmatch(r"remote\.(.*)\.promisor=true", line))]
+    remotes += [x[1] for line in settings if (x := re.fullmatch(r"extensions\.partialclone=(.*)", line))]
+    if not remotes:
+        return
+    into, asked = {"GIT_OBJECT_DIRECTORY": str(mirror / "objects")}, None
+    options = [
+        "--no-tags",
+        "--no-write-fetch-head",
+        "--recurse-submodules=no",
+        "--filter=blob:none",
+        "--stdin",
+    ]
+    while True:  # A clone without trees learns of the files only once it has the trees.
+        listed = git(tree, "rev-list", "--objects", "--no-walk", "--missing=print", commit, **into)
+        missing = "".join(f"{x[1:]}\n" for x in listed.splitlines() if x.startswith("?"))
+        if not missing or missing == asked:
+            return
+        try:
+            fetch = ["-c", "fetch.negotiationAlgorithm=noop", "fetch", "--quiet", remotes[0], *options]
+            git(tree, *fetch, given=(asked := missing), **into)
+        except CannotRun as error:
+            raise CannotRun(f"This partial clone lacks files of {commit[:8]}, and {error}") from None
 
 
 def _revision(tree: Path, name: str) -> Revision:
@@ -87,8 +140,8 @@ def _snapshot(tree: Path, mirror: Path, parent: Revision, left_out: Sequence[Pat
     """A commit in the mirror with every file that is tracked or not ignored. Equal trees give equal
     commits, so a build cache knows them again."""
     index = mirror / "index"
-    if _git_path(tree, "index").exists():
-        shutil.copy2(_git_path(tree, "index"), index)
+    if git_path(tree, "index").exists():
+        shutil.copy2(git_path(tree, "index"), index)
     variables = {"GIT_INDEX_FILE": str(index), "GIT_OBJECT_DIRECTORY": str(mirror / "objects")}
     for role in ("AUTHOR", "COMMITTER"):
         variables |= {f"GIT_{role}_NAME": "truestep", f"GIT_{role}_EMAIL": ""}
@@ -109,12 +162,12 @@ def _snapshot(tree: Path, mirror: Path, parent: Revision, left_out: Sequence[Pat
     return Revision("the working tree", commit, parent.date + 1000, message, uncommitted=True)
 
 
-def _git_path(tree: Path, name: str) -> Path:
+def git_path(tree: Path, name: str) -> Path:
     return (tree / git(tree, "rev-parse", "--git-path", name)).resolve()
 
 
 def git(folder: Path, *arguments: str, given: str = "", **variables: str) -> str:
-    command = ["git", "-c", "core.splitIndex=false", *arguments]
+    command = ["git", *(x for setting in _SETTINGS for x in ("-c", setting)), *arguments]
     try:
         done = subprocess.run(
             command, cwd=folder, env=os.environ | variables, input=os.fsencode(given), capture_output=True
@@ -122,5 +175,6 @@ def git(folder: Path, *arguments: str, given: str = "", **variables: str) -> str
     except OSError as error:
         raise CannotRun(f"Cannot run git: {error.strerror}.") from None
     if done.returncode:
-        raise CannotRun(f"git {arguments[0]} failed in {folder}: {os.fsdecode(done.stderr).strip()}")
+        name = next(x for x in arguments if x != "-c" and "=" not in x)
+        raise CannotRun(f"git {name} failed in {folder}: {os.fsdecode(done.stderr).strip()}")
     return os.fsdecode(done.stdout).removesuffix("\n")
