@@ -73,7 +73,7 @@ def _append_backward(
         excluded = set(_sources(core, no_grad_set, "no_grad_set"))
         kept = set(_nodes(core, checkpoints, "checkpoints"))
         parameters = core.owner._parameters() if parameter_list is None else _parameters(core, parameter_list)
-        last = next(reversed(core.graph.nodes))
+        last = next(iter(reversed(core.graph.nodes)))
         found = derive(core, {end: None}, parameters, excluded, differentiable=False, checkpoints=kept)
         pairs = zip(parameters, _named(core, parameters, found), strict=True)
         result = [(tensors.lift(core, node.meta["tensor"]), grad) for node, grad in pairs if grad is not None]

@@ -149,6 +149,8 @@ def record(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with recorder.Recorder(core), core.sizes.inside_torch():
             if recurrent.has_dropout(func, args):
                 return recurrent.layer_by_layer(func, args)
+            if func is torch.lstm:
+                return recurrent.with_plain_states(func(*args, **kwargs))
             if func is nn.functional.multilabel_margin_loss:
                 return margin.multilabel_margin_loss(*args, **kwargs)
             return func(*args, **kwargs)

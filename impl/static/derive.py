@@ -41,7 +41,7 @@ def derive(
         if node.meta.get("gradient_of") is not None:
             core.put(core.differentiated, node, None)
     hooks.check_not_differentiated(core)
-    last = next(reversed(core.graph.nodes))
+    last = next(iter(reversed(core.graph.nodes)))
     with torch.enable_grad(), torch._C._DisableAutocast(), core.sizes.inside_torch():
         try:
             traced, origins = region.traced(core, seeds, reached, differentiable)

@@ -262,3 +262,11 @@ def test_only_torchs_own_modules_may_compare_free_sizes(startup):
     torch.testing.assert_close(main.run(feed, y)[0], model(*feed.values()))
     with pytest.raises(ValueError, match="feed target has shape"):
         main.run(feed | {"target": torch.ones(1, 2, 4)}, y)
+
+
+def test_an_lstms_last_states_have_their_eager_shape(startup):
+    model, point = nn.LSTM(3, 4).double(), torch.randn(2, 5, 3, dtype=torch.float64)
+    with static.program_guard(main := static.Program(), startup):
+        states = model(static.data("x", [2, None, 3], "float64"))[1]
+    startup.run()
+    torch.testing.assert_close(main.run({"x": point}, list(states)), list(model(point)[1]))
