@@ -47,19 +47,12 @@ BENCH ?= ^step.Step.*many-small
 gate: $(READY)
 	$(BIN)/truestep gate --bench '$(BENCH)' $(ARGS) $(BASE)
 
-# Runs on the machine's own Python and torch, and installs nothing. Its status is that of the last part to fail.
+# Runs on the machine's own Python and torch, and installs nothing. With no STAGE, it runs them all.
 DEVICE ?= cuda
-ON_GPU = PYTHONPATH=src TRUESTEP_CACHE_DIR=$${TRUESTEP_CACHE_DIR:-truestep-out/kernels} $(PYTHON) -m truestep
 GPU_OUT ?= truestep-out/gpu
 gpu-check:
-	status=0; \
-	$(ON_GPU) verify --quick --device $(DEVICE) --out $(GPU_OUT) $(ARGS) || status=$$?; \
-	$(ON_GPU) bench --workload gpt2 --device $(DEVICE) --out $(GPU_OUT) $(ARGS) || status=$$?; \
-	$(ON_GPU) bench truestep.impl.embedding --device $(DEVICE) --out $(GPU_OUT)/embedding || status=$$?; \
-	$(ON_GPU) converge truestep.impl.optim:AdamW --device $(DEVICE) --out $(GPU_OUT) || status=$$?; \
-	$(ON_GPU) bench --compile --workload truestep.bench.suites.workloads:few_large --device $(DEVICE) \
-		--out $(GPU_OUT)/compiled $(ARGS) || status=$$?; \
-	exit $$status
+	PYTHONPATH=src:tools$${PYTHONPATH:+:$$PYTHONPATH} TRUESTEP_CACHE_DIR=$${TRUESTEP_CACHE_DIR:-truestep-out/kernels} \
+		$(PYTHON) -m gpu_check $(STAGE) --device $(DEVICE) --out '$(GPU_OUT)' $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

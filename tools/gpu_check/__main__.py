@@ -1,0 +1,3 @@
+from gpu_check.command import main
+
+raise SystemExit(main())
