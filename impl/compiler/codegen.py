@@ -6,13 +6,13 @@ The template decides how tensors are found and moved. It gets the arithmetic as 
 import keyword
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from truestep.impl.compiler import templates
+from truestep.impl.compiler import divisions, stages, templates
 from truestep.impl.compiler.graph import COMPARISONS, REDUCTIONS, SYMBOLS, Node
 from truestep.impl.compiler.terms import formula
 from truestep.impl.compiler.tracing import Program
@@ -27,35 +27,38 @@ Functions = Mapping[str, str]
 """A format string for each operation that a language does not write as an infix operator."""
 
 
-def _c_functions(dtype: torch.dtype) -> Functions:
-    """On single values. operations.c.jinja defines those that C lacks."""
-    suffix = "" if dtype == torch.float64 else "f"
-    return {
-        "abs": f"__builtin_fabs{suffix}({{}})",
-        "maximum": "maximum({}, {})",
-        "minimum": "minimum({}, {})",
-        "sign": "sign({})",
-        "sqrt": f"__builtin_sqrt{suffix}({{}})",
-        "where": "choose({}, {}, {})",
-    }
+def _c_row_functions(dtype: torch.dtype) -> Functions:
+    """On the values that a whole row shares."""
+    return {"sqrt": f"__builtin_sqrt{'' if dtype == torch.float64 else 'f'}({{}})", "where": "({} ? {} : {})"}
 
 
-_C_VECTOR_FUNCTIONS: Functions = {"sqrt": "roots({})"}
-"""On the vectors of formats.c.jinja."""
+_C_FUNCTIONS: Functions = {
+    "abs": "magnitude({})",
+    "maximum": "maximum({}, {})",
+    "minimum": "minimum({}, {})",
+    "root_of_quotient": "root_of_quotient({}, {}, {})",
+    "sign": "sign({})",
+    "sqrt": "root({})",
+    "where": "choose({}, {}, {})",
+}
+"""On vectors. operations.c.jinja defines them."""
 
 
 def _triton_functions(dtype: torch.dtype) -> Functions:
     functions = {
         "abs": "tl.abs({})",
-        "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
-        "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
+        "maximum": "tl.where({1} != {1}, {1}, tl.where({1} > {0}, {1}, {0}))",
+        "minimum": "tl.where({1} != {1}, {1}, tl.where({1} < {0}, {1}, {0}))",
         "sign": "(({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype))",
         "sqrt": "tl.sqrt({})",
         "where": "tl.where({}, {}, {})",
     }
     if dtype != torch.float64:  # In float32, tl.sqrt and / are approximate on a GPU.
         functions |= {"sqrt": "tl.sqrt_rn({})", "div": "tl.div_rn({}, {})"}
-    return functions
+    root, over = functions["sqrt"].format, functions.get("div", "{} / {}").format
+    usual = "({{0}} > {!r}) & ({{0}} < {!r})".format(*divisions.QUOTIENT_RANGE)
+    two_roots = over(root("{1}"), root("{2}"))
+    return functions | {"root_of_quotient": f"tl.where({usual}, {root('{0}')}, {two_roots})"}
 
 
 def render(
@@ -63,17 +66,18 @@ def render(
     program: Program,
     dtype: torch.dtype,
     *,
-    per_row: Collection[Node] = (),
-    c_vectors: bool = False,
+    per_row: Collection[Node] | None = None,
     **values: Any,
 ) -> str:
     """The kernel's source, in the language that the template's suffix names.
 
-    The nodes in `per_row` have one value for a row. With `c_vectors`, all others are vectors.
+    An embedding's kernel gives `per_row`, the nodes that have one value for a row. All others are vectors.
     """
-    plain = _triton_functions(dtype) if ".triton" in template.suffixes else _c_functions(dtype)
-    functions = {x: _C_VECTOR_FUNCTIONS if c_vectors and x not in per_row else plain for x in program.nodes}
-    code = Code(program, functions, per_row, [*keyword.kwlist, *_C_WORDS.split(), *templates.words(template)])
+    in_c = ".c" in template.suffixes
+    on_vectors = _C_FUNCTIONS if in_c else _triton_functions(dtype)
+    on_rows = _c_row_functions(dtype) if in_c else on_vectors
+    reserved = [*keyword.kwlist, *_C_WORDS.split(), *templates.words(template)]
+    code = Code(program, on_vectors, on_rows, per_row or (), reserved, pipelined=in_c and per_row is None)
     return templates.render(template, dtype, code=code, title=re.sub(r"\W", "_", program.name), **values)
 
 
@@ -84,24 +88,41 @@ class Statement(NamedTuple):
     """The expression; the column of an input; or the name of what a reduction adds up."""
 
 
+class Stage(NamedTuple):
+    """A part of a software pipeline."""
+
+    given: list[str]
+    """The names of the values that the stage before it hands on."""
+    loads: list[tuple[str, str]]
+    arithmetic: list[Statement]
+    stores: list[tuple[str, str]]
+
+
 class Code:
     """A program's statements, under the rule's own names where those are free."""
 
     def __init__(
         self,
         program: Program,
-        functions: Mapping[Node, Functions],
+        on_vectors: Functions,
+        on_rows: Functions,
         per_row: Collection[Node],
         reserved: Iterable[str],
+        *,
+        pipelined: bool,
     ) -> None:
-        self.program, self._functions, self.per_row = program, functions, per_row
+        self._scalars = program.scalars  # In the order in which the kernel is given them.
+        self.program = program = divisions.fewer(program)
+        self.per_row = per_row
+        self._functions = {node: on_rows if node in per_row else on_vectors for node in program.nodes}
+        self._stage = stages.assign(program) if pipelined else dict.fromkeys(program.nodes, 0)
         self._taken = set(reserved)
         self._refuse_missing_functions()
 
         self.pointers = {column: self._identifier(f"{column}_ptr") for column in program.columns}
         inputs = [node for node in program.nodes if node.op == "input"]
         self.names = {node: self._identifier(str(node.name)) for node in inputs}
-        self.names |= {x: self._identifier(x.name or f"s{i}") for i, x in enumerate(program.scalars)}
+        self.names |= {x: self._identifier(x.name or f"s{i}") for i, x in enumerate(self._scalars)}
         self.statements = {node: Statement(self.names[node], "input", str(node.name)) for node in inputs}
         """Each after those that it reads. Any other node is part of an expression."""
         output_of = {node: f"new_{key}" for key, node in program.outputs.items()}
@@ -115,7 +136,7 @@ class Code:
         """Each scalar term's name, and its formula for a comment unless it is a plain option or number."""
         return [
             (self.names[node], formula(node).replace("*/", "* /") if node.args else "")
-            for node in self.program.scalars
+            for node in self._scalars
         ]
 
     @property
@@ -131,6 +152,34 @@ class Code:
     def stores(self) -> list[tuple[str, str]]:
         """Each output's name and pointer."""
         return [(self.names[node], self.pointers[key]) for key, node in self.program.outputs.items()]
+
+    @property
+    def stages(self) -> list[Stage]:
+        made = {line.name: self._stage[node] for node, line in self.statements.items()}
+        last_read = dict.fromkeys(made, 0)
+        for node in self.statements:
+            for name in self._names_read(node):
+                last_read[name] = max(last_read[name], self._stage[node])
+        return [
+            Stage(
+                [name for name in made if made[name] < stage <= last_read[name]],
+                [x for x in self.loads if made[x[0]] == stage],
+                [x for x in self.arithmetic if made[x.name] == stage],
+                [x for x in self.stores if made[x[0]] == stage],
+            )
+            for stage in range(max(made.values()) + 1)
+        ]
+
+    def _names_read(self, node: Node) -> Iterator[str]:
+        """Those of the tensors in its expression."""
+        for arg in node.args:
+            if arg in self.statements:
+                yield self.names[arg]
+            elif arg.is_tensor:
+                yield from self._names_read(arg)
+
+    def uses(self, op: str) -> bool:
+        return any(node.op == op for node in self.program.nodes)
 
     def elementwise(self, *results: Node) -> list[Statement]:
         """What one pass over a row must compute for `results`, once the row's single values are known."""
@@ -158,6 +207,8 @@ class Code:
                 uses[arg] += max(1, form.count(f"{{{i}}}"))
                 if node.op in REDUCTIONS or (arg in self.per_row and node not in self.per_row):
                     needed.add(arg)  # It is computed in another loop than its user.
+                if arg.is_tensor and self._stage[arg] < self._stage[node]:
+                    needed.add(arg)
         return [
             node
             for node in self.program.nodes

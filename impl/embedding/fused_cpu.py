@@ -88,7 +88,6 @@ def backward_source(program: Program, dtype: torch.dtype, dims: tuple[int, ...])
         program,
         dtype,
         per_row=rules.per_row(program),
-        c_vectors=True,
         rowwise=rules.ROW_STATE in program.state_keys,
         dims=dims,
     )

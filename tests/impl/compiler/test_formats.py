@@ -1,50 +1,91 @@
 """The C conversions that dense and embedding kernels share, with and without the CPU's own instructions."""
 
-import ctypes
 import functools
 import platform
+import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 from truestep.impl.compiler import templates
-from truestep.impl.errors import KernelUnavailable
 from truestep.impl.runtime import native
 
+SIXTEEN_LANES = "cc -mno-avx -DREGISTER_BYTES=64"
+"""The code of a CPU with AVX-512, without its instructions."""
+BF16_MODEL = f"{SIXTEEN_LANES} -D__AVX512BF16__ -D__AVX512DQ__"
+NEON = "aarch64-linux-gnu-gcc -static"
 X86 = platform.machine() == "x86_64"
-WITH_FLOAT16_TYPE = "cc -mno-avx -D__ARM_FP16_FORMAT_IEEE"
-"""Takes ARM's branch, for which the compiler then converts in software."""
-COMPILERS = ["cc", *(["cc -mno-f16c", "cc -mno-avx", WITH_FLOAT16_TYPE] if X86 else [])]
-LOOPS = """
-void widen_all(const stored *from, real *to, int64_t n) {
-    for (int64_t i = 0; i < n; i += LANES) *(vec *)(to + i) = widen(*(const stored_vec *)(from + i));
+DEEP = [pytest.param(x, marks=pytest.mark.deep) for x in ("cc -mno-f16c", SIXTEEN_LANES, NEON)]
+COMPILERS = ["cc", *(["cc -mno-avx", BF16_MODEL, *DEEP] if X86 else [])]
+MODELS = {
+    "vfpclassps $0x20,": """
+        subnormal = 0;
+        for (int k = 0; k < 16; k++) subnormal |= (!(bits[k] & 0x7f800000) && bits[k] << 9) << k;""",
+    "vcvtneps2bf16": """
+        for (int k = 0; k < 16; k++) {
+            const uint32_t upper = bits[k] >> 16, size = bits[k] & 0x7fffffff;
+            if (size < 0x800000) y[k] = upper & 0x8000;
+            else if (size > 0x7f800000) y[k] = upper | 0x40;
+            else y[k] = upper + ((bits[k] & 0xffff) + (upper & 1) > 0x8000);
+        }""",
 }
-void narrow_all(const real *from, stored *to, int64_t n) {
-    for (int64_t i = 0; i < n; i += LANES) *(stored_vec *)(to + i) = narrow(*(const vec *)(from + i));
+"""What two instructions of AVX-512 do, for the CPUs that lack them."""
+PROGRAM = r"""
+#include <stdio.h>
+#include <string.h>
+enum { N = 64 };
+/* A pair holds bfloat16's even elements and then its odd ones. */
+#define PLACE(k, lane) (EVEN_FIRST ? 2 * lane + k : k * LANES + lane)
+#define EACH_LANE for (int k = 0; k < 2; k++) for (int lane = 0; lane < LANES; lane++)
+#define ALL(name, from, to, step, ...) \
+    if (!strcmp(arguments[1], #name)) while (fread(from, sizeof from, 1, stdin)) { \
+        for (int i = 0; i < N; i += step) { __VA_ARGS__; } \
+        fwrite(to, sizeof to, 1, stdout); \
+    }
+int main(int count, char **arguments) {
+    stored half[N];
+    real full[N];
+    Pair x;
+    ALL(widen, half, full, LANES, *(vec *)(full + i) = widen(*(stored_vec *)(half + i)))
+    ALL(narrow, full, half, LANES, *(stored_vec *)(half + i) = narrow(*(vec *)(full + i)))
+    ALL(load_pair, half, full, 2 * LANES,
+        x = load_pair(half + i); EACH_LANE full[i + PLACE(k, lane)] = x.of[k][lane])
+    ALL(store_pair, full, half, 2 * LANES,
+        EACH_LANE x.of[k][lane] = full[i + PLACE(k, lane)]; store_pair(half + i, x))
 }
-void load_all(const stored *from, real *to, int64_t n) { while (n--) to[n] = load(from[n]); }
-void store_all(const real *from, stored *to, int64_t n) { while (n--) to[n] = store(from[n]); }
 """
 EVERY_HALF = torch.arange(-(2**15), 2**15, dtype=torch.int32)
 
 
-@pytest.fixture(params=COMPILERS)
-def convert(request, monkeypatch):
-    monkeypatch.setenv("CC", request.param)
-    if request.param == WITH_FLOAT16_TYPE:
-        try:
-            native.load("_Float16 x;")
-        except KernelUnavailable:
-            pytest.skip("This compiler has no _Float16.")
+@pytest.fixture(scope="module", params=COMPILERS)
+def convert(request, tmp_path_factory):
+    compiler, flags, runner = request.param, native.FLAGS, []
+    if compiler == NEON:
+        flags, runner = [flag for flag in flags if "native" not in flag], ["qemu-aarch64"]
+        if not all(map(shutil.which, [NEON.split()[0], *runner])):
+            pytest.skip("It needs Debian's gcc-aarch64-linux-gnu and qemu-user.")
+
+    @functools.cache
+    def built(half):
+        source = templates.render(Path(templates.__file__).with_name("formats.c.jinja"), half)
+        if compiler == BF16_MODEL and half == torch.bfloat16:
+            for instruction, model in MODELS.items():
+                source, count = re.subn(rf'__asm__\("{re.escape(instruction)}.*', model, source)
+                assert count == 1
+        path = tmp_path_factory.mktemp("formats") / "convert"
+        command = [*compiler.split(), *(flag for flag in flags if flag != "-shared"), "-xc", "-", "-o", path]
+        order = f"-DEVEN_FIRST={int(half == torch.bfloat16)}"
+        subprocess.run([*command, order], input=source + PROGRAM, text=True, check=True)
+        return path
 
     def call(function, values, dtype):
-        half = values.dtype if dtype == torch.float32 else dtype
-        source = templates.render(Path(templates.__file__).with_name("formats.c.jinja"), half, lanes=8)
-        result = torch.empty_like(values, dtype=dtype)
-        pointers = (ctypes.c_void_p(x.data_ptr()) for x in (values, result))
-        getattr(native.load(source + LOOPS), f"{function}_all")(*pointers, ctypes.c_int64(len(values)))
-        return result
+        command = [*runner, built(values.dtype if dtype == torch.float32 else dtype), function]
+        given = values.view(torch.uint8).numpy().tobytes()
+        done = subprocess.run(command, input=given, capture_output=True, check=True)
+        return torch.frombuffer(bytearray(done.stdout), dtype=dtype)
 
     return call
 
@@ -61,7 +102,7 @@ def around_every_tie():
     return words.ravel().view(torch.float32)
 
 
-@pytest.mark.parametrize("function", ["widen", "load"])
+@pytest.mark.parametrize("function", ["widen", "load_pair"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_value_widens_exactly(convert, function, dtype):
     values = EVERY_HALF.to(torch.int16).view(dtype)
@@ -73,7 +114,7 @@ def test_every_value_widens_exactly(convert, function, dtype):
     assert torch.equal(bits(convert(function, values, torch.float32)), expected)
 
 
-@pytest.mark.parametrize("function", ["narrow", "store"])
+@pytest.mark.parametrize("function", ["narrow", "store_pair"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_tie_and_its_neighbours_round_to_nearest_even(convert, function, dtype):
     values = around_every_tie()

@@ -28,7 +28,7 @@ def assert_lowers(rule, backend):
     rng = np.random.default_rng(0)
     counts = [2, 1]
     starts = [
-        {key: rng.integers(-3, 4, 5).astype(float) for key in ("param", "grad", "a", "b")} for _ in counts
+        {key: rng.integers(-3, 4, 101).astype(float) for key in ("param", "grad", "a", "b")} for _ in counts
     ]
     params = [torch.tensor(start["param"]) for start in starts]
     optimizer = optimizer_for(rule, params, backend)
@@ -77,6 +77,15 @@ def starts_with_scalars(param, grad, state, h):
     return {"a": 1 - state["a"], "b": h.lr / (0 * grad + 4), "param": maximum(param, h.rho) - h.step * grad}
 
 
+def needs_old_values_after_several_divisions(param, grad, state, h):
+    """The C kernel stores both states a few turns of its loop before it steps the parameter."""
+    choose = graph.where if isinstance(param, graph.Node) else np.where
+    negative = grad < 0
+    half = choose(negative, grad, 1) / (0 * param + 2)
+    late = half / h.lr / h.rho
+    return {"a": grad, "b": half, "param": choose(negative, late, state["a"]) + state["b"] * (late + half)}
+
+
 def uses_the_languages_words(param, grad, state, h):
     double = grad + grad
     mask = double * h.lr
@@ -85,9 +94,9 @@ def uses_the_languages_words(param, grad, state, h):
 
 
 def uses_the_templates_words(param, grad, state, h):
-    load = grad + state["a"]
-    choose = load * h.lr
-    row = maximum(choose, load)
+    splat = grad + state["a"]
+    choose = splat * h.lr
+    row = maximum(choose, splat)
     tl = row - choose
     INLINE = tl + tl
     return {"param": param + maximum(tl, INLINE * row)}
@@ -102,6 +111,7 @@ def uses_the_templates_words(param, grad, state, h):
         reads_state_after_replacing_it,
         chooses,
         starts_with_scalars,
+        needs_old_values_after_several_divisions,
         uses_the_languages_words,
         uses_the_templates_words,
     ],

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -109,19 +110,77 @@ def test_no_temporary(entry, param, dtype):
     assert footprint.measure(optimizer.step, "cpu").peak_extra_bytes == 0
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="It turns off an x86 extension.")
-def test_float16_steps_alike_without_f16c(param, monkeypatch):
-    values = torch.arange(-(2**15), 2**15 - 3).to(torch.int16).view(torch.float16)
-    grads = values[torch.randperm(len(values))]
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="It turns off x86 extensions.")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-mno-avx",
+        *(
+            pytest.param(x, marks=pytest.mark.deep)
+            for x in ("-mno-f16c -mno-avx2", "-mno-avx -DREGISTER_BYTES=64")
+        ),
+    ],
+)
+@pytest.mark.parametrize(("name", "dtype"), [("Adadelta", torch.float16), ("Rprop", torch.bfloat16)])
+def test_every_vector_width_steps_alike(param, monkeypatch, name, dtype, flags):
+    values = torch.arange(-(2**15), 2**15 - 3).to(torch.int16).view(dtype)
+    grads = [values[torch.randperm(len(values))] for _ in range(2)]
 
     def stepped(compiler):
         monkeypatch.setenv("CC", compiler)
-        optimizer = optim.AdamW([weight := param(values.clone(), grads)], lr=0.1, fused=True)
-        for _ in range(2):
+        optimizer = getattr(optim, name)([weight := param(values.clone(), grads[0])], lr=0.1, fused=True)
+        for weight.grad in grads:
             optimizer.step()
         return weight, optimizer.state[weight]
 
-    assert_same(stepped("cc -mno-f16c"), stepped("cc"))
+    assert_same(stepped(f"cc {flags}"), stepped("cc"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_elements_step_depends_on_no_length_and_touches_no_neighbour(param, dtype):
+    """Short tensors end before the kernel's pipeline has filled."""
+    values, grads = torch.randn(2, 140, dtype=dtype)
+    memory = values.repeat(len(values) + 1, 1)
+    params = [param(row[:size], grads[:size]) for size, row in enumerate(memory)]
+    optim.AdamW(params, lr=0.5, fused=True).step()
+    assert (params[-1] != values).all()
+    for size, weight in enumerate(params):
+        assert weight.data_ptr() == memory[size].data_ptr() or not size
+        assert_same(memory[size], torch.cat([params[-1][:size], values[size:]]))
+
+
+@both_kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_adadelta_takes_one_root_only_where_the_quotient_is_in_range(build, param, dtype):
+    number = torch.finfo(dtype)
+    sizes = torch.tensor(
+        [number.tiny, 2.0**-100, 2.0**-50, 0.3, 1, 2.0**50, 2.0**100, number.max / 2], dtype=dtype
+    )
+    above, below = torch.cartesian_prod(sizes, sizes).T.contiguous()
+    grad = below.sqrt()  # With rho at 0, the new average is its square.
+    weight = param(torch.zeros_like(grad), grad)
+    optimizer = build("Adadelta", [weight], lr=1, rho=0, eps=0)
+    optimizer.state[weight] = {"step": torch.tensor(1.0), "square_avg": below, "acc_delta": above.clone()}
+    optimizer.step()
+    below, above, grad = (x.numpy() for x in (grad * grad, above, grad))  # NumPy's root is correctly rounded.
+    with np.errstate(all="ignore"):
+        quotient, two_roots = above / below, np.sqrt(above) / np.sqrt(below)
+    ratio = np.where((quotient > 2.0**-100) & (quotient < 2.0**100), np.sqrt(quotient), two_roots)
+    assert_same(weight, torch.from_numpy(-ratio * grad))
+    assert (weight.isfinite() & (weight != 0)).all()
+
+
+@both_kernels
+@pytest.mark.parametrize("bound", [torch.maximum, torch.minimum])
+def test_a_nan_on_either_side_of_a_bound_shows(backend, param, bound):
+    @optim.from_rule(lr=1.0)
+    def Bounded(param, grad, state, h):
+        return {"param": bound(h.lr, bound(param, grad))}
+
+    values, grads = torch.cartesian_prod(*[torch.tensor([torch.nan, -torch.inf, -2, 0.5, 3])] * 2).T
+    weight = param(values.contiguous(), grads.contiguous())
+    Bounded([weight], **{"fused" if backend == "fused-cpu" else "triton": True}).step()
+    assert_same(weight, bound(torch.ones(()), bound(values, grads)))
 
 
 def test_a_new_learning_rate_builds_no_new_kernel(param, monkeypatch):
@@ -164,19 +223,34 @@ def test_the_generated_source_reads_as_its_snapshot(build, backend, param):
     assert optimizer.kernel_source() == snapshot.read_text(encoding="utf-8")
 
 
-@pytest.mark.skipif(not shutil.which("gcc"), reason="It reads gcc's report.")
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("gcc"), reason="It reads gcc's x86 code."
+)
+@pytest.mark.parametrize(
+    ("cpu", "register"), [pytest.param("haswell", "ymm", marks=pytest.mark.deep), ("skylake-avx512", "zmm")]
+)
 @pytest.mark.parametrize(
     ("entry", "dtype"), every_optimizer_in([torch.float32, torch.bfloat16, torch.float16], stride=2)
 )
-def test_the_main_loop_is_vectorised(entry, dtype, param):
+def test_all_arithmetic_fills_the_widest_registers(entry, dtype, param, cpu, register):
     optimizer = entry.cls([param(dtype=dtype)], **entry.variants[0], fused=True)
     for _ in range(2):
         optimizer.step()
-    source = optimizer.kernel_source()
-    command = ["gcc", *native.FLAGS, "-fopt-info-vec", "-S", "-o", os.devnull, "-xc", "-"]
-    report = subprocess.run(command, input=source, capture_output=True, text=True, check=True).stderr
-    start = source[: source.index("static void step_span")].count("\n")
-    tail = source[: source.index("for (int64_t i = offset; i < n;")].count("\n")
-    assert any(
-        start < int(line) <= tail for line in re.findall(r":(\d+):\d+: optimized: loop vectorized", report)
+    command = ["gcc", *native.FLAGS, f"-march={cpu}", "-S", "-o", "-", "-xc", "-"]
+    code = subprocess.run(
+        command, input=optimizer.kernel_source(), capture_output=True, text=True, check=True
     )
+    found = re.findall(
+        r"\tv(?:add|sub|mul|div|sqrt|u?comi|cmp[a-z_]*)([sp])s\s.*%(.mm)\d+$", code.stdout, re.M
+    )
+    assert set(found) == {("p", register)}
+
+
+@pytest.mark.parametrize(
+    ("name", "slow"), [("Adadelta", ["/", "root_of_quotient("]), ("NAdam", ["/", "root("])]
+)
+def test_a_merged_rule_takes_one_root_and_one_division(name, slow, param):
+    optimizer = getattr(optim, name)([param()], fused=True)
+    optimizer.step()
+    lines = re.findall(r"^ {16}const vec .*", optimizer.kernel_source(), re.M)
+    assert sorted(re.findall(r"/|root\w*\(", "".join(lines))) == slow

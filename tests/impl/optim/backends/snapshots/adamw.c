@@ -5,26 +5,85 @@ typedef float stored;
 typedef float real;
 #define INLINE static inline __attribute__((always_inline))
 
-INLINE real load(stored x) { return x; }
-INLINE stored store(real x) { return x; }
+#ifdef REGISTER_BYTES
+#elif defined(__AVX512BW__) && defined(__AVX512VL__)
+#define REGISTER_BYTES 64
+#elif defined(__AVX__)
+#define REGISTER_BYTES 32
+#else
+#define REGISTER_BYTES 16
+#endif
+#define LANES (REGISTER_BYTES / 4)
+#define IN_REGISTER (LANES * 4 == REGISTER_BYTES)
 
-/* By masks, since compilers turn several `?:` into branches that they then cannot vectorise. */
-INLINE real choose(int condition, real a, real b) {
-    typedef uint32_t word;
-    union { real f; word u; } x = {.f = a}, y = {.f = b};
-    const word mask = -(word)condition;
-    x.u = (x.u & mask) | (y.u & ~mask);
-    return x.f;
+#define VECTOR_OF(type, name) \
+    typedef type name __attribute__((vector_size(LANES * sizeof(type)), aligned(sizeof(type)), may_alias))
+VECTOR_OF(real, vec);
+VECTOR_OF(stored, stored_vec);
+VECTOR_OF(uint32_t, words);
+VECTOR_OF(int32_t, ints);
+typedef struct { vec of[2]; } Pair;
+
+/* Instructions are written out, since immintrin.h takes longer to compile than all the rest. */
+#ifdef __clang__
+#define OPERAND "v"  /* Given the choice, it would copy a register to memory. */
+#else
+#define OPERAND "vm"
+#endif
+
+INLINE words blend(ints condition, words a, words b) {
+#if defined(__AVX__) && IN_REGISTER && REGISTER_BYTES == 32
+    __asm__("vblendvps %3, %2, %1, %0" : "=x"(a) : "x"(b), "x"(a), "x"(condition));
+    return a;
+#else
+    return b ^ ((a ^ b) & (words)condition);
+#endif
 }
-INLINE real maximum(real a, real b) { return choose((a > b) | (a != a), a, b); }
-INLINE real minimum(real a, real b) { return choose((a < b) | (a != a), a, b); }
-INLINE real sign(real x) { return choose(x > 0, 1, choose(x < 0, -1, 0)); }
 
-enum { BLOCK = 64, CLAIM = 65536 / BLOCK, LINE = 64 / sizeof(stored) };
+INLINE vec widen(stored_vec x) { return x; }
+INLINE stored_vec narrow(vec x) { return x; }
+INLINE Pair load_pair(const stored *from) {
+    return (Pair){ {widen(*(const stored_vec *)from), widen(*(const stored_vec *)(from + LANES))} };
+}
+INLINE void store_pair(stored *to, Pair x) {
+    *(stored_vec *)to = narrow(x.of[0]);
+    *(stored_vec *)(to + LANES) = narrow(x.of[1]);
+}
+
+INLINE vec splat(real x) { return x - (vec){0}; }
+INLINE vec choose(ints condition, vec a, vec b) { return (vec)blend(condition, (words)a, (words)b); }
+INLINE vec maximum(vec a, vec b) {
+#if defined(__AVX__) && IN_REGISTER
+    __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(b), OPERAND(a));
+    return choose(b != b, b, a);
+#else
+    return choose((b > a) | (b != b), b, a);
+#endif
+}
+INLINE vec minimum(vec a, vec b) {
+#if defined(__AVX__) && IN_REGISTER
+    __asm__("vminps %2, %1, %0" : "=v"(a) : "v"(b), OPERAND(a));
+    return choose(b != b, b, a);
+#else
+    return choose((b < a) | (b != b), b, a);
+#endif
+}
+INLINE vec magnitude(vec x) { return (vec)((words)x & ~(words)splat(-0.0)); }
+INLINE vec sign(vec x) { return choose(x < 0, splat(-1), (vec)((words)(x > 0) & (words)splat(1))); }
+INLINE vec root(vec x) {
+#if defined(__AVX__) && IN_REGISTER
+    __asm__("vsqrtps %0, %0" : "+v"(x));
+#else
+    for (int k = 0; k < LANES; k++) x[k] = __builtin_sqrtf(x[k]);
+#endif
+    return x;
+}
+
+enum { BLOCK = 64, CLAIM = 65536 / BLOCK, LINE = 64 / sizeof(stored), PAIR = 2 * LANES };
 
 /* Bytes to prefetch ahead. On AMD's CPUs, which alone have SSE4A, a long reach costs up to a fifth of the speed. */
 #ifdef __SSE4A__
-enum { AHEAD = 256 };
+enum { AHEAD = sizeof(stored) == 2 ? 1024 : 384 };
 #else
 enum { AHEAD = 2048 };
 #endif
@@ -40,56 +99,91 @@ typedef struct {
     int64_t row_count, block_count, next_block;
 } Job;
 
-static void step_span(
+/* `n` is a multiple of PAIR. */
+static __attribute__((noinline)) void step_whole(
     stored *restrict param_ptr,
     stored *restrict grad_ptr,
     stored *restrict exp_avg_ptr,
     stored *restrict exp_avg_sq_ptr,
     const Row *row, int64_t n)
 {
-    const real beta1 = row->scalars[0];
-    const real s1 = row->scalars[1];  /* 1 - beta1 */
-    const real beta2 = row->scalars[2];
-    const real s3 = row->scalars[3];  /* 1 - beta2 */
-    const real s4 = row->scalars[4];  /* 1 - (lr * weight_decay) */
-    const real step_size = row->scalars[5];  /* lr / (1 - (beta1 ** step)) */
-    const real correction = row->scalars[6];  /* 1 / sqrt(1 - (beta2 ** step)) */
-    const real eps = row->scalars[7];
-    int64_t offset = 0;
-    for (; offset + LINE <= n; offset += LINE) {
+    const vec beta1 = splat(row->scalars[0]);
+    const vec s1 = splat(row->scalars[1]);  /* 1 - beta1 */
+    const vec beta2 = splat(row->scalars[2]);
+    const vec s3 = splat(row->scalars[3]);  /* 1 - beta2 */
+    const vec s4 = splat(row->scalars[4]);  /* 1 - (lr * weight_decay) */
+    const vec step_size = splat(row->scalars[5]);  /* lr / (1 - (beta1 ** step)) */
+    const vec correction = splat(row->scalars[6]);  /* 1 / sqrt(1 - (beta2 ** step)) */
+    const vec eps = splat(row->scalars[7]);
+    /* A stage ends at a root or a division. The next takes up its elements a turn later, when those are done. */
+    Pair waiting[2][2] = {0};
+    for (int64_t turn = 0; turn < n + 2 * PAIR; turn += PAIR) {
         /* A CPU's own prefetcher stops at every page. An address past the end is ignored. */
-        __builtin_prefetch((void *)((uintptr_t)(param_ptr + offset) + AHEAD));
-        __builtin_prefetch((void *)((uintptr_t)(grad_ptr + offset) + AHEAD));
-        __builtin_prefetch((void *)((uintptr_t)(exp_avg_ptr + offset) + AHEAD));
-        __builtin_prefetch((void *)((uintptr_t)(exp_avg_sq_ptr + offset) + AHEAD));
-        _Pragma("GCC ivdep")
-        _Pragma("GCC unroll 1")  /* Unrolled first, it would not always be vectorised. */
-        for (int64_t i = offset; i < offset + LINE; i++) {
-            real exp_avg = load(exp_avg_ptr[i]);
-            real grad = load(grad_ptr[i]);
-            real exp_avg_sq = load(exp_avg_sq_ptr[i]);
-            real param = load(param_ptr[i]);
-            real new_exp_avg = (beta1 * exp_avg) + (s1 * grad);
-            real new_exp_avg_sq = (beta2 * exp_avg_sq) + ((s3 * grad) * grad);
-            real param_1 = param * s4;
-            real new_param = param_1 - ((step_size * new_exp_avg) / ((__builtin_sqrtf(new_exp_avg_sq) * correction) + eps));
-            exp_avg_ptr[i] = store(new_exp_avg);
-            exp_avg_sq_ptr[i] = store(new_exp_avg_sq);
-            param_ptr[i] = store(new_param);
+        if (PAIR >= LINE || turn % LINE == 0) for (int64_t i = turn; i < turn + PAIR; i += LINE) {
+            __builtin_prefetch((void *)((uintptr_t)(param_ptr + i) + AHEAD));
+            __builtin_prefetch((void *)((uintptr_t)(grad_ptr + i) + AHEAD));
+            __builtin_prefetch((void *)((uintptr_t)(exp_avg_ptr + i) + AHEAD));
+            __builtin_prefetch((void *)((uintptr_t)(exp_avg_sq_ptr + i) + AHEAD));
+        }
+        if ((uint64_t)(turn - 2 * PAIR) < (uint64_t)n) {
+            const int64_t i = turn - 2 * PAIR;
+            const Pair inputs[] = { load_pair(param_ptr + i) };
+            Pair outputs[1];
+            _Pragma("GCC unroll 2")
+            for (int k = 0; k < 2; k++) {
+                const vec term_1 = waiting[1][0].of[k];
+                const vec param = inputs[0].of[k];
+                const vec param_1 = param * s4;
+                const vec new_param = param_1 - term_1;
+                outputs[0].of[k] = new_param;
+            }
+            store_pair(param_ptr + i, outputs[0]);
+        }
+        if ((uint64_t)(turn - 1 * PAIR) < (uint64_t)n) {
+            _Pragma("GCC unroll 2")
+            for (int k = 0; k < 2; k++) {
+                const vec new_exp_avg = waiting[0][0].of[k];
+                const vec term = waiting[0][1].of[k];
+                const vec term_1 = (step_size * new_exp_avg) / ((term * correction) + eps);
+                waiting[1][0].of[k] = term_1;
+            }
+        }
+        if ((uint64_t)(turn - 0 * PAIR) < (uint64_t)n) {
+            const int64_t i = turn - 0 * PAIR;
+            const Pair inputs[] = { load_pair(exp_avg_ptr + i), load_pair(grad_ptr + i), load_pair(exp_avg_sq_ptr + i) };
+            Pair outputs[2];
+            _Pragma("GCC unroll 2")
+            for (int k = 0; k < 2; k++) {
+                const vec exp_avg = inputs[0].of[k];
+                const vec grad = inputs[1].of[k];
+                const vec exp_avg_sq = inputs[2].of[k];
+                const vec new_exp_avg = (beta1 * exp_avg) + (s1 * grad);
+                const vec new_exp_avg_sq = (beta2 * exp_avg_sq) + ((s3 * grad) * grad);
+                const vec term = root(new_exp_avg_sq);
+                outputs[0].of[k] = new_exp_avg;
+                outputs[1].of[k] = new_exp_avg_sq;
+                waiting[0][0].of[k] = new_exp_avg;
+                waiting[0][1].of[k] = term;
+            }
+            store_pair(exp_avg_ptr + i, outputs[0]);
+            store_pair(exp_avg_sq_ptr + i, outputs[1]);
         }
     }
-    for (int64_t i = offset; i < n; i++) {
-        real exp_avg = load(exp_avg_ptr[i]);
-        real grad = load(grad_ptr[i]);
-        real exp_avg_sq = load(exp_avg_sq_ptr[i]);
-        real param = load(param_ptr[i]);
-        real new_exp_avg = (beta1 * exp_avg) + (s1 * grad);
-        real new_exp_avg_sq = (beta2 * exp_avg_sq) + ((s3 * grad) * grad);
-        real param_1 = param * s4;
-        real new_param = param_1 - ((step_size * new_exp_avg) / ((__builtin_sqrtf(new_exp_avg_sq) * correction) + eps));
-        exp_avg_ptr[i] = store(new_exp_avg);
-        exp_avg_sq_ptr[i] = store(new_exp_avg_sq);
-        param_ptr[i] = store(new_param);
+}
+
+static void step_span(const Row *row, int64_t from, int64_t to) {
+    const int64_t rest = (to - from) % PAIR, end = to - rest;
+    if (end > from) step_whole(row->param_ptr + from, row->grad_ptr + from, row->exp_avg_ptr + from, row->exp_avg_sq_ptr + from, row, end - from);
+    if (rest > 0) {  /* The last few elements take the same code, on copies. */
+        stored copies[4][PAIR] = {0};
+        __builtin_memcpy(copies[0], row->param_ptr + end, rest * sizeof(stored));
+        __builtin_memcpy(copies[1], row->grad_ptr + end, rest * sizeof(stored));
+        __builtin_memcpy(copies[2], row->exp_avg_ptr + end, rest * sizeof(stored));
+        __builtin_memcpy(copies[3], row->exp_avg_sq_ptr + end, rest * sizeof(stored));
+        step_whole(copies[0], copies[1], copies[2], copies[3], row, PAIR);
+        __builtin_memcpy(row->param_ptr + end, copies[0], rest * sizeof(stored));
+        __builtin_memcpy(row->exp_avg_ptr + end, copies[2], rest * sizeof(stored));
+        __builtin_memcpy(row->exp_avg_sq_ptr + end, copies[3], rest * sizeof(stored));
     }
 }
 
@@ -103,7 +197,7 @@ void work(Job *job) {
             int64_t from = (begin - r->first_block) * BLOCK, to = from + CLAIM * BLOCK;
             if (from < 0) from = 0;
             if (to > r->numel) to = r->numel;
-            step_span(r->param_ptr + from, r->grad_ptr + from, r->exp_avg_ptr + from, r->exp_avg_sq_ptr + from, r, to - from);
+            step_span(r, from, to);
         }
     }
 }

@@ -1,0 +1,31 @@
+"""Cuts a program after each root and division, for a software pipeline.
+
+What waits for these slow operations would fill a CPU's scheduler. So each turn of the C kernel's loop starts
+them for some elements, and uses their results for earlier ones.
+"""
+
+from truestep.impl.compiler.graph import Node
+from truestep.impl.compiler.tracing import Program
+
+_SLOW = ("div", "sqrt", "root_of_quotient")
+
+
+def assign(program: Program) -> dict[Node, int]:
+    """Each tensor node's stage, from 0."""
+    stage: dict[Node, int] = {}
+    for node in program.nodes:
+        ready = (stage[arg] + (arg.op in _SLOW) for arg in node.args if arg.is_tensor)
+        stage[node] = max(ready, default=0)
+
+    # All else is put off until it is needed, so that few values wait in registers.
+    outputs = set(program.outputs.values())
+    needed: dict[Node, int] = {}
+    for node in reversed(program.nodes):
+        if node not in outputs and node.op not in _SLOW:
+            stage[node] = needed[node]
+        for arg in node.args:
+            needed[arg] = min(needed.get(arg, stage[node]), stage[node])
+    for node in program.nodes:
+        if node.op == "input" and node.name in program.outputs:  # It is read before it is overwritten.
+            stage[node] = min(stage[node], stage[program.outputs[node.name]])
+    return stage
