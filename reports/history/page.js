@@ -83,11 +83,12 @@ function chart(one, points, width) {
   svg.setAttribute("role", "img");
   svg.setAttribute("aria-label", `${one.name} over ${size} runs. The arrow keys move through them.`);
   svg.setAttribute("tabindex", 0);
+  const axisUnit = SCALES.has(one.unit) ? one.unit : ""; // Another may be too long for the margin.
   const decade = 10 ** Math.floor(Math.log10((most - least) / 5));
   const step = decade * [1, 2, 5, 10].find((factor) => factor * decade * 5 >= most - least);
   for (let i = Math.ceil(least / step); i * step <= most; i++) {
     draw("grid", [`M${left} ${y(i * step)}H${width - right}`]);
-    svg.append(shape("text", { x: left - 6, y: y(i * step), dy: 4, "text-anchor": "end" }, quantity(i * step, one.unit)));
+    svg.append(shape("text", { x: left - 6, y: y(i * step), dy: 4, "text-anchor": "end" }, quantity(i * step, axisUnit)));
   }
   const labels = Math.min(size, Math.floor(width / 130));
   for (let i = 0; i < labels; i++) {

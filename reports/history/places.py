@@ -142,10 +142,9 @@ def _names(groups: Sequence[Sequence[Place]]) -> list[str]:
         yield from own[:2]
         others = namesakes[tuple(own[:2])]
         for at in range(2, len(own)):
-            same = [x for x in others if x[at] == own[at]]
-            if len(same) < len(others):
+            rivals = others if at < 4 else [x for x in others if x[:at] == own[:at]]
+            if any(x[at] != own[at] for x in rivals):
                 yield own[at]
-            others = others if at == 2 else same  # Released names have both the source and the hardware.
 
     return [" · ".join(filter(None, shown(own))) for own in described]
 

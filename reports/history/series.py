@@ -1,13 +1,14 @@
 """Cuts the table into series, and says what has changed in each."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from truestep.reports import text
 from truestep.reports.history import places, shifts
 from truestep.reports.history.shifts import Level, Shift
 
@@ -76,7 +77,7 @@ class Series:
         return any(x.holds and self.effect(x.rises) == effect for x in self.shifts)
 
     def circumstances(self, shift: Shift) -> str:
-        """What a reader must know before blaming a commit. It is empty, or starts with its punctuation."""
+        """What else there is to know of it. It is empty, or starts with its punctuation."""
         said = ""
         if shift.results > 1:
             said = f", {'gradually over' if shift.gradual else 'somewhere within'} {shift.results:,} results"
@@ -85,6 +86,9 @@ class Series:
             more = f", and {len(changes) - 2:,} more" if changes[2:] else ""
             when = "meanwhile" if shift.results > 1 else "there too"
             said += f"; the environment changed {when}: {', '.join(changes[:2])}{more}"
+        alike = [x for x in self.shifts if x.holds and x.rises == shift.rises]
+        if len(alike) > 1 and shift is alike[-1] and (total := replace(shift, before=alike[0].before).ratio):
+            said += f"; {text.change(total)} in {len(alike)} shifts since {label(self.range_of(alike[0])[0])}"
         return said
 
 

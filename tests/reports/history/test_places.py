@@ -121,3 +121,11 @@ def test_a_second_machine_on_the_only_commit_hides_no_failure(history):
     for host, value in (("a", None), ("b", 1)):
         history.add(1, {"time_x": [[value]]}, host, params={"machine": host, "cpu": "EPYC 7763"})
     assert "fails in every run" in history.report()
+
+
+@pytest.mark.parametrize("odd", [{"date": None}, {"results": {"time_x": [None]}}, {"results": {"x": [[-1]]}}])
+def test_hosts_whose_speeds_cannot_be_compared_are_joined(odd, history):
+    for number, host in enumerate("ab" * 4):
+        facts = {"results": {"time_x": [[1]]}, "params": {"machine": host, "cpu": "EPYC 7763"}}
+        history.add(number, machine=host, **facts | (odd if host == "a" else {}))
+    assert "1 environment " in history.report()

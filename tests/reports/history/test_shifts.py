@@ -72,6 +72,11 @@ def test_each_step_of_a_staircase_is_found():
         assert (step.gradual, step.holds, step.ratio) == (False, True, pytest.approx(1.1, abs=0.02))
 
 
+def test_the_latest_step_of_a_staircase_gives_the_total(history):
+    history.series({"time_x": [1] * 4 + [2] * 4 + [3] * 4})
+    assert "+50.0% (2 s to 3 s); 3× in 2 shifts since 00030003 |" in history.report()
+
+
 def test_steps_that_are_each_too_small_add_up():
     (rise,) = found(np.repeat(1.02 ** np.arange(6), 30))
     assert (rise.gradual, rise.start, rise.end, rise.ratio) == (True, 29, 150, pytest.approx(1.02**5))
