@@ -16,6 +16,7 @@ import psutil
 
 from truestep.bench.gate.builds import Build, shortened
 from truestep.bench.gate.revisions import Side
+from truestep.bench.gate.worker.main import MACHINERY
 from truestep.verify.core.errors import CannotRun
 
 _SCRIPT = Path(__file__).parent / "worker" / "main.py"
@@ -99,8 +100,8 @@ class Worker:
     ) -> Iterator["Child"]:
         """`seconds` is how long any one reply may take."""
         output = self._folder / "output" if keep_output else None
-        if output:
-            output.write_bytes(b"")
+        for path in (output, output.with_suffix(".stack")) if output else ():
+            path.write_bytes(b"")
         pid = self._ask(folder=str(folder), output=output and str(output), **order)["pid"]
         child = Child(self, pid, self._accept(), seconds, output)
         try:
@@ -144,7 +145,7 @@ class Child:
         try:
             reply = self._wait(waiting)
         except TimeoutError:
-            if self._output:  # It prints where its threads are.
+            if self._output:  # It writes down where it is.
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self._pid, signal.SIGUSR1)
                 time.sleep(_GLANCE)
@@ -184,6 +185,9 @@ class Child:
     def _failure(self, what: str, traceback: str = "") -> Failed:
         self._take_output()
         printed = self._printed.decode(errors="backslashreplace")
+        if self._output and not traceback:
+            lines = self._output.with_suffix(".stack").read_text("ascii").splitlines()
+            traceback = "\n".join([x for x in lines if not MACHINERY.search(x)][:40])
         return Failed(self.side, what, shortened(traceback, 40), shortened(printed, 40))
 
     def ask(self, **order: Any) -> dict[str, Any]:

@@ -36,8 +36,8 @@ def run(searches: Sequence[Search], seconds: float, progress: Progress) -> list[
         for search, worker in zip(searches, workers, strict=True):
             worker.forks_safely(seconds)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-            child = worker.child(seconds, scratch, keep_output=True, task="discover", request=search.request)
-            children.append(stack.enter_context(child))
+            asked = worker.child(seconds, scratch, keep_output=True, task="discover", request=search.request)
+            children.append(stack.enter_context(asked))
         found: list[Any] = []
         for child in children:
             try:

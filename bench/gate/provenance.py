@@ -72,7 +72,7 @@ class Provenance:
             if (side, file) in self._seen:
                 continue
             self._seen.add((side, file))
-            if _top(name) not in self._tops and not (paths := self._paths(name)):
+            if _top(name) not in self._tops and not self._paths(name):
                 continue
             path, paths = Path(file).resolve(), self._paths(name)
             if any(path.is_relative_to(folder) for folder in own):
@@ -83,10 +83,7 @@ class Provenance:
                 shared.append((name, path, paths))
         for name, path, paths in shared:
             if self._must_be_own(side, name, path, paths):
-                tree = (
-                    build.work_tree and path.is_relative_to(build.work_tree) and "-packages" not in str(path)
-                )
-                cure = "Leave that path out of the benchmarks" if tree else "Uninstall that copy"
+                cure = "Uninstall that copy" if "site-packages" in path.parts else "Keep that off sys.path"
                 raise CannotRun(
                     f"The {side} imports {name} from {path}, and not from its own build, so both sides "
                     f"would run the same code. {cure}, and have the build install the project."
@@ -97,7 +94,9 @@ class Provenance:
         content = _read(path)
         if any(self._changed([x]) and content in self._contents(x) for x in paths if content):
             return True
-        top = _top(name)
+        top = next(
+            (_top(x) for x in _suffixes(name) if set(paths) & set(self._modules.get(x, ()))), _top(name)
+        )
         family = [x for each in self._tops.get(top, ()) for x in self._modules[each] if _is_usual(x)]
         if not any(map(_is_usual, paths)) and not (family and "." in name):
             return False
@@ -122,9 +121,8 @@ class Provenance:
     def _paths(self, name: str) -> list[Path]:
         """In a namespace package, a module's name begins above its files' first `__init__.py`."""
         parts = name.split(".")
-        for start in range(len(parts)):
-            found = self._modules.get(".".join(parts[start:]), [])
-            below = len(parts) - start
+        for start, suffix in enumerate(_suffixes(name)):
+            found, below = self._modules.get(suffix, []), len(parts) - start
             if found := [x for x in found if _stem(x).parts[-len(parts) : -below] == tuple(parts[:start])]:
                 return found
         return []
@@ -162,6 +160,10 @@ class Provenance:
 
 def _top(name: str) -> str:
     return name.partition(".")[0]
+
+
+def _suffixes(name: str) -> list[str]:
+    return [name.split(".", start)[-1] for start in range(name.count(".") + 1)]
 
 
 def _stem(path: Path) -> Path:

@@ -12,37 +12,32 @@ from typing import Any
 
 
 class _CheckoutFirst:
-    """Finds a module in a revision's checkout, or else in the same folder of the working tree."""
+    """Searches a revision's checkout before the same folder of the working tree."""
 
-    def __init__(self, folders: list[Path]) -> None:
-        self._finders = [_finder(str(folder)) for folder in folders]
+    def __init__(self, tree: Path, checkout: Path, suite: Path) -> None:
+        self._tree, self._checkout, self._suite = tree, checkout, suite
+        self._twins: dict[str, list[str]] = {}
 
-    def find_spec(self, name: str, target: Any = None) -> Any:
-        return next(filter(None, (x.find_spec(name, target) for x in self._finders)), None)
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if path is not None:  # A submodule comes from where its package did.
+            return None
+        entries = [x for entry in map(str, sys.path) for x in (*self._twin(entry), entry)]
+        return PathFinder.find_spec(name, entries, target) if len(entries) > len(sys.path) else None
 
-    def invalidate_caches(self) -> None:
-        for finder in self._finders:
-            finder.invalidate_caches()
-
-
-def _finder(folder: str) -> Any:
-    return next(x for x in reversed(sys.path_hooks) if "FileFinder" in x.__qualname__)(folder)
+    def _twin(self, entry: str) -> list[str]:
+        if entry not in self._twins:
+            folder = Path(entry).resolve()
+            around = (folder, *folder.parents)
+            inside = self._tree in around and self._suite not in around
+            twins = [self._checkout / folder.relative_to(self._tree)] if inside else []
+            self._twins[entry] = [str(x) for x in twins if x.is_dir()]
+        return self._twins[entry]
 
 
 def prefer_checkout(tree: Path, checkout: Path, suite: Path) -> None:
     """Benchmarks often put their own repository on `sys.path`. They then get this revision's copy of it."""
-
-    def hook(entry: str) -> _CheckoutFirst:
-        folder = Path(entry).resolve()
-        if entry in sys.path and tree in (folder, *folder.parents) and suite not in (folder, *folder.parents):
-            twin = checkout / folder.relative_to(tree)
-            if folder.is_dir() and twin.is_dir():
-                return _CheckoutFirst([twin, folder])
-        raise ImportError(entry)
-
-    sys.path_hooks.insert(0, hook)
-    PathFinder.invalidate_caches()
-    sys.path_importer_cache.clear()
+    finders: list[Any] = sys.meta_path
+    finders.insert(finders.index(PathFinder), _CheckoutFirst(tree, checkout, suite))
 
 
 def keep_bytecode(folder: str) -> None:

@@ -23,6 +23,7 @@ import gc
 import importlib.util
 import json
 import os
+import re
 import signal
 import sys
 import traceback
@@ -31,6 +32,9 @@ from pathlib import Path
 from typing import Any
 
 _HERE = Path(__file__).resolve().parent
+MACHINERY = re.compile(
+    r"/bench/gate/(worker|sources)/|/(asv_runner|_pytest|pluggy|importlib)/|<frozen importlib"
+)
 
 
 def _load(script: Path) -> Any:
@@ -50,19 +54,15 @@ def _receive(connection: Connection) -> Any:
 
 
 def _described(error: Any) -> Any:
-    """Of a traceback, the frames are left out that only lead from here to the project's code."""
+    """A traceback leaves out the frames that only lead from here to the project's code."""
     if not isinstance(error, BaseException):
         return repr(error)
-    frames, ours = error.__traceback__, (str(_HERE.parent), "<frozen importlib")
-    while frames and frames.tb_next:
-        file = frames.tb_frame.f_code.co_filename
-        if not (file.startswith(ours) or {"asv_runner", "importlib", "asyncio"} & {*Path(file).parts[-3:]}):
-            break
-        frames = frames.tb_next
-    summary = traceback.format_exception_only(type(error), error)
-    named = next((x for x in summary if not x.startswith(" ")), summary[-1])
-    details = "".join(traceback.format_exception(type(error), error, frames))
-    return {"error": " ".join(named.split())[:400], "details": details[-20_000:]}
+    summary = traceback.TracebackException.from_exception(error)
+    own = [x for x in summary.stack if not MACHINERY.search(x.filename)]
+    summary.stack[:] = own or summary.stack[-1:]
+    lines = list(summary.format_exception_only())
+    named = next((x for x in lines if not x.startswith(" ")), lines[-1])
+    return {"error": " ".join(named.split())[:400], "details": "".join(summary.format())[-20_000:]}
 
 
 class _Worker:
@@ -153,13 +153,14 @@ def _redirect(path: str, *descriptors: int) -> None:
 
 
 def _keep_output(path: str) -> None:
-    """With the stacks of all threads, at a crash or when the gate finds it hanging."""
+    """The stack goes into a file beside that, at a crash or when the gate finds it hanging."""
     streams: list[Any] = [sys.__stdout__, sys.__stderr__]
     for stream in streams:
         stream.reconfigure(line_buffering=True)  # This flushes what the imports have printed.
     _redirect(path, 1, 2)
-    faulthandler.enable(2)
-    faulthandler.register(signal.SIGUSR1, 2)
+    stack = os.open(f"{path}.stack", os.O_WRONLY)
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
 
 
 def main(socket: str, script: str, suite: str, checkout: str, tree: str, bytecode: str) -> None:

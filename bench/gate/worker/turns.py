@@ -6,6 +6,7 @@ import contextlib
 import cProfile
 import ctypes
 import gc
+import inspect
 import itertools
 import os
 import resource
@@ -58,6 +59,7 @@ class Turns:
         `timing` has `warm_up` in seconds (negative for the default) and `most_calls` (0 for no limit).
         Without it, a pair has one call. With `returns_value`, the result is judged, and not the time.
         """
+        self._is_async = inspect.iscoroutinefunction(function)
         order = self._exchange(timing=timing)
         while order:
             _move_to(order["core"])
@@ -104,7 +106,7 @@ class Turns:
                 if self._is_async:
                     return float(self.awaited(_time_coroutines(function, arguments, calls)))
                 elapsed = _stopwatch()
-                if count == 1:  # As a benchmark's first turn is. Only a call shows that it gives a coroutine.
+                if count == 1:  # As a benchmark's first turn is. A wrapper may return a coroutine.
                     result = function(*arguments)
                     self._is_async = type(result) is types.CoroutineType
                     if self._is_async:

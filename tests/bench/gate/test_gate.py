@@ -305,3 +305,17 @@ def test_the_first_releases_files_open(tmp_path):
     }
     assert cli.main(["report", str(STORED), "--out", str(tmp_path)]) != cli.COULD_NOT_RUN
     assert "time_raises" in next(tmp_path.glob("*.html")).read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGHUP, marks=pytest.mark.deep)])
+def test_no_build_outlives_the_gate(toy, tmp_path, number):
+    slow = f"import os, time\nopen({str(tmp_path)!r} + f'/{{os.getpid()}}.pid', 'w')\ntime.sleep(99)"
+    toy.commit(package="", suite=ONE, files={"install.py": slow})
+    with subprocess.Popen([sys.executable, "-m", "truestep", *toy.command("HEAD")]) as gate:
+        while len(list(tmp_path.glob("*.pid"))) < 2 and gate.poll() is None:
+            time.sleep(0.05)
+        builds = [psutil.Process(int(path.stem)) for path in tmp_path.glob("*.pid")]
+        gate.send_signal(number)
+    _, left = psutil.wait_procs(builds, timeout=3)
+    assert len(builds) == 2
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in left)

@@ -289,3 +289,29 @@ def test_patterns_choose_cases_and_thresholds():
 def test_nothing_to_measure_is_refused_with_the_cause(tree, options, cause):
     with pytest.raises(CannotRun, match=cause):
         select(tree, **options)
+
+
+def test_the_summary_fits_a_comment_whatever_the_names_and_messages():
+    failing = [case(1, 1, name=f"{index}{'_*' * 2000}") for index in range(400)]
+    for index, each in enumerate(failing):
+        each.failures["head"] = Failed(
+            "head", f"raises {index}{'<é>' * 999}", f"{index}{'`' * 9000}", "x" * 9000
+        )
+    page = gate.markdown(judge(*failing, check=builds.Check("untested", "`" * 50_000)))
+    assert len(page) < 65_536
+    assert page.startswith("## truestep gate: Regression: 400 failed.")
+    assert "The JSON file has the rest." in page
+
+
+def test_a_default_budget_stretches_until_a_case_with_costly_imports_has_enough_pairs(monkeypatch):
+    clock = [0]
+
+    def start(build, side, *more):
+        clock[0] += 20
+        return Worker(side, [])
+
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    monkeypatch.setattr(pairing, "Worker", start)
+    (short,) = rounds().run([case(1, 2)], 100, silent).cases
+    assert short.reason.startswith("there was time for only 2 pairs, since its imports take 40 s")
+    assert rounds(overtime=300).run([case(1, 2)], 100, silent).verdict == "fault"

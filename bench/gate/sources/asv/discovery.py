@@ -33,8 +33,8 @@ def discover(
     own: dict[Side, Path | None] = dict.fromkeys(builds)
     for side, build in builds.items():
         if build.work_tree and suite.is_relative_to(build.work_tree):
-            folder = build.checkout / suite.relative_to(build.work_tree)
-            own[side] = folder if _python_files(folder) != _python_files(suite) else None
+            copy = build.checkout / suite.relative_to(build.work_tree)
+            own[side] = copy if _python_files(copy) != _python_files(suite) else None
     # The head's come first, and give the names.
     keys = list(
         dict.fromkeys((folder, side) for side in sorted(builds)[::-1] for folder in (None, own[side]))
@@ -50,7 +50,7 @@ def discover(
     notes = []
     if left_out:
         count = f"{len(left_out)} benchmark module{'s' * (len(left_out) > 1)}"
-        notes.append(f"The source of {count} has nothing that --bench matches, so those were not imported.")
+        notes.append(f"Not imported: {count} whose source has nothing that --bench matches.")
     return Discovery({x: found[None, x] for x in builds}, {x: found[own[x], x] for x in builds}, notes)
 
 

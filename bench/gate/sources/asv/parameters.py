@@ -25,7 +25,7 @@ def describe(values: list[Any]) -> list[dict[str, Any]]:
                 "inside": _inside(value) if repeated else "",
                 "kind": None if _is_literal(value) else type(value).__qualname__,
                 "place": place,
-                "of": len(values),
+                "others": labels if not _is_literal(value) else [],
             }
         )
     return found
@@ -43,7 +43,8 @@ def find(wanted: dict[str, Any], offered: list[dict[str, Any]]) -> int | None:
             return int(same[0]["place"])
     if same := [x for x in alike if x["name"] == wanted["name"]]:
         return int(same[0]["place"])
-    kin = [x for x in offered if wanted["kind"] and (x["kind"], x["of"]) == (wanted["kind"], wanted["of"])]
+    kin = [x for x in offered if wanted["kind"] and x["kind"] == wanted["kind"]]
+    kin = [x for x in kin if len(offered) == len(wanted["others"]) and x["label"] not in wanted["others"]]
     shuffled = [x for x in kin if sorted(x["label"]) == sorted(wanted["label"])]
     same = shuffled if len(shuffled) == 1 else [x for x in kin if x["place"] == wanted["place"]]
     return int(same[0]["place"]) if same else None
