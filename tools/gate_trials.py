@@ -1,6 +1,6 @@
 """Counts the false alarms and catches of the gate, asv and pytest-benchmark on twelve cases.
 
-    python tools/gate_trials.py FOLDER --runs 20 [--busy] [--tool gate] [--slowdown 0]
+    python tools/gate_trials.py FOLDER --runs 20 [--busy] [--tool gate] [--slowdown 0] [--threshold 2.5]
 
 Each case does one operation 20 times. The slowed commits do it 21 and 22 times, which is 5% and 10% more.
 Runs are added to FOLDER/runs.jsonl, and the table that is printed covers all of them.
@@ -138,23 +138,25 @@ def make_project(folder: Path) -> None:
         run(folder, sys.executable, "-m", "asv", "machine", "--yes").check_returncode()
 
 
-def gate(folder: Path, head: str) -> list[str]:
-    done = run(folder, sys.executable, "-m", "truestep", "gate", "base", head, "--budget", "180")
+def gate(folder: Path, head: str, options: argparse.Namespace) -> list[str]:
+    limits = (f"--budget={options.budget}", f"--threshold={options.threshold}")
+    done = run(folder, sys.executable, "-m", "truestep", "gate", "base", head, *limits)
     if done.returncode not in (0, 1, 3):
         sys.exit(done.stderr)
     return [case["verdict"] for case in json.loads((folder / "truestep-out/gate.json").read_text())["cases"]]
 
 
-def asv(folder: Path, head: str) -> list[str]:
-    done = run(folder, sys.executable, "-m", "asv", "continuous", "--factor", "1.05", "base", head)
+def asv(folder: Path, head: str, options: argparse.Namespace) -> list[str]:
+    factor = f"--factor={1 + options.threshold / 100}"
+    done = run(folder, sys.executable, "-m", "asv", "continuous", factor, "base", head)
     if not re.search("SOME BENCHMARKS HAVE CHANGED|NOT SIGNIFICANTLY CHANGED|PERFORMANCE", done.stdout):
         sys.exit(done.stdout + done.stderr)
     slower = len(re.findall(r"^\| \+ .*time_call", done.stdout, re.MULTILINE))
     return ["slower"] * slower + ["pass"] * (len(NAMES) - slower)
 
 
-def pytest_benchmark(folder: Path, head: str) -> list[str]:
-    """The rule is that of `--benchmark-compare-fail=min:5%`."""
+def pytest_benchmark(folder: Path, head: str, options: argparse.Namespace) -> list[str]:
+    """The rule is that of `--benchmark-compare-fail=min:PCT%`."""
     least = []
     for revision in ("base", head):
         run(folder, "git", "checkout", "--quiet", revision).check_returncode()
@@ -163,7 +165,8 @@ def pytest_benchmark(folder: Path, head: str) -> list[str]:
         least.append(
             [x["stats"]["min"] for x in json.loads((folder / "times.json").read_text())["benchmarks"]]
         )
-    return ["slower" if new > 1.05 * old else "pass" for old, new in zip(*least, strict=True)]
+    factor = 1 + options.threshold / 100
+    return ["slower" if new > factor * old else "pass" for old, new in zip(*least, strict=True)]
 
 
 TOOLS = {"gate": gate, "asv": asv, "pytest-benchmark": pytest_benchmark}
@@ -181,15 +184,16 @@ def busy_core() -> Iterator[None]:
 def print_table(log: Path) -> None:
     groups = defaultdict(list)
     for each in map(json.loads, log.read_text().splitlines()):
-        groups[each["busy"], each["slowdown"], each["tool"]].append(each)
-    print("| Machine | Slowdown | Tool | Runs | Red | Passed | Cases slower | Cases passed | Seconds a run |")
-    for (busy, slowdown, tool), runs in sorted(groups.items()):
+        groups[each["busy"], each["threshold"], each["slowdown"], each["tool"]].append(each)
+    print("| Machine | Threshold | Slowdown | Tool | Runs | Red | Passed | Cases slower | passed | Seconds |")
+    for (busy, threshold, slowdown, tool), runs in sorted(groups.items()):
         cases = Counter(verdict for each in runs for verdict in each["verdicts"])
         red = sum(bool({"slower", "failed"} & {*each["verdicts"]}) for each in runs)
         passed = sum({*each["verdicts"]} <= {"pass", "faster"} for each in runs)
         counts = [f"{x} of {cases.total()}" for x in (cases["slower"], cases["pass"] + cases["faster"])]
         seconds = round(sum(each["seconds"] for each in runs) / len(runs))
-        row = ["busy" if busy else "quiet", f"{slowdown}%", tool, len(runs), red, passed, *counts, seconds]
+        row = ["busy" if busy else "quiet", f"{threshold:g}%", f"{slowdown}%", tool, len(runs), red, passed]
+        row += [*counts, seconds]
         print(f"| {' | '.join(map(str, row))} |")
 
 
@@ -197,6 +201,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--threshold", type=float, default=2.5, help="in percent (default: 2.5)")
+    parser.add_argument("--budget", type=float, default=90, help="the gate's, in seconds (default: 90)")
     parser.add_argument("--busy", action="store_true", help="with a process that keeps one core busy")
     parser.add_argument("--tool", action="append", choices=TOOLS, help="default: all")
     parser.add_argument("--slowdown", action="append", type=int, choices=(0, 5, 10), help="default: all")
@@ -210,10 +216,11 @@ def main() -> None:
             for slowdown in options.slowdown or (0, 5, 10):
                 for tool in options.tool or TOOLS:
                     began = time.monotonic()
-                    verdicts = TOOLS[tool](project, f"plus-{slowdown}")
+                    verdicts = TOOLS[tool](project, f"plus-{slowdown}", options)
                     found = {"tool": tool, "busy": options.busy, "slowdown": slowdown, "verdicts": verdicts}
+                    found |= {"threshold": options.threshold, "seconds": time.monotonic() - began}
                     with log.open("a") as file:
-                        print(json.dumps({**found, "seconds": time.monotonic() - began}), file=file)
+                        print(json.dumps(found), file=file)
     print_table(log)
 
 
