@@ -1,5 +1,5 @@
 name: truestep gate
-description: Fails when a project's asv benchmarks have been shown to be slower. Set up Python 3.11 or 3.12 first.
+description: Fails when a project's asv or pytest benchmarks have been shown to be slower. It needs Python 3.11 or later.
 
 inputs:
   base:
@@ -18,13 +18,13 @@ inputs:
     description: Seconds for measuring.
     default: ""
   environment:
-    description: An asv environment, such as existing.
+    description: As for --environment. `existing` is the job's own virtualenv, or else its Python.
     default: ""
   config:
-    description: The path of asv.conf.json.
+    description: The path of asv.conf.json. With none in the repository, the pytest benchmarks are run.
     default: ""
   fail-on-undecided:
-    description: Whether a run that could not decide fails too.
+    description: Whether a run that left some cases undecided fails too. One that decided none always does.
     default: "false"
 
 outputs:
@@ -39,11 +39,20 @@ runs:
   using: composite
   steps:
     - shell: bash
-      # The gate needs no torch, so it is installed without.
+      # The gate needs no torch, so it is installed without. The job's own Python may be too old for it.
       run: |
-        python -m venv --system-site-packages "$RUNNER_TEMP/truestep"
+        for python in python python3 "${RUNNER_TOOL_CACHE-}"/Python/3.1[1-9].*/*/bin/python ""; do
+          if [ -z "$python" ]; then
+            echo "::error::The gate needs Python 3.11 or later. Run actions/setup-python first."
+            exit 2
+          fi
+          if "$python" -I -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then break; fi
+        done
+        "$python" -I -m venv --clear --system-site-packages "$RUNNER_TEMP/truestep"
         "$RUNNER_TEMP/truestep/bin/pip" install --quiet --no-deps "$GITHUB_ACTION_PATH"
-        "$RUNNER_TEMP/truestep/bin/pip" install --quiet 'asv>=0.6.6,<0.7' filelock jinja2 json5 psutil rich scipy
+        "$RUNNER_TEMP/truestep/bin/pip" install --quiet --no-warn-conflicts 'asv>=0.6.6,<0.7' 'filelock>=3' \
+          'jinja2>=3.1' 'json5>=0.9' 'packaging>=23' 'psutil>=5.9' 'pyyaml>=6' 'rich>=13.8' 'scipy>=1.11' \
+          'virtualenv>=20.26'
     - id: gate
       shell: bash
       # Inputs reach the shell as variables, so that none can become a command.
@@ -57,6 +66,22 @@ runs:
         GATE_CONFIG: ${{ inputs.config }}
         GATE_STRICT: ${{ inputs.fail-on-undecided }}
       run: |
+        job_python() {
+          local on_path found
+          on_path="$(command -v python || command -v python3)"
+          for found in "${VIRTUAL_ENV-}" "${on_path%/bin/*}" "${UV_PROJECT_ENVIRONMENT-}" .venv \
+            "$(poetry env info --path 2>/dev/null || true)"; do
+            if [ -n "$found" ] && [ -f "$found/pyvenv.cfg" ]; then
+              echo "$found/bin/python"
+              return
+            fi
+          done
+          echo "$on_path"
+        }
+        if [ "${GATE_ENVIRONMENT%%\[*}" = existing ]; then
+          GATE_ENVIRONMENT="existing:$(job_python)${GATE_ENVIRONMENT#existing}"
+        fi
+
         out="$(mktemp --directory "$RUNNER_TEMP/gate.XXXXXX")"
         arguments=("--out=$out")
         for option in threshold bench budget environment config; do
@@ -65,12 +90,29 @@ runs:
             [ -z "$value" ] || arguments+=("--$option=$value")
           done <<<"${!variable}"
         done
+
+        # The gate quotes what the project prints, and the runner must not obey that.
         status=0
-        "$RUNNER_TEMP/truestep/bin/truestep" gate "${arguments[@]}" -- "$GATE_BASE" "$GATE_HEAD" || status=$?
+        resume="$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')"
+        echo "::stop-commands::$resume"
+        "$RUNNER_TEMP/truestep/bin/truestep" gate "${arguments[@]}" -- "$GATE_BASE" "$GATE_HEAD" 2>&1 || status=$?
+        printf '\n::%s::\n' "$resume"
         printf 'status=%s\nresults=%s\n' "$status" "$out" >>"$GITHUB_OUTPUT"
         [ ! -f "$out/gate.md" ] || cat "$out/gate.md" >>"$GITHUB_STEP_SUMMARY"
-        if [ "$status" = 3 ] && [ "$GATE_STRICT" != true ]; then
-          echo "::warning::The gate could not decide every case. See the job summary."
-          status=0
-        fi
-        exit "$status"
+        [ "$status" = 3 ] || exit "$status"
+
+        "$RUNNER_TEMP/truestep/bin/python" -I - "$out/gate.json" "$GATE_STRICT" <<'END' || exit 3
+        import json, sys
+
+        with open(sys.argv[1], encoding="utf-8") as file:
+            cases = json.load(file)["cases"]
+        level, text = "error", "The gate could not decide every case."
+        if any(case["verdict"] == "failed" and "head" in case["failed_on"] for case in cases):
+            text = "A benchmark fails on the head."
+        elif not any(case["verdict"] in ("pass", "faster") for case in cases):
+            text = "The gate decided no case, so nothing is known of the head's speed."
+        elif sys.argv[2].lower() != "true":
+            level = "warning"
+        print(f"::{level}::{text} See the job summary.")
+        sys.exit(level == "error")
+        END

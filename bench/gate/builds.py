@@ -7,6 +7,7 @@ import secrets
 import shutil
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -32,6 +33,11 @@ Say: TypeAlias = Callable[[str], None]
 _T = TypeVar("_T")
 
 _STAMP = "made.json"
+_UNUSED_SECONDS = 30 * 24 * 3600
+_TROUBLE = re.compile(
+    r"No space left on device|Disk quota exceeded|Could not resolve host|Max retries exceeded|Read timed out"
+    r"|Retrying \(Retry\(total=0\b"
+)
 _CHECK_SECONDS = 3600
 _CHECK_VERDICTS: Mapping[int, Verdict] = {0: "pass", 1: "fault", 3: "untested"}
 
@@ -150,6 +156,19 @@ def clear(folder: Path) -> None:
     (folder / _STAMP).unlink(missing_ok=True)
     if folder.exists():
         shutil.rmtree(folder)
+
+
+def forget_unused(folder: Path) -> None:
+    """Clears each folder in this one that has not been touched for a month."""
+    for each in folder.glob("*"):
+        with contextlib.suppress(OSError):
+            if each.is_dir() and each.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+                clear(each)
+
+
+def is_the_machines_fault(output: str) -> bool:
+    """Whether a command that failed tells of trouble that any revision would have had."""
+    return bool(_TROUBLE.search(output))
 
 
 def check(head: Python, arguments: Sequence[str]) -> Check:

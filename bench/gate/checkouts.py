@@ -1,9 +1,12 @@
 """Checks a revision out for a build, with its tags and submodules, from the objects that the user has."""
 
 import contextlib
+import os
+import re
 import shutil
 from pathlib import Path
 
+from truestep.bench.gate import builds
 from truestep.bench.gate.builds import BuildFailed
 from truestep.bench.gate.revisions import Revisions, Side, borrow, git, git_path
 from truestep.verify.core.errors import CannotRun
@@ -16,18 +19,24 @@ def check_out(revisions: Revisions, side: Side, folder: Path) -> None:
     revision = revisions.sides[side]
     if folder.exists():
         shutil.rmtree(folder)
-    _check_out(revisions.repository, revision.commit, folder)
+    source = revisions.work_tree or revisions.repository
+    _check_out(revisions.repository, source, revision.commit, folder)
     try:
-        _submodules(revisions.work_tree or revisions.repository, folder)
+        _submodules(source, folder)
     except CannotRun as error:
+        if builds.is_the_machines_fault(str(error)):
+            raise
         raise BuildFailed(
             side, revision, f"{error}\nRun `git submodule update --init --recursive`."
         ) from None
 
 
-def _check_out(source: Path, commit: str, folder: Path) -> None:
-    borrow(source, folder, bare=False)
-    git(folder, "config", "remote.origin.url", str(source))
+def _check_out(repository: Path, source: Path, commit: str, folder: Path) -> None:
+    borrow(repository, folder, bare=False)
+    # Git LFS finds the user's large files through these two. No password is written down.
+    with (folder / ".git/objects/info/alternates").open("ab") as alternates:
+        alternates.write(os.fsencode(git_path(source, "objects")) + b"\n")
+    git(folder, "config", "remote.origin.url", re.sub(r"^(https?://)[^/]*@", r"\1", _origin(source)))
     git(folder, "checkout", "--quiet", "--force", "--detach", commit)
 
 
@@ -46,12 +55,12 @@ def _submodules(source: Path, folder: Path) -> None:
             continue
         commit = kind.removeprefix(_GITLINK)
         if copy := _copy_that_has(commit, source, path, names[path]):
-            _check_out(copy, commit, folder / path)
+            _check_out(copy, copy, commit, folder / path)
             _submodules(copy, folder / path)
         else:
-            # A relative address is relative to the superproject's remote.
-            options = ["-c", f"remote.origin.url={_origin(source)}", "-c", "protocol.file.allow=always"]
-            git(folder, *options, "submodule", "update", "--quiet", "--init", "--recursive", "--", path)
+            # A relative address is relative to the superproject's remote, which is the user's.
+            update = ["submodule", "update", "--quiet", "--init", "--recursive", "--", path]
+            git(folder, "-c", "protocol.file.allow=always", *update)
 
 
 def _copy_that_has(commit: str, source: Path, path: str, name: str) -> Path | None:
@@ -73,5 +82,5 @@ def _origin(source: Path) -> str:
     remotes = git(source, "remote").split()
     if not remotes:
         return str(source)
-    url = git(source, "config", f"remote.{'origin' if 'origin' in remotes else remotes[0]}.url")
+    url = git(source, "ls-remote", "--get-url", "origin" if "origin" in remotes else remotes[0])
     return url if ":" in url else str((source / url).resolve())

@@ -109,16 +109,11 @@ def choose(wanted: Sequence[str], allowed: Allowed) -> tuple[Interpreter, list[s
     centre = int(target[1]) if target else sys.version_info[1]
     nearest = [f"3.{x}" for x in sorted(_MINORS, key=lambda x: (abs(x - centre), -x))]
     for name in (*wanted, *(x for x in nearest if x not in wanted)):
-        reason = "is not installed, or does not run"
-        for python in installed(name):
-            if python in allowed:
-                why = "; ".join(passed_over)
-                return python, [f"Python {python.name} was used: {why}."] if why else []
-            reason = "is too old for the gate"
-            if python.version >= OLDEST:
-                reason = f"is not allowed by the project, which requires {allowed.versions}"
+        if python := next((x for x in installed(name) if x in allowed), None):
+            why = "; ".join(passed_over)
+            return python, [f"Python {python.name} was used: {why}."] if why else []
         if name in wanted:
-            passed_over.append(f"{name} {reason}")
+            passed_over.append(why_not(name, allowed))
     example = next((x for x in nearest if SpecifierSet(allowed.versions).contains(f"{x}.99")), None)
     cure = (
         f" Install one, as with `uv python install {example}` or `pyenv install {example}`."
@@ -126,6 +121,14 @@ def choose(wanted: Sequence[str], allowed: Allowed) -> tuple[Interpreter, list[s
         else ""
     )
     raise CannotRun(f"No Python here is allowed by both revisions, which require {allowed.versions}.{cure}")
+
+
+def why_not(name: str, allowed: Allowed) -> str:
+    if (python := next(installed(name), None)) is None:
+        return f"{name} is not installed, or does not run"
+    if python.version < OLDEST:
+        return f"{name} is too old for the gate"
+    return f"{name} is not allowed by the project, which requires {allowed.versions}"
 
 
 def existing(given: str, allowed: Allowed) -> Interpreter:
@@ -146,11 +149,19 @@ def existing(given: str, allowed: Allowed) -> Interpreter:
 def anchored(environment: str | None) -> str | None:
     """`--environment` with its path made absolute, before the gate changes folder. The path may be that of a
     virtualenv."""
-    kind, _, given = (environment or "").partition(":")
+    spec, label = split_label(environment)
+    kind, _, given = spec.partition(":")
+    label = label and f"[{label}]"
     path = Path(given).expanduser().absolute()
     if given and (path / "bin/python").exists():
-        return f"{kind}:{path / 'bin/python'}"
-    return f"{kind}:{path}" if "/" in given else environment
+        return f"{kind}:{path / 'bin/python'}{label}"
+    return f"{kind}:{path}{label}" if "/" in given else environment
+
+
+def split_label(environment: str | None) -> tuple[str, str]:
+    """`--environment` may end in the [LABEL] of some settings of a matrix."""
+    spec, bracket, label = (environment or "").rpartition("[")
+    return (spec, label[:-1]) if bracket and label.endswith("]") else (environment or "", "")
 
 
 def installed(name: str) -> Iterator[Interpreter]:
@@ -163,8 +174,14 @@ def installed(name: str) -> Iterator[Interpreter]:
     paths = [Path(sys.executable), *(Path(folder, program).absolute() for folder in _folders())]
     for path in filter(os.path.isfile, paths):
         python = probe(path)
-        if python and any(f"{x}.".startswith(f"{name}.") for x in _names(python)):
+        if python and is_named(python, name):
             yield python
+
+
+def is_named(python: Interpreter, name: str) -> bool:
+    if "/" in name:
+        return python == probe(Path(name).absolute())
+    return any(f"{x}.".startswith(f"{name.removeprefix('python')}.") for x in _names(python))
 
 
 def _names(python: Interpreter) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from truestep.impl.spelling import did_you_mean
 from truestep.verify.core.errors import CannotRun
 
 Side: TypeAlias = Literal["base", "head"]
 SIDES: tuple[Side, Side] = ("base", "head")
+_MAIN_BRANCHES = ("main", "master", "trunk", "develop")
 # Git must not tidy the user's repository, or run their hooks, as a side effect.
 _SETTINGS = (
     "core.splitIndex=false",
@@ -66,8 +69,8 @@ def in_work_tree(
 ) -> Revisions:
     """Makes `mirror` a repository that has both. No `head` is the working tree, less what is `left_out`.
     No `base` is the head again."""
-    older = None if base is None else _revision(tree, base)
-    newer = _revision(tree, "HEAD" if head is None else head)
+    older = None if base is None else named(tree, base)
+    newer = named(tree, "HEAD" if head is None else head)
     borrow(tree, mirror, bare=True)
     for commit in {each.commit for each in (older, newer) if each}:
         _fetch_missing(tree, mirror, commit)
@@ -81,6 +84,7 @@ def borrow(source: Path, folder: Path, *, bare: bool) -> None:
     Unlike `git clone --shared`, this works for shallow and partial clones, and is cheap to do again."""
     inner = folder if bare else folder / ".git"
     inner.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(inner / "refs", ignore_errors=True)
     options = [f"--object-format={git(source, 'rev-parse', '--show-object-format')}", "--template="]
     if bare:
         options.append("--bare")
@@ -123,14 +127,43 @@ def _fetch_missing(tree: Path, mirror: Path, commit: str) -> None:
             raise CannotRun(f"This partial clone lacks files of {commit[:8]}, and {error}") from None
 
 
+def named(tree: Path, name: str, shown: str = "") -> Revision:
+    """A branch that only a remote has counts too, as it does for `git switch`. `shown` is what to call the
+    repository."""
+    remotes = sorted(git(tree, "remote").split(), key=lambda x: x != "origin")
+    for each in (name, *(f"{remote}/{name}" for remote in remotes if not re.match(r"HEAD\b|@", name))):
+        with contextlib.suppress(CannotRun):
+            return _revision(tree, each)
+    raise CannotRun(f"There is no revision {name!r} in {shown or tree}.{_advice(tree, name, remotes)}")
+
+
+def _advice(tree: Path, name: str, remotes: Sequence[str]) -> str:
+    branch = re.split(r"[~^@]", name)[0]
+    refs = git(
+        tree, "for-each-ref", "--format=%(refname:short)", "refs/heads", "refs/tags", "refs/remotes"
+    ).split()
+    known = {*refs, *(x.removeprefix(f"{remote}/") for x in refs for remote in remotes)}
+    if (
+        branch in _MAIN_BRANCHES
+        and branch not in known
+        and (other := [x for x in _MAIN_BRANCHES if x in known])
+    ):
+        return (
+            f" Its branch is called {other[0]}: give {name.replace(branch, other[0], 1)} in place of {name}."
+        )
+    shallow = git(tree, "rev-parse", "--is-shallow-repository") == "true"
+    advice = did_you_mean(branch, known) if branch and branch not in {*known, "HEAD"} else ""
+    if remotes and branch not in {*known, "HEAD", ""} and not re.fullmatch(r"[0-9a-f]{7,}|-.*", branch):
+        remote, short = remotes[0], branch.removeprefix(f"{remotes[0]}/")
+        fetch = ["git", "fetch", *["--depth=1"] * shallow, remote, f"{short}:refs/remotes/{remote}/{short}"]
+        advice += f" If {remote} has it, run `{shlex.join(fetch)}`."
+    elif shallow:
+        advice += " This is a shallow clone: run `git fetch --unshallow`, or check out with fetch-depth: 0."
+    return advice
+
+
 def _revision(tree: Path, name: str) -> Revision:
-    try:
-        commit = git(tree, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-    except CannotRun:
-        hint = " This is a shallow clone: run `git fetch --unshallow`, or check out with fetch-depth: 0."
-        if git(tree, "rev-parse", "--is-shallow-repository") != "true":
-            hint = ""
-        raise CannotRun(f"There is no revision {name!r} in {tree}.{hint}") from None
+    commit = git(tree, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
     shown = git(tree, "show", "--no-patch", "--no-show-signature", "--format=%at %s", commit)
     seconds, _, subject = shown.partition(" ")
     return Revision(name, commit, 1000 * int(seconds), subject)
@@ -139,7 +172,10 @@ def _revision(tree: Path, name: str) -> Revision:
 def _snapshot(tree: Path, mirror: Path, parent: Revision, left_out: Sequence[Path]) -> Revision:
     """A commit in the mirror with every file that is tracked or not ignored. Equal trees give equal
     commits, so a build cache knows them again."""
+    for earlier in mirror.glob("objects/??"):  # What was fetched is in packs, and stays.
+        shutil.rmtree(earlier)
     index = mirror / "index"
+    index.unlink(missing_ok=True)
     if git_path(tree, "index").exists():
         shutil.copy2(git_path(tree, "index"), index)
     variables = {"GIT_INDEX_FILE": str(index), "GIT_OBJECT_DIRECTORY": str(mirror / "objects")}
@@ -168,6 +204,7 @@ def git_path(tree: Path, name: str) -> Path:
 
 def git(folder: Path, *arguments: str, given: str = "", **variables: str) -> str:
     command = ["git", *(x for setting in _SETTINGS for x in ("-c", setting)), *arguments]
+    variables["GIT_OPTIONAL_LOCKS"] = "0"  # Or looking at a submodule refreshes its index.
     try:
         done = subprocess.run(
             command, cwd=folder, env=os.environ | variables, input=os.fsencode(given), capture_output=True

@@ -15,7 +15,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 import zipfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,7 +28,6 @@ from truestep.bench.gate import builds
 from truestep.bench.gate.pythons import Interpreter
 
 _SECONDS = 3600
-_UNUSED_SECONDS = 30 * 24 * 3600
 _BEHIND = "behind.json"
 
 
@@ -59,6 +57,19 @@ class Virtualenv:
     @property
     def scripts(self) -> list[str]:
         return [str(self.prefix / "bin"), *self._behind("scripts")]
+
+    @property
+    def layers(self) -> list[Path]:
+        """The shared environments behind it."""
+        return [Path(x).parent for x in self._behind("scripts") if (Path(x).parent / _BEHIND).exists()]
+
+    def is_whole(self) -> bool:
+        return (self.prefix / _BEHIND).exists() and self.executable.exists()
+
+    def keep(self) -> None:
+        """Counts as a use of it and of its layers, which are removed a month after the last."""
+        for folder in (self.prefix, *self.layers):
+            os.utime(folder)
 
     def _behind(self, what: str) -> list[str]:
         return list(json.loads((self.prefix / _BEHIND).read_text())[what])
@@ -129,9 +140,9 @@ def shared(
     prefix.parent.mkdir(parents=True, exist_ok=True)
     env = Virtualenv(prefix, on.variables if isinstance(on, Virtualenv) else {})
     with filelock.FileLock(prefix.with_suffix(".lock")):
-        if not (builds.is_made(prefix, below) and env.executable.exists()):
+        if not (builds.is_made(prefix, below) and env.is_whole()):
             builds.clear(prefix)
-            _forget_unused(prefix.parent)
+            builds.forget_unused(prefix.parent)
             if isinstance(on, Virtualenv):
                 overlay(prefix, on)
             else:
@@ -141,7 +152,7 @@ def shared(
             elif requirements:
                 env.setting(variables).install(*requirements)
             builds.mark_made(prefix, below)
-        os.utime(prefix)
+        env.keep()
     return env
 
 
@@ -185,11 +196,14 @@ def _is_python_script(path: Path) -> bool:
     return False
 
 
-def _forget_unused(folder: Path) -> None:
-    for prefix in folder.iterdir():
-        with contextlib.suppress(OSError):
-            if prefix.is_dir() and prefix.stat().st_mtime < time.time() - _UNUSED_SECONDS:
-                builds.clear(prefix)
+def differences(base: Virtualenv, head: Virtualenv) -> list[str]:
+    """A note, if the sides' layers have different releases of a package. That can be a slowdown's cause."""
+    own = {name for env in (base, head) for name in versions([str(env.own_packages)])}
+    old, new = ({}, {}) if base.layers == head.layers else (versions(x.packages) for x in (base, head))
+    changed = [
+        f"{x} {old[x]} and {new[x]}" for x in sorted(old.keys() & new.keys() - own) if old[x] != new[x]
+    ]
+    return [f"The base and the head have different dependencies: {', '.join(changed)}."] if changed else []
 
 
 def versions(packages: Sequence[str]) -> dict[str, str]:

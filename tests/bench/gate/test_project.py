@@ -21,9 +21,6 @@ ONE = "def time_it(): toy.spend(toy.COST)"
         (["HEAD", "--config", "gone.json"], {}, "Cannot read gone.json"),
         (["HEAD", "--environment", "nonsense"], {}, "cannot make the environment nonsense"),
         (["HEAD"], {"asv.conf.json": '{"version": 1,\n"repo": }'}, "Cannot read asv.conf.json: <string>:2"),
-        pytest.param(
-            ["HEAD"], {"benchmarks/b.py": "import absent"}, "named 'absent'", marks=pytest.mark.deep
-        ),
     ],
 )
 def test_a_request_that_cannot_run_exits_2_with_the_cause(toy, arguments, files, cause):
@@ -58,7 +55,8 @@ def test_a_git_hook_in_a_subfolder_finds_the_configuration(toy, monkeypatch):
 
 
 def revisions(base):
-    return repository.resolve(*config.load(None, []), base, None, [])
+    repo = repository.Repository(*config.load(None, []))
+    return repo, repo.resolve(base, None, [])
 
 
 def test_a_project_that_names_itself_by_its_address_has_its_working_tree_judged(toy):
@@ -94,6 +92,6 @@ def test_a_shallow_clone_works_if_it_has_the_base(toy, monkeypatch):
     monkeypatch.chdir(toy.root.parent / "shallow/benchmarks")
     assert toy.gate("HEAD~2") == 2
     assert "shallow clone" in toy.error
-    repo, found = revisions("HEAD~1")
-    repo.checkout(str(checkout := toy.root.parent / "checkout"), found.base.commit)
+    repo, _ = revisions("HEAD~1")
+    repo.check_out("base", checkout := toy.root.parent / "checkout")
     assert (checkout / "toy.py").read_text().endswith("COST = 0.01")

@@ -2,6 +2,9 @@
 
 import contextlib
 import math
+import os
+import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,14 +20,25 @@ from truestep.impl.spelling import did_you_mean
 from truestep.verify.core.errors import CannotRun
 
 NAMES = ("asv.conf.json", "asv.conf.jsonc")
+_OF_OTHERS = {
+    "vendor",
+    "vendored",
+    "third_party",
+    "extern",
+    "external",
+    "subprojects",
+    "examples",
+    "templates",
+}
 _MOST_BYTES = 1 << 20
 _NEEDED = {"project", "env_dir", "benchmark_dir", "results_dir", "html_dir", "pythons", "plugins", "matrix"}
-_NEEDED |= {"install_timeout", "default_benchmark_timeout"}
+_NEEDED |= {"install_timeout", "default_benchmark_timeout", "include", "exclude"}
 
 
 def load(given: Path | None, thresholds: Iterable[str]) -> tuple[settings.Settings, Any]:
     """The gate's settings, and asv's. `thresholds` override those of the file."""
-    path = given or _find()
+    path = given or required()
+    _refuse_left_out(path, path.parent)
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise ValueError("it is larger than 1 MiB")
@@ -39,6 +53,10 @@ def load(given: Path | None, thresholds: Iterable[str]) -> tuple[settings.Settin
         for key in ("install_timeout", "default_benchmark_timeout"):
             if not 0 < getattr(conf, key) < math.inf:
                 raise ValueError(f'"{key}" must be a number of seconds above 0')
+        for key in ("build_command", "install_command"):
+            commands = getattr(conf, key) or []
+            if not isinstance(commands, str | list) or not all(isinstance(x, str) for x in commands):
+                raise ValueError(f'"{key}" must be a list of commands')
         check, stated = _own_section(data.get("truestep", {}))
     except (OSError, ValueError, RecursionError, UserError) as error:
         raise CannotRun(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
@@ -51,24 +69,58 @@ def load(given: Path | None, thresholds: Iterable[str]) -> tuple[settings.Settin
             except ImportError as error:
                 raise CannotRun(f"Cannot load the plugin {plugin} that {path} names: {error}") from None
     suite, envs = ((folder / name).resolve() for name in (conf.benchmark_dir, conf.env_dir))
+    _refuse_left_out(suite / "__init__.py", suite)
     timeout, preload = float(conf.install_timeout), conf.launch_method != "spawn"
     return settings.Settings(folder, suite, envs / "truestep-gate", parsed, check, timeout, preload), conf
 
 
-def _find() -> Path:
-    """Here, or else the only one in this repository."""
+def find() -> Path | None:
+    """The one in this folder or the nearest above it, or else the only one in this repository. One under
+    another name counts if there is no other. None if there is none at all."""
     if here := [Path(name) for name in NAMES if Path(name).exists()]:
         return here[0]
     listed = ""
     with contextlib.suppress(CannotRun):  # There may be no repository.
-        anywhere = (f":(top,glob)**/{name}" for name in NAMES)
+        anywhere = (":(top,glob,icase)**/*asv*conf*", ":(top,glob,icase)**/*asv*.json*")
         listed = git(Path(), "ls-files", "-z", "--cached", "--others", "--exclude-standard", *anywhere)
-    found = sorted(set(filter(None, listed.split("\0"))))
+    paths = sorted({Path(name) for name in listed.split("\0") if name})
+    named = [x for x in paths if x.name in NAMES and (x.exists() or _is_left_out(x))]
+    if above := [x for x in named if {*x.parent.parts} <= {".."}]:
+        return min(above, key=lambda x: len(x.parts))
+    found = named or list(filter(_looks_like_one, paths))
+    found = [x for x in found if not _OF_OTHERS & {*x.parts}] or found
     if len(found) > 1:
-        raise CannotRun(f"There are several asv configurations: {', '.join(found)}. Choose with --config.")
-    if not found:
-        raise CannotRun("There is no asv.conf.json here or in this repository. Name one with --config.")
-    return Path(found[0])
+        raise CannotRun(
+            f"There are several asv configurations: {', '.join(map(str, found))}. "
+            f"Choose one, as with --config {shlex.quote(str(found[0]))}."
+        )
+    return found[0] if found else None
+
+
+def required() -> Path:
+    if path := find():
+        return path
+    raise CannotRun("There is no asv.conf.json here or in this repository. Name one with --config.")
+
+
+def _looks_like_one(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if ".json" in path.name.lower() or path.suffix == ".conf":
+            return path.stat().st_size <= _MOST_BYTES and bool(re.search(rb'"repo"\s*:', path.read_bytes()))
+    return False
+
+
+def _is_left_out(path: Path) -> bool:
+    """Of a sparse checkout."""
+    with contextlib.suppress(CannotRun):
+        return any(x.startswith("S ") for x in git(Path(), "ls-files", "-t", "--", str(path)).splitlines())
+    return False
+
+
+def _refuse_left_out(path: Path, folder: Path) -> None:
+    if not path.exists() and _is_left_out(path):
+        name = shlex.quote(os.path.relpath(folder))
+        raise CannotRun(f"This sparse checkout leaves out {name}. Run `git sparse-checkout add {name}`.")
 
 
 def _own_section(section: Any) -> tuple[list[str], list[str]]:

@@ -1,9 +1,10 @@
 """The gate's measurements in asv's own format."""
 
 import contextlib
+import itertools
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from truestep.bench.gate.builds import Builds
 from truestep.bench.gate.cases import Case
 from truestep.bench.gate.revisions import SIDES, Side
 from truestep.bench.gate.sources import Export
+from truestep.bench.gate.sources.asv.environments import Ground
 from truestep.verify.core.errors import CannotRun
 
 
@@ -31,7 +33,7 @@ def machine() -> dict[str, str]:
 
 def export(
     builds: Builds,
-    envs: Mapping[Side, Any],
+    grounds: Sequence[Ground],
     cases: Sequence[Case],
     out: Path,
     history: Path,
@@ -42,7 +44,9 @@ def export(
     replaced. Part of a suite stays out of it, or asv would take these commits for done."""
     host = builds.machine["machine"]
     runs = {
-        get_filename(host, x.commit, builds.environments[0].name): x for x in builds.revisions.sides.values()
+        get_filename(host, x.commit, ground.name): x
+        for x in builds.revisions.sides.values()
+        for ground in grounds
     }
     targets = {}
     for name in ("benchmarks.json", f"{host}/machine.json", *runs):
@@ -58,8 +62,8 @@ def export(
             with tempfile.TemporaryDirectory() as scratch:  # asv only serialises to files.
                 util.write_json(f"{scratch}/benchmarks.json", known, Benchmarks.api_version)
                 util.write_json(f"{scratch}/{host}/machine.json", dict(builds.machine), Machine.api_version)
-                for side in SIDES:
-                    _results(builds, side, envs[side], cases).save(scratch)
+                for side, ground in itertools.product(SIDES, grounds):
+                    _results(builds, side, ground, cases).save(scratch)
                 return [
                     (x, Path(scratch, name).read_text("utf-8"))
                     for x, name in targets.items()
@@ -72,14 +76,13 @@ def export(
     return Export(notes, files)
 
 
-def _results(builds: Builds, side: Side, env: Any, cases: Sequence[Case]) -> Any:
+def _results(builds: Builds, side: Side, ground: Ground, cases: Sequence[Case]) -> Any:
     revision = builds.revisions.sides[side]
-    params = {**builds.machine, "python": env.python, **env.requirements}
-    results = Results(
-        params, env.requirements, revision.commit, revision.date, env.python, env.name, env.env_vars
-    )
+    stated = {} if ground.tool == "existing" else dict(ground.setting.requirements)
+    params, variables = {**builds.machine, "python": ground.python, **stated}, ground.setting.variables
+    results = Results(params, stated, revision.commit, revision.date, ground.python, ground.name, variables)
     rows: dict[str, tuple[Any, Any]] = {}
-    for case in (case for case in cases if side in case.benchmarks):
+    for case in (case for case in cases if side in case.benchmarks and case.environment == ground.name):
         own = case.benchmarks[side]
         benchmark, at = own.description, own.address[1] or 0
         if benchmark["name"] not in rows:
