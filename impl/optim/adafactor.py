@@ -52,27 +52,28 @@ class Adafactor(BatchedOptimizer, torch.optim.Adafactor):
         return {"row_var": (*others, rows, 1), "col_var": (*others, 1, columns)}
 
     def _update_stack(self, stack: Mapping[str, Tensor], h: Mapping[str, Any]) -> None:
+        if stack["param"].dim() == 1:  # A reduction over no dimension would be over the whole stack.
+            stack = {name: tensor.unsqueeze(1) for name, tensor in stack.items()}
         param, grad = stack["param"], stack["grad"]
+        # Norms stand for root mean squares, and their factor joins the options, which saves calls.
+        dims, root_size = tuple(range(1, param.dim())), math.sqrt(param.shape[1:].numel())
         floor = torch.finfo(h["dtype"]).eps if h["eps1"] is None else h["eps1"]
         weight = h["step"] ** h["beta2_decay"]
         work = torch.mul(param, param, out=param.new_empty(param.shape))  # The one temporary of full size.
-        rate = _root_mean(work).clamp_(min=h["eps2"]) * min(h["lr"], h["step"] ** -0.5)
+        rate = work.sum(dims, keepdim=True).sqrt_().clamp_(min=h["eps2"] * root_size)
 
         torch.mul(grad, grad, out=work)
         if "variance" in stack:
-            work.copy_(stack["variance"].lerp_(work, weight))
+            torch.clamp_min(stack["variance"].lerp_(work, weight), floor**2, out=work)
         else:
             rows = stack["row_var"].lerp_(work.mean(-1, keepdim=True), weight)
             columns = stack["col_var"].lerp_(work.mean(-2, keepdim=True), weight)
             torch.mul(rows / rows.mean(-2, keepdim=True).clamp_(min=floor), columns, out=work)
-        update = work.clamp_(min=floor**2).rsqrt_().mul_(grad)
-        size = torch.linalg.vector_norm(update.view(len(update), -1), dim=1) / math.sqrt(update[0].numel())
-        rate /= (size.view_as(rate) / h["d"]).clamp_(min=1)
+            work.clamp_(min=floor**2)
+        update = work.rsqrt_().mul_(grad)
+        size = torch.linalg.vector_norm(update, dim=dims, keepdim=True)
+        rate.div_(size.div_(h["d"] * root_size).clamp_(min=1))
         if h["weight_decay"]:
             param.mul_(1 - h["lr"] * h["weight_decay"])
-        param.addcmul_(update, rate, value=1 if h["maximize"] else -1)
-
-
-def _root_mean(squares: Tensor) -> Tensor:
-    """One for each member of the stack, shaped to broadcast over it."""
-    return squares.view(len(squares), -1).mean(1).sqrt_().view(-1, *[1] * (squares.dim() - 1))
+        relative_rate = min(h["lr"], h["step"] ** -0.5) / root_size
+        param.addcmul_(update, rate, value=relative_rate if h["maximize"] else -relative_rate)

@@ -29,6 +29,7 @@ from truestep.impl.optim.step.batch import grad_mode
 from truestep.impl.optim.step.inputs import Inputs, Mode, Setting
 from truestep.impl.optim.step.member import Traits
 from truestep.impl.optim.step.plan import Plan, PlanCache
+from truestep.impl.optim.step.settings import Settings
 from truestep.impl.tensors import capturing
 
 BACKENDS: Mapping[str, type[Backend]] = {
@@ -65,7 +66,8 @@ class RuleOptimizer(CheckedOptimizer):
     _takes_sparse: ClassVar[bool] = False
 
     _interpret_triton = False
-    """Whether fused=True runs the Triton kernel, interpreted, on CPU tensors. For verification."""
+    """Whether fused=True runs the Triton kernel, interpreted, on CPU tensors. For verification, and set
+    before the first step."""
 
     _step_supports_amp_scaling = _UnscalesInStep()
 
@@ -125,35 +127,22 @@ class RuleOptimizer(CheckedOptimizer):
         """A subclass's last chance to refuse the step."""
 
     def _settings(self, scale: Any, skip: Tensor | None, captured: bool) -> list[Setting]:
-        """Each group's options. Plain ones that the last step or an earlier group had are not read again."""
-        cache, names = self._plans, (*self._kinds, "capturable", *options.BACKEND_FLAGS)
-        ordinary = scale is None and skip is None and not captured
-        last, now, found = cache.settings if ordinary else {}, {}, []
-        interpreted = self._interpret_triton
-        for group in self.param_groups:
-            held = (interpreted, *map(group.get, names))
-            try:
-                setting = last.get(held)
-            except TypeError:  # A list, say, which could change in place.
-                found.append(self._read_setting(group, scale, skip, captured))
-                continue
-            if setting is None:
-                setting = self._read_setting(group, scale, skip, captured)
-                if options.are_plain(held):
-                    last[held] = now[held] = setting
-            else:
-                now[held] = setting
-            found.append(setting)
-        cache.settings = now if ordinary else {}
-        return found
+        if scale is not None or skip is not None or captured:
+            read = functools.partial(self._read_setting, scale=scale, skip=skip, captured=captured)
+            return Settings(self._kinds).of(self.param_groups, read)
+        cache = self._plans
+        cache.settings = cache.settings or Settings(self._kinds)
+        return cache.settings.of(self.param_groups, self._read_setting)
 
-    def _read_setting(self, group: Group, scale: Any, skip: Tensor | None, captured: bool) -> Setting:
+    def _read_setting(
+        self, group: Group, scale: Any = None, skip: Tensor | None = None, captured: bool = False
+    ) -> Setting:
         with grad_mode(tracked := bool(group.get("differentiable"))):
             values, on_device = self._options_for_step(group, captured, may_skip=skip is not None)
             if scale is not None:
                 stays = on_device and isinstance(scale, Tensor)
                 values[GRAD_SCALE] = scale.reshape(()).double() if stays else float(scale)
-        flags = group.get("foreach"), group.get("fused"), self._interpret_triton
+        flags = group.get("foreach"), group.get("fused")
         return Setting(values, Mode(options.nonzero(values), on_device, tracked, flags))
 
     def _traits(self, inputs: Inputs, index: int) -> Traits:

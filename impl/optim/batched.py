@@ -4,27 +4,63 @@ The loop gives it stacks of one, and `foreach=True` stacks of parameters that ha
 """
 
 import abc
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.checked_optimizer import CheckedOptimizer, Group, describe
 from truestep.impl.optim.checkpoints import Layout
 from truestep.impl.optim.choice import BackendChoice, choose_backend
 from truestep.impl.optim.step import operands, overlap, scalar_state, sharding
-from truestep.impl.tensors import CPU, capturing, compute_dtype
+from truestep.impl.tensors import CPU, capturing, compute_dtype, has_memory
 
 # The elements in a stack. Stacking copies, which on a CPU pays only while the calls cost more than that.
 STACK_CPU = 1 << 18
 STACK_GPU = 1 << 25
 
 
+class _LastCheck:
+    """The tensors that last passed the checks, none of which it keeps. A copy or a pickle knows of none."""
+
+    def __init__(self) -> None:
+        self._guards: TensorGuards | None = None
+        self._shape: object = None
+        self._found: object = None
+        self.turns: list[list[int]] = []
+
+    def note(self, shape: object, written: list[Tensor], grads: list[Tensor], turns: list[list[int]]) -> None:
+        self._guards, self.turns = None, turns
+        if all(map(has_memory, tensors := written + grads)):
+            self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            self._shape, self._found = shape, self._places(written, grads)
+
+    def holds_for(self, shape: object, written: list[Tensor], grads: list[Tensor]) -> bool:
+        if self._guards is None or shape != self._shape or not self._guards.check(*written, *grads):
+            return False
+        return self._places(written, grads) == self._found
+
+    @staticmethod
+    def _places(written: list[Tensor], grads: list[Tensor]) -> object:
+        """A gradient may move, but its storage must reach as far."""
+        room = [grad.untyped_storage().nbytes() - grad.storage_offset() * grad.itemsize for grad in grads]
+        return list(map(Tensor.data_ptr, written)), room
+
+    def __reduce__(self) -> tuple[type["_LastCheck"], tuple[()]]:
+        return _LastCheck, ()
+
+
 class BatchedOptimizer(CheckedOptimizer):
     _counts_steps: ClassVar[bool]
+
+    @functools.cached_property
+    def _last_check(self) -> _LastCheck:
+        return _LastCheck()
 
     @abc.abstractmethod
     def _update_stack(self, stack: Mapping[str, Tensor], h: Mapping[str, Any]) -> None:
@@ -52,24 +88,46 @@ class BatchedOptimizer(CheckedOptimizer):
         scale, skip = self._loss_scale_and_skip()
         if skip:
             return
-        steps, written = [], []
-        for index, group in enumerate(self.param_groups):
-            values = self._read_options(group, stepping=True)
+        settings = [self._read_options(group, stepping=True) for group in self.param_groups]
+        stepped = [
+            [param for param in group["params"] if param.grad is not None] for group in self.param_groups
+        ]
+        steps = []
+        for group, values, params, turns in zip(
+            self.param_groups, settings, stepped, self._checked_turns(stepped), strict=True
+        ):
             batched = self._choose_backend(group).name == "foreach"
-            params = [param for param in group["params"] if param.grad is not None]
-            turns, spans = defaultdict(list), [overlap.span(sharding.local(x)) for x in params]
-            for param, turn in zip(params, overlap.turns(spans), strict=True):
-                if problem := self._stepping_problem(param):
-                    raise StepRefused(f"Cannot step {describe(index, group, param)}: {problem}.")
-                turns[turn].append(param)
-                written += [param, *(x for x in self.state.get(param, {}).values() if isinstance(x, Tensor))]
-            steps += [(turns[i], values, batched) for i in sorted(turns)]
-        if len(set(places := overlap.places(written))) < len(places):
-            self._refuse_double_writes()
+            by_turn = defaultdict(list)
+            for param, turn in zip(params, turns, strict=True):
+                by_turn[turn].append(param)
+            steps += [(by_turn[i], values, batched) for i in sorted(by_turn)]
         for params, values, batched in steps:
             for param in params if scale is not None else ():
                 param.grad.div_(scale)
             self._step_turn(params, values, batched)
+
+    def _checked_turns(self, stepped: Sequence[Sequence[Any]]) -> list[list[int]]:
+        """Check each group's parameters, unless all are as in the last step, and order those that overlap."""
+        params = [param for group in stepped for param in group]
+        grads, states = [param.grad for param in params], [self.state.get(param, {}) for param in params]
+        written = [*params, *(x for state in states for x in state.values() if isinstance(x, Tensor))]
+        kinds = [(key, type(x)) for state in states for key, x in state.items()]
+        shape = list(map(len, stepped)), list(map(len, states)), kinds, torch.is_inference_mode_enabled()
+        last = self._last_check
+        counts = (state.get("step") for state in states if self._counts_steps)
+        if last.holds_for(shape, written, grads) and all(
+            scalar_state.can_stay("step", x, CPU) for x in counts
+        ):
+            return last.turns
+        for index, (group, own) in enumerate(zip(self.param_groups, stepped, strict=True)):
+            for param in own:
+                if problem := self._stepping_problem(param):
+                    raise StepRefused(f"Cannot step {describe(index, group, param)}: {problem}.")
+        if len(set(places := overlap.places(written))) < len(places):
+            self._refuse_double_writes()
+        turns = [overlap.turns([overlap.span(sharding.local(x)) for x in group]) for group in stepped]
+        last.note(shape, written, grads, turns)
+        return turns
 
     def _stepping_problem(self, param: Tensor) -> str | None:
         if param.is_complex():

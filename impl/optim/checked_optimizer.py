@@ -7,7 +7,9 @@ from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer, ParamsT, required
 
 from truestep.impl.errors import StepRefused
@@ -83,7 +85,10 @@ class CheckedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step_outside_dynamo()
+        if is_dynamo_compiling() or get_eval_frame_callback() is not None:
+            self._step_outside_dynamo()
+        else:
+            self._step_eagerly()
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -109,6 +114,9 @@ class CheckedOptimizer(Optimizer):
 
     @_disable_dynamo  # As torch.compiler.disable, but without its seconds of imports up front.
     def _step_outside_dynamo(self) -> None:
+        self._step_eagerly()
+
+    def _step_eagerly(self) -> None:
         if self._overrides_init_group():  # It chooses the tensors of torch's step, so that step is taken.
             step = super().step.__func__  # type: ignore[attr-defined]
             inspect.unwrap(step, stop=lambda x: not hasattr(x, "hooked"))(self)  # The hooks are running.

@@ -1,14 +1,16 @@
 """What C code needs to ask torch about a tensor, without torch's headers or a C++ compiler.
 
 Asking from Python costs more than stepping a small tensor. So C calls the functions of torch's stable ABI,
-and four of its exported C++ functions. All take an `at::Tensor *`. Where a Python tensor keeps that is
-measured here, and no other layout of torch's is relied on.
+and six of its exported C++ functions. Where a Python tensor keeps its `at::Tensor` is measured here, and
+no other layout of torch's is relied on.
 """
 
 import ctypes
 import functools
 
 import torch
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 FUNCTIONS = {
     "data_ptr": "aoti_torch_get_data_ptr",
@@ -26,10 +28,12 @@ FUNCTIONS = {
     "is_conj": "_ZN2at6native7is_conjERKNS_6TensorE",
     "is_inference": "_ZN2at6native12is_inferenceERKNS_6TensorE",
     "bump_version": "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
+    "grad": "_ZNK3c1010TensorImpl4gradEv",
+    "wrap": "_Z16THPVariable_WrapRKN2at10TensorBaseE",
 }
 _PYTHON_FUNCTIONS = (
     *("PyList_GetItem", "PyList_Append", "PyTuple_GetItem", "PyFloat_AsDouble"),
-    *("PyDict_GetItem", "PyDict_Next", "PyDict_Size"),
+    *("PyDict_GetItem", "PyDict_Next", "PyDict_Size", "Py_DecRef"),
 )
 """From Python's stable ABI."""
 
@@ -48,6 +52,8 @@ typedef struct {
     int32_t (*storage_size)(Tensor *, int64_t *), (*storage_offset)(Tensor *, int64_t *);
     _Bool (*is_neg)(Tensor *), (*is_conj)(Tensor *), (*is_inference)(Tensor *);
     void (*bump_version)(Tensor *);
+    Tensor *(*grad)(void *impl);
+    Object *(*wrap)(Tensor *);
 
     Object *(*list_item)(Object *, intptr_t);
     int (*list_append)(Object *, Object *);
@@ -56,14 +62,22 @@ typedef struct {
     Object *(*dict_item)(Object *, Object *);
     int (*dict_next)(Object *, intptr_t *, Object **, Object **);
     intptr_t (*dict_size)(Object *);
+    void (*release)(Object *);
 
     Object *none;
+    void *tensor_type, *parameter_type;
     intptr_t tensor_offset;
 } Abi;
 
 /* `object` must be a torch.Tensor. */
 static inline Tensor *unpack(const Abi *abi, Object *object) {
     return (Tensor *)((char *)object + abi->tensor_offset);
+}
+
+/* A new reference to `object.grad`, or NULL for a subclass, which may override it. */
+static inline Object *grad_of(const Abi *abi, Object *object) {
+    if (object->type != abi->tensor_type && object->type != abi->parameter_type) return 0;
+    return abi->wrap(abi->grad(*(void **)unpack(abi, object)));
 }
 """
 
@@ -81,5 +95,6 @@ def table() -> "ctypes.Array[ctypes.c_void_p] | None":
         return None
     # An at::Tensor is one pointer, whose value Python knows as `_cdata`.
     offset = words.index(probe._cdata) * ctypes.sizeof(ctypes.c_void_p)
-    fields = [*(ctypes.cast(x, ctypes.c_void_p).value for x in functions if x), id(None), offset]
+    fields = [*(ctypes.cast(x, ctypes.c_void_p).value for x in functions if x)]
+    fields += [id(None), *map(id, PLAIN_TYPES), offset]
     return (ctypes.c_void_p * len(fields))(*fields)

@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 
 import torch
 from torch import Tensor
@@ -96,6 +96,18 @@ def offload_the_state(optimizer, param, n):
 
 
 @action
+def list_the_state_in_another_order(optimizer, param, n):
+    if param in optimizer.state:
+        optimizer.state[param] = dict(reversed(optimizer.state.pop(param).items()))
+
+
+@action
+def keep_the_state_in_another_mapping(optimizer, param, n):
+    if optimizer.state.get(param):
+        optimizer.state[param] = (OrderedDict, dict)[n % 2](optimizer.state[param])
+
+
+@action
 def keep_something_in_the_state(optimizer, param, n):
     if optimizer.state.get(param):
         optimizer.state[param]["slow_buffer"] = param.detach().clone()
@@ -126,6 +138,24 @@ def change_an_option(optimizer, param, n):
     }
     changes = [(name, value) for name, values in choices.items() if name in group for value in values]
     group.update([changes[n % len(changes)]])
+
+
+@action
+def follow_a_schedule(optimizer, param, n):
+    """Groups come to have equal options or cease to, and a list changes in place."""
+    for i, group in enumerate(optimizer.param_groups):
+        group["lr"] = 0.01 * (1 + n % 3) + 0.004 * i * (n % 2)
+        if isinstance(group.get("betas"), list):
+            group["betas"][0] = 0.2 * (n % 4)
+
+
+@action
+def give_each_parameter_a_group(optimizer, param, n):
+    optimizer.param_groups = [
+        {**copy.deepcopy(group | {"params": None}), "params": [x]}
+        for group in optimizer.param_groups
+        for x in group["params"]
+    ]
 
 
 @action
@@ -171,6 +201,13 @@ def densify_or_prune(optimizer, param, n):
 @action
 def replace_the_parameters_data(optimizer, param, n):
     param.data = (param.t().contiguous().t() if n % 2 else param.clone()) * 0.5
+
+
+@action
+def swap_the_parameter_with_a_copy(optimizer, param, n):
+    """As `Module.to` and `load_state_dict` do under torch's swap_module_params_on_conversion."""
+    param.grad = None
+    torch.utils.swap_tensors(param, (param.detach() * 0.5).requires_grad_())
 
 
 @action

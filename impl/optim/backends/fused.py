@@ -38,10 +38,11 @@ class Fused(Backend):
         self.dtype, self.device = entries[0].dtypes[0].to_real(), entries[0].device
         self._staged = {i for i, entry in enumerate(entries) if entry.length and not entry.flat}
         self.table = self._tabulate(entries)
-        self._launch = self.bind(self.table)
+        launch = self.bind(self.table)
         self.lengths = self.table["numel"].copy()
         """Of the rows, in a step where all have a gradient."""
-        self._any_direct = bool(self.lengths.any())
+        self.launch: Launch = launch if self.lengths.any() else lambda scalars=None, skip=None: None
+        """Steps what `table` holds now."""
 
     @staticmethod
     def describe(tensors: Sequence[Tensor]) -> Description:
@@ -69,11 +70,6 @@ class Fused(Backend):
         """How many blocks each row has."""
         counts: NDArray[np.int64] = (table["numel"] + self.block - 1) // self.block
         return counts
-
-    def launch(self, scalars: Tensor | None = None, skip: Tensor | None = None) -> None:
-        """Step what `table` holds now."""
-        if self._any_direct:
-            self._launch(scalars, skip)
 
     def prepare(self, lists: Lists) -> Lists:
         if any(not grad.data_ptr() and grad.numel() for grad in lists["grad"]):

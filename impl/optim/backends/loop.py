@@ -13,11 +13,20 @@ from truestep.impl.optim.backends.base import Backend, Description, Lists, Scala
 from truestep.impl.optim.backends.foreach_schedule import Call, schedule
 from truestep.impl.tensors import CPU, pieces, real
 
-# Temporaries of this many elements stay in a CPU's cache, and come back from the allocator already mapped.
-CPU_PIECE = 1 << 17
+# A large tensor is stepped in pieces, so that each call finds the last one's result in the cache. A thread's
+# share of a piece has at least this many elements, or the calls would cost more than the cache saves.
+CPU_PIECE = 1 << 16
 
 _METHODS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 _KEYWORDS = {"add": "alpha=", "addcmul": "value=", "addcdiv": "value="}
+
+
+def piece_size(tensors: int, dtype: torch.dtype) -> int:
+    """The least if that many pieces fit in a core's own cache, and otherwise what suits the shared one."""
+    threads = torch.get_num_threads()
+    if tensors * CPU_PIECE * dtype.itemsize <= torch.cpu.get_capabilities().get("l2_cache_size", 0):
+        return CPU_PIECE * threads
+    return 2 * CPU_PIECE * max(2, threads)
 
 
 class Loop(Backend):
@@ -35,7 +44,7 @@ class Loop(Backend):
 
     def step(self, lists: Lists, scalars: Scalars) -> None:
         steps = self.steps_by_row(scalars)
-        limit = CPU_PIECE * torch.get_num_threads()
+        limit = piece_size(len(lists) + 1, self.compute_dtype)
         for row, tensors in zip(scalars.which, zip(*lists.values(), strict=True), strict=True):
             if self._complex:
                 tensors = tuple(map(real, tensors))

@@ -1,29 +1,68 @@
 """The back end for sparse gradients: the loop, on only the elements that a gradient lists."""
 
-import torch
+from collections.abc import Callable, Sequence
 
-from truestep.impl.compiler import eager
-from truestep.impl.optim.backends.base import Backend, Lists, Scalars
+import torch
+from torch import Tensor
+
+from truestep.impl.compiler.tracing import Program
+from truestep.impl.errors import StepRefused
+from truestep.impl.optim.backends.base import Description, Lists, Scalars
+from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.tensors import real
 
 
-class Rows(Backend):
+class Rows(Loop):
     takes_sparse = True
-    mixes_dtypes = True
+
+    def __init__(self, program: Program, entries: Sequence[Description]) -> None:
+        super().__init__(program, entries)
+        self._wide = self.compute_dtype.to_complex() if self._complex else self.compute_dtype
+        first, *others = self.calls
+        adds = (first.op, first.result, first.operands) == ("add", "param", ("param", "grad")) and not others
+        self._rate = None
+        """If the whole step is `param += rate * grad`, the place of `rate` among the scalars."""
+        if adds and first.scalar is not None and self._on_cpu and not self._widens and not self._complex:
+            self._rate = [x is first.scalar for x in self.scalars].index(True)
 
     def prepare(self, lists: Lists) -> Lists:
-        wide = self.compute_dtype.to_complex() if lists["param"][0].is_complex() else self.compute_dtype
-        # A rule is not linear, so the entries for one element are added up first.
-        return {**lists, "grad": [grad.to(wide).coalesce() for grad in lists["grad"]]}
+        if self._rate is None:
+            return {**lists, "grad": [grad.to(self._wide).coalesce() for grad in lists["grad"]]}
+        for grad in lists["grad"]:  # torch's sparse addition would write outside the parameter.
+            if grad.sparse_dim() == 1 and (indices := grad._indices()).numel():
+                least, most = indices.aminmax()
+                if least.item() < 0 or most.item() >= grad.shape[0]:
+                    raise StepRefused(
+                        f"A sparse gradient of shape {tuple(grad.shape)} lists a row outside that."
+                    )
+        return lists
 
     def step(self, lists: Lists, scalars: Scalars) -> None:
-        for i, (grad, row) in enumerate(zip(lists["grad"], scalars.which, strict=True)):
-            indices = grad.indices()
-            # A leading axis of one gives the entries theirs, even with no sparse dimension.
+        rows, steps = scalars.rows, self.steps_by_row(scalars)
+        rate = None if isinstance(rows, Tensor) else self._rate
+        for row, (param, grad, *state) in zip(scalars.which, zip(*lists.values(), strict=True), strict=True):
+            if rate is not None and grad.sparse_dim() == 1 and param.is_contiguous():
+                param.add_(grad, alpha=rows[row][rate])
+            else:  # A rule is not linear in general, so the entries for one element are added up first.
+                self._step_listed(steps[row], param, grad.coalesce(), state)
+
+    def _step_listed(
+        self, step: Callable[..., None], param: Tensor, grad: Tensor, state: list[Tensor]
+    ) -> None:
+        indices, whole = grad._indices(), [param, *state]
+        if by_rows := len(indices) == 1:
+            index = indices[0]
+            parts = [tensor.index_select(0, index) for tensor in whole]
+        else:  # A leading axis of one gives the entries theirs, even with no sparse dimension.
             where = (indices.new_zeros(indices.shape[1]), *indices)
-            whole = {name: column[i].unsqueeze(0) for name, column in lists.items() if name != "grad"}
-            inputs = {name: real(tensor[where].to(grad.dtype)) for name, tensor in whole.items()}
-            new = eager.run(self.program, {**inputs, "grad": real(grad.values())}, scalars.rows[row])
-            for name in new.keys() - {"grad"}:
-                value = torch.view_as_complex(new[name].contiguous()) if grad.is_complex() else new[name]
-                whole[name][where] = value.to(whole[name].dtype)
+            parts = [tensor.unsqueeze(0)[where] for tensor in whole]
+        values = grad._values().clone() if "grad" in self.program.outputs else grad._values()
+        entry = [parts[0], values, *parts[1:]]
+        step(*(map(real, entry) if self._complex else entry))
+        for name, tensor, part in zip(["param", *self.program.state_keys], whole, parts, strict=True):
+            if name not in self.program.outputs:
+                continue
+            if by_rows:
+                tensor.index_copy_(0, index, part)
+            else:
+                torch.index_put_(tensor.unsqueeze(0), where, part)

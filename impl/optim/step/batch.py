@@ -85,7 +85,8 @@ class Batch:
         """The scalars, and the call that advances the state's numbers."""
         keys, size = self.members[0].numbers, len(self.backend.scalars)
         cases: dict[tuple[float, ...], int] = {}
-        results, which, all_cells = [], [], []
+        results: list[Sequence[float]] = []
+        which, all_cells = [], []
         for i, state in zip(present, states, strict=True):
             member, setting = self.members[i], inputs.settings[self.groups[i]]
             if (cells := member.cells) is None:
@@ -110,12 +111,15 @@ class Batch:
         first = self.members[0]
         device, skip = first.description.device, inputs.skip
         numbers: dict[str, list[Any]] = {key: [state[key] for state in states] for key in first.numbers}
-        if (before := scalar_state.read_on_device(numbers, device)) is None:
+        lasts = [self.members[i].last_count for i in present]
+        if (before := scalar_state.read_on_device(numbers, lasts)) is None:
             raise PlanOutdated
         if skip is not None:
             skip = skip.to(device).reshape(()) != 0
         options = inputs.settings[self.groups[0]].values
         rows, after = self.terms.on_device(options, before, len(present), device, skip)
         params = [inputs.params[self.positions[i]] for i in present]
-        commit = functools.partial(scalar_state.commit_on_device, numbers, after, inputs.state, params)
+        commit = functools.partial(
+            scalar_state.commit_on_device, numbers, before, after, inputs.state, params
+        )
         return Scalars(rows, range(len(present)), present, skip), commit

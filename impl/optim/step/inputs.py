@@ -50,7 +50,6 @@ class Inputs:
         for group in groups:
             self.params += group["params"]
             self.ends.append(len(self.params))
-        self.grads: list[Any] = [param.grad for param in self.params]
         self.state = state
         """The optimizer's own, which only a step that is taken may change."""
         self.states = state if isinstance(state, dict) else dict(state)
@@ -58,7 +57,15 @@ class Inputs:
         self.skip = skip
         """On the device, and nonzero if the step must change nothing."""
         self._by_id: dict[int, ParamState] | None = None
+        self._grads: list[Any] | None = None
         self._aligned = False
+
+    @property
+    def grads(self) -> list[Any]:
+        """A step that is all in native code reads them there."""
+        if self._grads is None:
+            self._grads = [param.grad for param in self.params]
+        return self._grads
 
     def states_by_id(self) -> Mapping[int, ParamState]:
         """By `id(param)`: a Tensor hashes in Python, which is slow."""

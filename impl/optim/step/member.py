@@ -137,17 +137,16 @@ class Member:
             if type(state.get(key)) is not int:
                 return None
         tensors = self.tensors(param, grad, state)
-        grad = tensors.pop(1)
         if self._sparse:
-            fits = self._guards.check(*tensors) and _sparse_kind(grad) == self._sparse
-        else:  # Memory that has been freed has no address.
-            fits = self._guards.check(tensors[0], grad, *tensors[1:]) and (
-                _data_ptr(grad) or self._grad_is_empty
-            )
-        if not fits or list(map(_data_ptr, tensors)) != self._addresses:
+            placed = [tensors[0], *tensors[2:]]
+            if not self._guards.check(*placed) or _sparse_kind(tensors[1]) != self._sparse:
+                return None
+            return tensors if list(map(_data_ptr, placed)) == self._addresses else None
+        if not self._guards.check(*tensors):
             return None
-        tensors.insert(1, grad)
-        return tensors
+        addresses = list(map(_data_ptr, tensors))
+        is_backed = addresses.pop(1) or self._grad_is_empty  # Memory that has been freed has no address.
+        return tensors if is_backed and addresses == self._addresses else None
 
     def serves(
         self, param: Tensor, grad: Tensor, state: ParamState, setting: Setting, traits: Traits
@@ -190,7 +189,8 @@ class Member:
         self, param: Tensor, grad: Tensor, state: ParamState, setting: Setting, traits: Traits, captured: bool
     ) -> Sequence[str]:
         """Add the state that is missing, and replace the numbers that cannot advance where they are."""
-        on_device, new = setting.mode.on_device, {}
+        on_device = setting.mode.on_device
+        new: ParamState = {}
         if (keys := [*self.numbers, *self.program.state_keys]) and keys[0] not in state:
             if captured:
                 raise StepRefused(

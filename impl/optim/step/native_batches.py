@@ -6,23 +6,24 @@ counts. Between them, Python works out the scalars, once for each distinct set o
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+from torch._C import _is_torch_function_mode_enabled
 
-from truestep.impl.optim.backends.fused import Fused
+from truestep.impl.optim.backends.fused import Fused, Launch
 from truestep.impl.optim.step.batch import Batch
 from truestep.impl.optim.step.inputs import Inputs, PlanOutdated
 from truestep.impl.runtime import native, torch_abi
 
 SOURCE = Path(__file__).with_suffix(".c.jinja")
 
-_BATCH = "keys absent tensor_count number_count absent_count counts_steps scalar_count real_bytes"
-_MEMBER = "position group batch words row length bytes item_bytes numbers state_place in_case param"
+_BATCH = "keys tensor_count number_count absent_count counts_steps scalar_count real_bytes is_complex"
+_MEMBER = "position group batch words row length bytes item_bytes numbers state_place in_case param grad"
 
 
 class _Library(NamedTuple):
@@ -44,12 +45,18 @@ def fingerprint(tensors: list[Tensor]) -> NDArray[np.int64] | None:
 class NativeBatches:
     """Every member of these batches has a `native_fingerprint`."""
 
-    def __init__(self, batches: Sequence[Batch]) -> None:
+    def __init__(self, batches: Sequence[Batch], params: Sequence[Tensor]) -> None:
         library = _library()
         assert library is not None
         self._scan, self._commit = library.scan, library.commit
-        self._terms = [batch.terms.on_host for batch in batches]
+        self._reads_grads = all(
+            type(params[i]) in torch_abi.PLAIN_TYPES for x in batches for i in x.positions
+        )
         self._kernels = [batch.backend for batch in batches if isinstance(batch.backend, Fused)]
+        self._calls: dict[float, Any] = {
+            i: (batches[i].terms.on_host, x.launch) for i, x in enumerate(self._kernels)
+        }
+        """By the batch's index, which C gives as a float."""
         self._keys = [(batch.members[0].keys, batch.members[0].absent) for batch in batches]
         self._arrays: list[NDArray[Any]] = []
         """What C has the addresses of."""
@@ -57,14 +64,10 @@ class NativeBatches:
         described = _structs(_BATCH, len(batches))
         for i, (batch, (keys, absent)) in enumerate(zip(batches, self._keys, strict=True)):
             numbers, backend = batch.members[0].numbers, batch.backend
+            names = self._address(np.array(list(map(id, keys + absent)), np.int64))
             counts = (len(keys) - len(numbers), len(numbers), len(absent), "step" in numbers)
-            described[i] = (
-                id(keys),
-                id(absent),
-                *counts,
-                len(backend.scalars),
-                backend.compute_dtype.itemsize,
-            )
+            arithmetic = backend.compute_dtype.itemsize, batch.members[0].description.dtypes[0].is_complex
+            described[i] = (names, *counts, len(backend.scalars), *arithmetic)
         members = np.concatenate([self._members(i, batch) for i, batch in enumerate(batches)])
 
         size, numbers_each = len(members), int(described["number_count"].max())
@@ -74,25 +77,29 @@ class NativeBatches:
         job = [library.abi, self._address(described), self._address(members), size]
         for array in (self._cases, results, buckets):
             job += [self._address(array), array.shape[-1]]
-        self._job = self._address(np.array(job, np.int64))
+        self._job = ctypes.c_void_p(self._address(np.array([*job, 0], np.int64)))
 
     def prepare(self, inputs: Inputs, *, trusted: bool) -> Callable[[], None] | None:
         """As `Batch.prepare`. The tensors are checked in any case, since that is how C finds them."""
-        held: list[object] = [inputs]
-        settings, terms = inputs.settings, self._terms
-        count = self._scan(self._job, trusted, inputs.params, inputs.grads, settings, inputs.states, held)
+        settings = inputs.settings
+        grads = None if self._reads_grads and not _is_torch_function_mode_enabled() else inputs.grads
+        held: list[object] = [inputs.params, grads, settings, inputs.states, trusted or None]
+        count = self._scan(self._job, held)
         if count < 0:
             raise PlanOutdated
         if not count:
             return None
-        cases = self._cases[:count].tolist()
-        results = [terms[int(case[0])](settings[int(case[1])].values, case[2:]) for case in cases]
-        return functools.partial(self._take, cases, results, held)
+        results, launches = [], {}
+        for batch, group, *numbers in self._cases[:count].tolist():
+            terms, launch = self._calls[batch]
+            results.append(terms(settings[int(group)].values, numbers))
+            launches[batch] = launch
+        return functools.partial(self._take, results, launches.values(), held)
 
-    def _take(self, cases: list[list[float]], results: list[Sequence[float]], held: list[object]) -> None:
-        self._commit(self._job, results, len(results))
-        for index in {case[0] for case in cases} if len(self._kernels) > 1 else [0]:
-            self._kernels[int(index)].launch()
+    def _take(self, results: list[Sequence[float]], launches: Iterable[Launch], held: list[object]) -> None:
+        self._commit(self._job, results)
+        for launch in launches:
+            launch()
 
     def _members(self, index: int, batch: Batch) -> NDArray[np.void]:
         kernel, members = self._kernels[index], batch.members
@@ -109,7 +116,8 @@ class NativeBatches:
     def _addresses(self, parts: Sequence[Any]) -> NDArray[np.int64]:
         """Of each part, once all are in one array."""
         joined = np.concatenate(parts)
-        return self._address(joined) + joined.itemsize * np.cumsum([0, *map(len, parts[:-1])])
+        starts: NDArray[np.int64] = np.cumsum([0, *map(len, parts[:-1])])
+        return self._address(joined) + joined.itemsize * starts
 
     def _address(self, array: NDArray[Any]) -> int:
         self._arrays.append(array)
@@ -134,6 +142,6 @@ def _library() -> _Library | None:
     return _Library(
         ctypes.addressof(abi),
         function("record", value, integer, pointer),
-        function("scan", ctypes.c_int, *[value] * 5),
-        function("commit", value, integer),
+        function("scan", value),
+        function("commit", value),
     )

@@ -4,6 +4,7 @@ import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -13,11 +14,15 @@ from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.fused import Fused
 from truestep.impl.optim.step import native_batches, overlap
 from truestep.impl.optim.step.batch import Batch, grad_mode
-from truestep.impl.optim.step.inputs import Inputs, ParamState, PlanOutdated, Setting
+from truestep.impl.optim.step.inputs import Inputs, ParamState, PlanOutdated
 from truestep.impl.optim.step.member import Member, Traits
+from truestep.impl.optim.step.settings import Settings
 
 Calls = list[Callable[[], None]]
 """A step, past everything that could refuse it. Nothing in the optimizer changes until these are called."""
+
+
+_mode_of = attrgetter("mode")
 
 
 class _Seat(NamedTuple):
@@ -60,7 +65,7 @@ class Plan:
             seats = [seat for seat in seats if inputs.grads[seat.position] is not None]
             turns = overlap.turns([seat.member.span for seat in seats])
 
-        self._members = {id(inputs.params[seat.position]): seat.member for seat in seats}
+        self._members: dict[int, Member] = {id(inputs.params[seat.position]): seat.member for seat in seats}
         self._vacant = sorted(set(range(len(inputs.params))) - {seat.position for seat in seats})
         self._sharded = any(seat.member.sharded for seat in seats)
         in_c, in_python = _batches(seats, turns)
@@ -68,7 +73,7 @@ class Plan:
         self.programs = list(dict.fromkeys(batch.backend.program for batch in self.batches))
         self._parts: list[Batch | native_batches.NativeBatches] = [*in_python]
         if in_c:
-            self._parts.insert(0, native_batches.NativeBatches(in_c))
+            self._parts.insert(0, native_batches.NativeBatches(in_c, inputs.params))
 
     def prepare_first(self, inputs: Inputs) -> Calls:
         """The step for the inputs that the plan was made from."""
@@ -88,9 +93,8 @@ class Plan:
         """A later step, or None if the plan no longer fits."""
         if _shape(inputs) != self._shape:
             return None
-        grads = inputs.grads
         for position in self._vacant:
-            if grads[position] is not None:
+            if inputs.params[position].grad is not None:
                 return None
         if self._sharded:
             inputs.align_sharded_grads()
@@ -100,7 +104,11 @@ class Plan:
             return None
 
     def _prepare(self, inputs: Inputs, *, trusted: bool) -> Calls:
-        return [call for part in self._parts if (call := part.prepare(inputs, trusted=trusted))]
+        calls = []
+        for part in self._parts:
+            if call := part.prepare(inputs, trusted=trusted):
+                calls.append(call)
+        return calls
 
     def _seat(
         self, inputs: Inputs, traits_of: Callable[[int], Traits], kept: Mapping[int, Member], captured: bool
@@ -139,15 +147,14 @@ class PlanCache:
 
     def clear(self) -> None:
         self.plan: Plan | None = None
-        self.settings: dict[tuple[object, ...], Setting] = {}
-        """The last step's, by what the group held."""
+        self.settings: Settings | None = None
 
     def __reduce__(self) -> tuple[type["PlanCache"], tuple[()]]:
         return PlanCache, ()
 
 
 def _shape(inputs: Inputs) -> tuple[object, ...]:
-    return torch.is_inference_mode_enabled(), inputs.ends, [setting.mode for setting in inputs.settings]
+    return torch.is_inference_mode_enabled(), inputs.ends, list(map(_mode_of, inputs.settings))
 
 
 def _batches(seats: list[_Seat], turns: list[int]) -> tuple[list[Batch], list[Batch]]:

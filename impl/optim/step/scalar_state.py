@@ -128,14 +128,16 @@ def commit_on_host(
                 cell.value = value
 
 
-def read_on_device(numbers: Mapping[str, list[Tensor]], device: torch.device) -> dict[str, Tensor] | None:
-    """Each key's numbers as a float64 vector, or None if a count cannot advance where it is.
+def read_on_device(numbers: Mapping[str, list[Tensor]], lasts: Sequence[Any]) -> dict[str, Tensor] | None:
+    """Each key's numbers as a float64 vector, or None if a count on the CPU is negative or its last.
 
     They stay on the parameters' device and are worked on there, so that the host need not wait, a CUDA graph
     can replay the step, and autograd can follow a learned option.
     """
-    if device == CPU and not all(can_stay("step", x, device) for x in numbers.get("step", ())):
-        return None
+    if "step" in numbers and numbers["step"][0].is_cpu:
+        for count, last in zip(numbers["step"], lasts, strict=True):
+            if not 0 <= count.item() < last:
+                return None
     return {
         key: torch.stack([x.reshape(()) if x.dim() else x for x in column]).double()
         for key, column in numbers.items()
@@ -144,14 +146,19 @@ def read_on_device(numbers: Mapping[str, list[Tensor]], device: torch.device) ->
 
 def commit_on_device(
     numbers: Mapping[str, list[Tensor]],
-    vectors: Mapping[str, Tensor],
+    before: Mapping[str, Tensor],
+    after: Mapping[str, Tensor],
     state: Mapping[Tensor, ParamState],
     params: Sequence[Tensor],
 ) -> None:
     copies: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
     for key, column in numbers.items():
-        tracked = vectors[key].requires_grad
-        for param, old, new in zip(params, column, vectors[key].unbind(), strict=True):
+        tracked = after[key].requires_grad
+        if key == "step" and not tracked and len({x.dtype for x in column}) == 1:
+            advance = after[key][0] - before[key][0]  # 1, or 0 in a step that is skipped.
+            torch._foreach_add_(column, advance.to(column[0].dtype), alpha=1)
+            continue
+        for param, old, new in zip(params, column, after[key].unbind(), strict=True):
             if old.requires_grad or tracked:
                 state[param][key] = new.clone() if tracked else new.to(count_dtype(), copy=True)
             else:

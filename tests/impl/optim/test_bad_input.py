@@ -186,6 +186,33 @@ def test_a_freed_gradient_is_refused(build, param, earlier_steps):
         optimizer.step()
 
 
+@pytest.mark.parametrize("row", [-1, 3])
+def test_a_sparse_gradient_cannot_make_sgd_write_outside_the_parameter(param, row):
+    optimizer = optim.SGD([param(), bad := param()])
+    bad.grad = torch.sparse_coo_tensor([[0, row]], [1.0, 1.0], (3,), check_invariants=False)
+    with refused(optimizer, optim.StepRefused, "lists a row outside"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (_sparse_gradient, "sparse gradients"),
+        (lambda weight, state: weight.grad.untyped_storage().resize_(4), "freed or shrunk"),
+        (lambda weight, state: state.update(variance=torch.zeros(2)), r"has shape \(2,\)"),
+        (lambda weight, state: state.update(other=state.pop("variance")), "has no 'variance'"),
+        (lambda weight, state: state["step"].fill_(-1), "0 or more"),
+    ],
+)
+def test_adafactor_checks_again_whatever_has_changed(param, spoil, message):
+    optimizer = optim.Adafactor([param(), bad := param()])
+    for _ in range(3):
+        optimizer.step()
+    spoil(bad, optimizer.state[bad])
+    with refused(optimizer, optim.StepRefused, message):
+        optimizer.step()
+
+
 def test_a_refused_first_step_makes_no_state_and_names_the_parameter(entry, build, param):
     bad = param()
     bad.grad.data = torch.ones(4)

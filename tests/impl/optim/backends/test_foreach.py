@@ -41,7 +41,16 @@ def test_no_more_calls_or_temporaries_than_torch(entry, options, param):
 
 
 def test_half_precision_is_widened_a_portion_at_a_time(param):
-    weight = param(size=(16 * foreach.WIDENED_CPU,), dtype=torch.bfloat16)
+    weight = param(size=(1 << 22,), dtype=torch.bfloat16)
     optimizer = optim.SGD([weight], lr=0.5, foreach=True)
     assert footprint.measure(optimizer.step, "cpu").peak_extra_bytes < weight.nbytes
     assert weight.unique().tolist() == [0.5]
+
+
+def test_small_half_precision_tensors_are_joined_and_each_gets_its_own_result(param):
+    shapes = [(), (0, 2), (3, 2), (5, 2), (2, 3), (foreach.PACKED + 1,), *[(7,)] * 70]
+    starts = [torch.randint(-8, 8, (2, *shape)).bfloat16() for shape in shapes]
+    params = [param(*start.clone()) for start in starts]
+    params[2].data = params[2].t().contiguous().t()
+    optim.SGD(params, lr=0.5, foreach=True).step()
+    torch.testing.assert_close(params, [x[0] - 0.5 * x[1] for x in starts], rtol=0, atol=0)

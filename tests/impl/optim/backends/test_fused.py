@@ -80,7 +80,7 @@ def test_a_gradient_that_is_not_finite_shows_and_does_not_spread(build, param, d
 
 
 @both_kernels
-def test_all_tensors_take_one_launch(build, param, monkeypatch):
+def test_all_tensors_of_all_groups_take_one_launch(build, param, monkeypatch):
     launches = []
     for cls in (fused_cpu.FusedCpu, fused_triton.FusedTriton):
 
@@ -90,7 +90,7 @@ def test_all_tensors_take_one_launch(build, param, monkeypatch):
 
         monkeypatch.setattr(cls, "bind", bind)
     params = [param(size=(i,)) for i in range(1, 20)] + [param(torch.ones(2, 3).t(), torch.ones(2, 3).t())]
-    optimizer = build("AdamW", params)
+    optimizer = build("AdamW", [{"params": params[:5]}, {"params": params[5:], "lr": 0.5}])
     optimizer.step()
     params[0].grad = None  # The step counts now differ between tensors.
     optimizer.step()
@@ -190,6 +190,12 @@ def test_a_new_learning_rate_builds_no_new_kernel(param, monkeypatch):
     optimizer.param_groups[0]["lr"] = 2
     optimizer.step()
     assert weight[0] == -3
+
+
+def test_a_kernel_that_is_loaded_is_not_looked_for_again(monkeypatch):
+    library = native.load(source := "void work(void *job) {}")
+    monkeypatch.setattr(native.kernel_cache, "directory", None)
+    assert native.load(source) is library
 
 
 @pytest.mark.parametrize("openmp", [True, False])

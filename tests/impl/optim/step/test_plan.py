@@ -1,11 +1,18 @@
 """A step reuses the last one's plan. Whatever the user changes in between must be noticed."""
 
+import collections
 import copy
+import sys
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from truestep.impl import optim
+from truestep.impl.optim import base
+from truestep.impl.optim.backends import fused_cpu
+from truestep.impl.optim.choice import FUSED_BY_DEVICE
+from truestep.impl.optim.step import member, native_batches
 
 
 def _move_parameter(optimizer, weight):
@@ -51,6 +58,24 @@ def _rewind_count(optimizer, weight):
 def _swap_states(optimizer, weight):
     other = optimizer.param_groups[0]["params"][1]
     optimizer.state[weight], optimizer.state[other] = optimizer.state[other], optimizer.state[weight]
+
+
+def _state_in_a_mapping_that_is_no_dict(optimizer, weight):
+    optimizer.state[weight] = collections.UserDict(optimizer.state[weight])
+
+
+def _swap_parameter(optimizer, weight):
+    other = weight * 2
+    other.grad = weight.grad * 3
+    torch.utils.swap_tensors(weight, other)
+
+
+def _rate_falls_to_zero(optimizer, weight):
+    optimizer.param_groups[0]["lr"] = 0.0
+
+
+def _decay_begins(optimizer, weight):
+    optimizer.param_groups[0]["weight_decay"] = 0.5
 
 
 def _clear_state(optimizer, weight):
@@ -162,3 +187,182 @@ def test_a_tensor_without_memory_is_refused_by_fused_only():
     assert optimizer.state[weight]["exp_avg"].is_meta
     with pytest.raises(optim.StepRefused, match="on meta"):
         optim.Adam([weight], fused=True).step()
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+@pytest.mark.parametrize("backend", ["loop", "foreach", "fused-cpu", "fused-triton"], indirect=True)
+def test_the_plan_is_kept_when_gradients_come_and_go(build, backend, param, capturable):
+    """Each parameter steps as it does in an optimizer of its own."""
+    large = 3000 if backend == "fused-triton" else 2 * fused_cpu.CLAIM + 70
+    starts = [torch.randn(5), torch.randn(large), torch.randn(8)[::2], torch.randn(70), torch.randn(0)]
+    together, alone = ([param(x.clone(), None) for x in starts] for _ in range(2))
+    together[2] = param(starts[2], None)
+    rates = [0.1, 0.1, 0.2, 0.3, 0.3]
+    groups = [
+        {"params": together[:2]},
+        {"params": together[2:3], "lr": 0.2},
+        {"params": together[3:], "lr": 0.3},
+    ]
+    optimizer = build("NAdam", groups, lr=0.1, capturable=capturable)
+    others = [build("NAdam", [x], lr=lr, capturable=capturable) for x, lr in zip(alone, rates, strict=True)]
+    plans = set()
+    for having in ([0, 1, 2, 3, 4], [0, 3], [1, 2], [], [4], [0, 1, 3]):
+        for i, (own, twin) in enumerate(zip(together, alone, strict=True)):
+            own.grad = twin.grad = torch.randn(own.shape) if i in having else None
+        versions = [x._version for x in together]
+        for each in (optimizer, *others):
+            each.step()
+        plans.add(optimizer._plans.plan)
+        assert [i for i in range(4) if together[i]._version != versions[i]] == [i for i in having if i < 4]
+    assert len(plans) == 1
+    expected = [alone, [each.state[x] for each, x in zip(others, alone, strict=True)]]
+    exactly = {"rtol": 0, "atol": 0} if backend.startswith("fused") else {}
+    torch.testing.assert_close([together, [optimizer.state[x] for x in together]], expected, **exactly)
+
+
+def test_a_first_gradient_has_only_its_own_parameter_checked_in_full(build, param, monkeypatch):
+    params = [param(), param(), param(grad=None)]
+    optimizer = build("Adam", params)
+    optimizer.step()
+    checked, original = [], member.operands.param_problem
+    monkeypatch.setattr(member.operands, "param_problem", lambda x: checked.append(id(x)) or original(x))
+    params[0].grad, params[2].grad = None, params[0].grad
+    optimizer.step()
+    params[0].grad = torch.ones(3)
+    optimizer.step()
+    assert checked == [id(params[2])]
+    assert [optimizer.state[x]["step"] for x in params] == [2, 3, 2]
+
+
+@pytest.mark.parametrize("backend", ["loop", "fused-cpu"], indirect=True)
+def test_what_changes_while_a_parameter_is_idle_is_noticed(build, param):
+    idle, busy = param(), param()
+    optimizer = build("Adam", [idle, busy])
+    optimizer.step()
+    idle.grad = None
+    optimizer.state[idle]["exp_avg"] = optimizer.state[busy]["exp_avg"]
+    optimizer.step()
+    idle.grad = torch.ones(3)
+    with pytest.raises(optim.StepRefused, match="shares its memory"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("backend", ["loop", "fused-cpu"], indirect=True)
+def test_parameters_of_two_groups_that_overlap_are_stepped_in_their_order(build, param):
+    memory = torch.full((6,), 16.0)
+    groups = [
+        {"params": [param(memory[:4], 2.0)]},
+        {"params": [param(memory[2:], 0.0)], "weight_decay": 0.75},
+    ]
+    optimizer = build("SGD", groups, lr=1, weight_decay=0.5)
+    optimizer.step()
+    assert memory.tolist() == [6, 6, 1.5, 1.5, 4, 4]
+
+
+def stepped(optimizer_class, params, steps=3, **options):
+    optimizer = optimizer_class(params, **options)
+    for _ in range(steps):
+        optimizer.step()
+    return optimizer
+
+
+def test_a_fused_step_is_prepared_in_c_and_gives_the_same_bits_without(param, monkeypatch):
+    """The first half fails on a torch that lacks one of the functions in `torch_abi`."""
+    start = torch.randn(2, 70)
+    in_c, in_python = (param(*start.clone()) for _ in range(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(member.Member, "fitting_tensors", None)
+        first = stepped(optim.NAdam, [in_c], fused=True)
+    monkeypatch.setattr(native_batches, "_library", lambda: None)
+    second = stepped(optim.NAdam, [in_python], fused=True)
+    torch.testing.assert_close(
+        [in_c, first.state[in_c]], [in_python, second.state[in_python]], rtol=0, atol=0
+    )
+
+
+def test_a_step_keeps_no_reference(param):
+    optimizer = stepped(optim.Adam, [weight := param(), idle := param()], fused=True)
+    idle.grad = None
+    watched = [weight, weight.grad, *optimizer.state[weight].values(), optimizer.state[weight]]
+    before, nones = list(map(sys.getrefcount, watched)), sys.getrefcount(None)
+    for _ in range(500):
+        optimizer.step()
+    assert list(map(sys.getrefcount, watched)) == before
+    assert abs(sys.getrefcount(None) - nones) < 250
+
+
+def test_a_subclass_that_overrides_grad_is_asked_for_it():
+    class Doubled(torch.nn.Parameter):
+        grad = property(lambda self: 2 * torch.Tensor.grad.__get__(self))
+
+    weight = Doubled(torch.zeros(3))
+    torch.Tensor.grad.__set__(weight, torch.ones(3))
+    stepped(optim.SGD, [weight], lr=1, fused=True)
+    assert weight.tolist() == [-6] * 3
+
+
+def shrink_the_gradients_storage(weight, state):
+    weight.grad.untyped_storage().resize_(4)
+
+
+def conjugate_the_state(weight, state):
+    state["exp_avg"] = state["exp_avg"].conj()
+
+
+def make_the_state_sparse(weight, state):
+    state["exp_avg"] = state["exp_avg"].to_sparse()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (shrink_the_gradients_storage, "freed or shrunk"),
+        (conjugate_the_state, "lazily conjugated"),
+        (make_the_state_sparse, "not a dense tensor"),
+    ],
+)
+def test_c_notices_what_no_kernel_could_step(param, spoil, message):
+    optimizer = stepped(optim.Adam, [weight := param(dtype=torch.complex64)], fused=True)
+    before = weight.clone()
+    spoil(weight, optimizer.state[weight])
+    with pytest.raises(optim.StepRefused, match=message):
+        optimizer.step()
+    assert (weight.equal(before), optimizer.state[weight]["step"]) == (True, 3)
+
+
+@pytest.mark.parametrize("flags", [{}, {"fused": True}])
+def test_an_inference_tensor_is_stepped_only_in_inference_mode(param, flags):
+    with torch.inference_mode():
+        optimizer = stepped(optim.SGD, [weight := param()], lr=1, **flags)
+    with pytest.raises(optim.StepRefused, match="inference mode"):
+        optimizer.step()
+    assert weight.tolist() == [-2] * 3
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_capture_copies_no_count_from_the_host(monkeypatch, on_device):
+    """The meta device stands for a GPU, and the loop for its kernel."""
+
+    class NoCopies(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            assert not (function is torch.ops.aten._to_copy.default and args[0].is_cpu and result.is_meta)
+            return result
+
+    monkeypatch.setitem(FUSED_BY_DEVICE, "meta", "loop")
+    weight = torch.ones(3, device="meta")
+    weight.grad = torch.ones_like(weight)
+    optimizer = optim.Adagrad([weight], fused=True)
+    if on_device:
+        optimizer.param_groups[0]["lr"] = torch.ones((), device="meta")
+    optimizer.step()
+    count = optimizer.state[weight]["step"]
+    monkeypatch.setattr(base, "capturing", lambda: True)
+    with NoCopies():
+        if on_device:
+            optimizer.step()
+        else:
+            with pytest.raises(optim.StepRefused, match=r"'step' is not a tensor on meta.*lr as a tensor"):
+                optimizer.step()
+    assert optimizer.state[weight]["step"] is count
+    assert count.is_meta if on_device else count == 1
