@@ -23,9 +23,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.optim import Optimizer
 
+from truestep.impl.static.fakes import Fakes
 from truestep.impl.static.sizes import Sizes
 
 _ABSENT = object()
@@ -37,7 +37,7 @@ class Core:
         self.owner = owner
         self.graph = fx.Graph()
         self.sizes = Sizes()
-        self.fakes = FakeTensorMode(shape_env=self.sizes)
+        self.fakes = Fakes(self.sizes)
         self.names: dict[str, fx.Node] = {}
         self.size_nodes: dict[Any, fx.Node] = {}
         self.lifted: dict[int, tuple[Tensor, Any]] = {}

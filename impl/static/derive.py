@@ -1,4 +1,4 @@
-"""Appends derivatives to a graph. They come from autograd, through `make_fx`.
+"""Appends derivatives to a graph. They come from autograd.
 
 The part of the graph between the inputs and the targets is run again on fake tensors, and differentiated.
 Of what that traces, the forward operations are the program's own, and only the rest is appended. So a
@@ -6,21 +6,17 @@ backward pass sees the very masks and statistics that its forward pass made.
 """
 
 import operator
-import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from truestep.impl.static import functional, hooks, recorder
 from truestep.impl.static.core import Core, ancestors, is_stopped, maker_of, name_of
+from truestep.impl.static.tracer import Tracer
 from truestep.impl.static.variable import Variable
-
-_tracing = threading.RLock()
-"""`make_fx` keeps global state."""
 
 
 def derive(
@@ -87,11 +83,11 @@ class _Region:
         # What lies outside or beyond a cut enters as a tensor of its own, which wants no gradient.
         outside = [x for node, own in links.items() if own for x in node.all_input_nodes if x not in own]
         outside = [x for x in outside if not isinstance(x.meta["val"], tuple | list)]
-        outside += [*filter(None, seeds.values()), *core.size_nodes.values()]
+        outside += filter(None, seeds.values())
         outside, wanted = list(dict.fromkeys(outside)), set(inputs)
         forward: list[tuple[fx.Node, Tensor]] = []
 
-        def differentiate(tracked: list[Tensor], plain: list[Any]) -> Any:
+        def differentiate(tracked: list[Tensor], plain: list[Any]) -> Sequence[Tensor | None]:
             values = dict(zip(leaves, tracked, strict=True))
             constants = dict(zip(outside, plain, strict=True))
             for node, own in links.items():
@@ -121,17 +117,21 @@ class _Region:
                 grads = torch.autograd.grad(
                     ends, starts, given, create_graph=differentiable, allow_unused=True
                 )
-            return [*(tensor for _, tensor in forward), *grads]
+            return grads
 
-        with _tracing, core.fakes:
-            tracked = [node.meta["val"].detach().requires_grad_() for node in leaves]
-            graph: fx.Graph = make_fx(differentiate)(tracked, [node.meta["val"] for node in outside]).graph
-        output = graph.output_node()
-        results: Any = output.args[0]
-        origins = dict(zip(graph.find_nodes(op="placeholder"), [*leaves, *outside], strict=True))
-        origins |= {result: node for result, (node, _) in zip(results, forward, strict=False)}
-        output.args = (results[len(forward) :],)
-        return graph, origins
+        tracer = Tracer()
+        with core.fakes, torch.autograd.set_multithreading_enabled(False):
+            tracked = [core.fakes.another(node.meta["val"]).requires_grad_() for node in leaves]
+            plain = [
+                core.fakes.another(x) if isinstance(x := node.meta["val"], Tensor) else x for node in outside
+            ]
+            entering = zip([*leaves, *outside], [*tracked, *plain], strict=True)
+            origins = {tracer.input(x): node for node, x in entering if isinstance(x, Tensor)}
+            with tracer:
+                grads = differentiate(tracked, plain)
+        origins |= {tracer.node_of(tensor): node for node, tensor in forward if isinstance(tensor, Tensor)}
+        tracer.graph.output([None if grad is None else tracer.node_of(grad) for grad in grads])
+        return tracer.graph, origins
 
 
 def _spliced(
@@ -140,11 +140,9 @@ def _spliced(
     """Append what the traced gradients need beyond the forward values."""
 
     def parents(node: fx.Node) -> list[fx.Node]:
-        return [] if node in origins or not _has_tensors(node) else node.all_input_nodes
+        return [] if node in origins else node.all_input_nodes
 
     def value(node: fx.Node) -> Any:
-        if not _has_tensors(node):
-            return node.meta["val"]
         while node.target is torch.ops.aten.detach.default and node not in origins:
             # autograd keeps its results detached. Copied as such, they would hide from the next derivative.
             node = node.args[0]  # type: ignore[assignment]
@@ -157,11 +155,11 @@ def _spliced(
         x for x in traced.nodes if isinstance(x.target, torch._ops.OpOverload) and x.target._schema.is_mutable
     ]
     for node in ancestors([*output.all_input_nodes, *(x for x in writes if x not in origins)], parents):
-        if node in origins or not _has_tensors(node) or node.target is torch.ops.aten.detach.default:
+        if node in origins or node.target is torch.ops.aten.detach.default:
             continue
         args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-        if node.op == "get_attr":
-            values[node] = getattr(traced.owning_module, str(node.target))
+        if "constant" in node.meta:
+            values[node] = node.meta["constant"]
         elif node.target is operator.getitem:
             values[node] = args[0][args[1]]  # type: ignore[index]
         else:

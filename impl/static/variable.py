@@ -33,10 +33,7 @@ class Variable(Tensor):
 
     @staticmethod
     def __new__(cls, core: Core, node: fx.Node, view: View | None = None) -> "Variable":
-        fake = node.meta["val"]
-        made: Variable = Tensor._make_wrapper_subclass(
-            cls, fake.shape, fake.stride(), fake.storage_offset(), dtype=fake.dtype, device=fake.device
-        )
+        made: Variable = core.fakes.wrapper(cls, node.meta["val"])
         made._core, made._node, made._view = core, node, view
         return made
 
