@@ -51,8 +51,8 @@ runs:
         "$python" -I -m venv --clear --system-site-packages "$RUNNER_TEMP/truestep"
         "$RUNNER_TEMP/truestep/bin/pip" install --quiet --no-deps "$GITHUB_ACTION_PATH"
         "$RUNNER_TEMP/truestep/bin/pip" install --quiet --no-warn-conflicts 'asv>=0.6.6,<0.7' 'filelock>=3' \
-          'jinja2>=3.1' 'json5>=0.9' 'packaging>=23' 'psutil>=5.9' 'pyyaml>=6' 'rich>=13.8' 'scipy>=1.11' \
-          'virtualenv>=20.26'
+          'jinja2>=3.1' 'json5>=0.9' 'packaging>=23' 'platformdirs>=4' 'psutil>=5.9' 'pyyaml>=6' \
+          'rich>=13.8' 'scipy>=1.11' 'virtualenv>=20.26'
     - id: gate
       shell: bash
       # Inputs reach the shell as variables, so that none can become a command.

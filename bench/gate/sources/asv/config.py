@@ -1,6 +1,7 @@
 """Finds and reads `asv.conf.json`, with the gate's own section in it."""
 
 import contextlib
+import hashlib
 import math
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import json5
+import platformdirs
 from asv.config import Config
 from asv.plugin_manager import plugin_manager
 from asv.util import UserError
@@ -71,7 +73,14 @@ def load(given: Path | None, thresholds: Iterable[str]) -> tuple[settings.Settin
     suite, envs = ((folder / name).resolve() for name in (conf.benchmark_dir, conf.env_dir))
     _refuse_left_out(suite / "__init__.py", suite)
     timeout, preload = float(conf.install_timeout), conf.launch_method != "spawn"
-    return settings.Settings(folder, suite, envs / "truestep-gate", parsed, check, timeout, preload), conf
+    return settings.Settings(folder, suite, _store(envs, suite), parsed, check, timeout, preload), conf
+
+
+def _store(envs: Path, suite: Path) -> Path:
+    """Inside the suite, the environments' modules would be taken for benchmark files."""
+    if not envs.is_relative_to(suite):
+        return envs / "truestep-gate"
+    return platformdirs.user_cache_path("truestep") / "gate" / hashlib.sha256(bytes(envs)).hexdigest()[:16]
 
 
 def find() -> Path | None:

@@ -134,9 +134,7 @@ class Planner:
 
         needed = [_runner()] if lacks("asv_runner") else []
         optional = requirements.unmet(pins, python.packages, any_version=True)
-        if lacks("pympler") and any(
-            b"def mem_" in x.read_bytes() for x in self._settings.suite.rglob("*.py")
-        ):
+        if lacks("pympler") and _measures_objects(self._settings.suite):
             optional.append("pympler")
         try:
             layer = self._layer(python, needed, optional, Setting({}, {}, {}), existing=True)
@@ -244,6 +242,13 @@ class Planner:
         return virtualenvs.shared(
             store, python, [*needed, *optional], existing=existing, variables=variables, fill=fill
         )
+
+
+def _measures_objects(package: Path) -> bool:
+    """Whether it has a `mem_` benchmark."""
+    inner = (x.parent for x in package.glob("*/__init__.py") if not x.parent.is_symlink())
+    files = (x for x in package.glob("*.py") if x.is_file())
+    return any(b"def mem_" in x.read_bytes() for x in files) or any(map(_measures_objects, inner))
 
 
 def _runner() -> str:
