@@ -50,6 +50,20 @@ def test_each_vector_width_is_right_and_stays_inside_the_tables(compiler, optimi
     assert (evidence.moved, evidence.unjudged) == (1, 0)
 
 
+@pytest.mark.parametrize("dim", [3, 16, 37])
+@pytest.mark.parametrize(("options", "limit"), [({}, 9), ({"max_gradient": 2}, 2)])
+def test_each_per_sample_weight_gets_its_own_rows_gradient_in_a_bag_of_any_size(dim, options, limit):
+    """The kernel takes several rows together, and then the rest. Small whole numbers keep it exact."""
+    module, sizes = TableBatchedEmbedding([(50, dim)], "sgd", **options), torch.arange(11)
+    (table,) = module.weights
+    table.data = fenced(rows := torch.randint(-5, 6, table.shape).float())
+    indices, grad = torch.arange(55) % 50, torch.randint(-5, 6, (11, dim)).float()
+    weights = torch.ones(55, requires_grad=True)
+    module(indices, torch.cat([sizes[:1], sizes.cumsum(0)]), weights).backward(grad)
+    expected = (rows[indices] * grad.clamp(-limit, limit).repeat_interleave(sizes, 0)).sum(1)
+    assert torch.equal(weights.grad, expected)
+
+
 def test_the_code_for_a_large_tables_dimension_is_right():
     case = options.configured(strategies.crowded("rowwise_adagrad", 0), tables=((30000, 36), (50, 64)))
     properties.matches_oracle(TableBatchedEmbedding, "cpu", case, evidence := Evidence())
