@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from truestep.bench.gate.sources.asv import parameters
+from truestep.bench.gate.sources import parameters
 
 
 class Plain:

@@ -17,7 +17,7 @@ from typing import Any
 _discovery, _aux, _mark = (
     importlib.import_module(f"asv_runner.{name}") for name in ("discovery", "_aux", "benchmarks.mark")
 )
-_parameters = runpy.run_path(str(Path(__file__).with_name("parameters.py")))
+_parameters = runpy.run_path(str(Path(__file__).parents[1] / "parameters.py"))
 
 
 def preload(suite: str, addresses: list[Any], ready: Callable[[], None]) -> None:

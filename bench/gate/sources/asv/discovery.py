@@ -15,7 +15,8 @@ from truestep.bench.gate.cases import Benchmark, Discovery, Listing, SharedSetup
 from truestep.bench.gate.link import Failed
 from truestep.bench.gate.revisions import Side
 from truestep.bench.gate.settings import Settings
-from truestep.bench.gate.sources.asv import outline, parameters
+from truestep.bench.gate.sources import parameters
+from truestep.bench.gate.sources.asv import outline
 from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.progress import Progress
 

@@ -1,6 +1,6 @@
 """Knows a benchmark's parameter again in another process, where it may have another address or place.
 
-`calls.py` loads this in the project's environment, whose Python may be 3.8.
+A source's script loads this in the project's environment, whose Python may be 3.8.
 """
 
 from __future__ import annotations

@@ -1,0 +1,1 @@
+"""Tests that use pytest-benchmark's `benchmark` fixture, as a source of benchmarks."""
