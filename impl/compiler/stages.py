@@ -27,5 +27,5 @@ def assign(program: Program) -> dict[Node, int]:
             needed[arg] = min(needed.get(arg, stage[node]), stage[node])
     for node in program.nodes:
         if node.op == "input" and node.name in program.outputs:  # It is read before it is overwritten.
-            stage[node] = min(stage[node], stage[program.outputs[node.name]])
+            stage[node] = min(stage[node], stage[program.outputs[str(node.name)]])
     return stage

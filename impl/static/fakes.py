@@ -18,6 +18,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from truestep.impl.static.sizes import SYMBOLIC
 
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 _GEOMETRY = "_truestep_geometry"
 _PLAIN = (int, float, bool, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _NEVER_ALIKE = {torch.Tag.data_dependent_output, torch.Tag.inplace_view}
@@ -96,7 +97,7 @@ class Fakes(FakeTensorMode):
         written = [x for x in writes if isinstance(x, Tensor)]
 
         def own(x: Tensor) -> Tensor:
-            shares = all(x is not y for y in written) and any(torch._C._is_alias_of(x, y) for y in written)
+            shares = all(x is not y for y in written) and any(_is_alias_of(x, y) for y in written)
             with self:
                 return x.clone() if shares else x
 
@@ -115,8 +116,8 @@ class Fakes(FakeTensorMode):
         except _Unlike:
             return None
 
-    def _key(self, value: Any) -> Hashable:
-        if isinstance(value, Tensor):
+    def _key(self, value: Any) -> tuple[Any, ...]:
+        if isinstance(value, FakeTensor):
             geometry = self._geometry(value)
             return geometry, value.dtype, value.fake_device, torch._C._dispatch_keys(value).raw_repr()
         if isinstance(value, list | tuple):
@@ -158,7 +159,7 @@ class Fakes(FakeTensorMode):
         return fake
 
 
-def _wrapper(cls: type[Tensor], fake: Tensor) -> Tensor:
+def _wrapper(cls: type[Tensor], fake: Any) -> Tensor:
     return Tensor._make_wrapper_subclass(
         cls, fake.shape, fake.stride(), fake.storage_offset(), dtype=fake.dtype, device=fake.fake_device
     )

@@ -128,7 +128,7 @@ MISTAKES = [
             "batch->real_bytes, *value++", "batch->real_bytes, (float)*value++"),
     Mistake("the scalar tail is lost", "SGD (fused-cpu): oracle, float32", C, "(rest > 0)", "(0)"),
     Mistake("one element too many", "Adagrad (fused-cpu): oracle, float64", C,
-            "rest * sizeof", "(rest + 1) * sizeof", "outside"),
+            ", rest);", ", rest + 1);", "outside"),
     Mistake("a claim overlaps the next", "SGD (fused-cpu): oracle, float32", C,
             "from + CLAIM * BLOCK", "from + CLAIM * BLOCK + 1"),
     Mistake("bfloat16 truncated", "AdamW (fused-cpu): oracle, bfloat16", C,

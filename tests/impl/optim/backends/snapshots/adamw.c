@@ -171,19 +171,30 @@ static __attribute__((noinline)) void step_whole(
     }
 }
 
+/* Fewer than PAIR elements, in pieces of fixed sizes. A call to memcpy would take longer than their step. */
+INLINE void copy_few(stored *to, const stored *from, int64_t n) {
+    _Pragma("GCC unroll 8")
+    for (int size = LANES; size; size /= 2)
+        if (n & size) __builtin_memcpy(to, from, size * sizeof(stored)), to += size, from += size;
+}
+
 static void step_span(const Row *row, int64_t from, int64_t to) {
     const int64_t rest = (to - from) % PAIR, end = to - rest;
     if (end > from) step_whole(row->param_ptr + from, row->grad_ptr + from, row->exp_avg_ptr + from, row->exp_avg_sq_ptr + from, row, end - from);
     if (rest > 0) {  /* The last few elements take the same code, on copies. */
-        stored copies[4][PAIR] = {0};
-        __builtin_memcpy(copies[0], row->param_ptr + end, rest * sizeof(stored));
-        __builtin_memcpy(copies[1], row->grad_ptr + end, rest * sizeof(stored));
-        __builtin_memcpy(copies[2], row->exp_avg_ptr + end, rest * sizeof(stored));
-        __builtin_memcpy(copies[3], row->exp_avg_sq_ptr + end, rest * sizeof(stored));
+        stored copies[4][PAIR];
+        store_pair(copies[0], (Pair){0});
+        copy_few(copies[0], row->param_ptr + end, rest);
+        store_pair(copies[1], (Pair){0});
+        copy_few(copies[1], row->grad_ptr + end, rest);
+        store_pair(copies[2], (Pair){0});
+        copy_few(copies[2], row->exp_avg_ptr + end, rest);
+        store_pair(copies[3], (Pair){0});
+        copy_few(copies[3], row->exp_avg_sq_ptr + end, rest);
         step_whole(copies[0], copies[1], copies[2], copies[3], row, PAIR);
-        __builtin_memcpy(row->param_ptr + end, copies[0], rest * sizeof(stored));
-        __builtin_memcpy(row->exp_avg_ptr + end, copies[2], rest * sizeof(stored));
-        __builtin_memcpy(row->exp_avg_sq_ptr + end, copies[3], rest * sizeof(stored));
+        copy_few(row->param_ptr + end, copies[0], rest);
+        copy_few(row->exp_avg_ptr + end, copies[2], rest);
+        copy_few(row->exp_avg_sq_ptr + end, copies[3], rest);
     }
 }
 
