@@ -26,6 +26,7 @@ from truestep.verify.optim.outcomes import Outcome
 from truestep.verify.optim.properties import Recording
 from truestep.verify.optim.registry import Entry
 from truestep.verify.optim.subject import Subject
+from truestep.verify.ptx import NotEmulated
 from truestep.verify.scenario import Scenario
 
 
@@ -84,14 +85,20 @@ def run_all(
         if claim.subject.backend == "fused-triton" and importlib.util.find_spec("triton") is None:
             yield Outcome(claim, Evidence(), unavailable=NO_TRITON)
             continue
-        search: Search[Scenario] = Search(functools.partial(test, claim))
-        for scenario in check.fixed:
-            if search.fails(seeded := dataclasses.replace(scenario, seed=seed)):
-                _reduce(search, seeded, simplify=claim.property in (*JUDGES, "capturable"))
-                break
-        if check.drawn is not None:
-            search.draw(check.drawn, check.examples, f"{seed} {claim}")
-        yield Outcome(claim, search.evidence, search.failure)
+        try:
+            yield _searched(check, Search(functools.partial(test, claim)), seed)
+        except NotEmulated as error:
+            yield Outcome(claim, Evidence(), unavailable=str(error))
+
+
+def _searched(check: Check, search: Search[Scenario], seed: int) -> Outcome:
+    for scenario in check.fixed:
+        if search.fails(seeded := dataclasses.replace(scenario, seed=seed)):
+            _reduce(search, seeded, simplify=check.claim.property in (*JUDGES, "capturable"))
+            break
+    if check.drawn is not None:
+        search.draw(check.drawn, check.examples, f"{seed} {check.claim}")
+    return Outcome(check.claim, search.evidence, search.failure)
 
 
 def run(check: Check, seed: int = 0) -> Outcome:

@@ -1,10 +1,11 @@
 """`verify(request)`, which stands behind the command line, `truestep.check` and the pytest plugin."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from truestep.verify import components, runner
+from truestep.verify import components, ptx, runner
 from truestep.verify.blackbox.task import task as black_box_task
 from truestep.verify.core import discovery
 from truestep.verify.core.baseline import Baseline
@@ -49,7 +50,8 @@ def verify(
             [components.checks_of(name).tasks(request) for name in component_names],
             [[components.checks_of("embedding").task_for(text, request)] for text in request.embeddings],
         ]
-        classes = discovery.resolve(pool, optimizers, request) if optimizers else []
+        around = functools.partial(ptx.for_subjects_on, request.device)
+        classes = discovery.resolve(pool, optimizers, request, around) if optimizers else []
         baseline = baseline and discovery.with_spellings(pool, baseline, classes)
         by_subject.insert(0, [_optimizer_tasks(target, request) for target in classes])
         all_targets = [tasks[0].empty.target for kind in by_subject for tasks in kind]

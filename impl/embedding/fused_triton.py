@@ -1,4 +1,4 @@
-"""The fused CUDA back end: Triton kernels over all tables at once. On the CPU, they are interpreted.
+"""The fused CUDA back end: Triton kernels over all tables at once. On the CPU, the verifier emulates them.
 
 Backward sorts the lookups by row with torch's stable sort, and gives each row to one program. There are no
 atomic operations, so the order of every sum is fixed.

@@ -1,4 +1,4 @@
-"""Generated Triton source as a kernel: launched on a GPU, interpreted on the CPU, or only compiled."""
+"""Generated Triton source as a kernel: launched on a GPU, run on the CPU, or only compiled."""
 
 import functools
 import hashlib
@@ -7,7 +7,8 @@ import os
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,24 @@ KERNEL = "truestep_step"
 """The function that every source defines."""
 
 # Triton's defaults for these differ between versions. With no FMA and no flush to zero, a GPU rounds as
-# the interpreter and the C kernel do.
+# the C kernel does.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+emulator: Callable[[], AbstractContextManager[None]] | None = None
+"""The verifier sets this to a context in which compiled kernels run on CPU tensors."""
+
+
+def interprets(device: torch.device) -> bool:
+    """Whether a launch falls to Triton's interpreter, as that of `triton=True` does outside the verifier."""
+    return device.type == "cpu" and emulator is None
 
 
 def launch(source: str, device: torch.device, programs: int, *arguments: Any) -> None:
-    if device.type == "cpu":
+    if device.type == "cpu" and emulator:
+        kernel = load(source, False)
+        with emulator():
+            kernel[(programs,)](*arguments, **OPTIONS)
+    elif device.type == "cpu":
         with np.errstate(all="ignore"):  # Lanes outside the mask compute on anything.
             load(source, True)[(programs,)](*arguments)
     else:
@@ -97,14 +110,8 @@ def load(source: str, interpreted: bool) -> Any:
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)  # For inspect.
     namespace: dict[str, Any] = {"__name__": "truestep_kernel"}
     exec(compile(source, name, "exec"), namespace)
-    for_interpreter = triton.runtime.interpreter.InterpretedFunction
-    if interpreted:
-        return for_interpreter(namespace[KERNEL])
-    # Under TRITON_INTERPRET, the functions that the source imports from Triton's library cannot be compiled.
-    namespace |= {
-        key: triton.JITFunction(x.fn) for key, x in namespace.items() if isinstance(x, for_interpreter)
-    }
-    return triton.JITFunction(namespace[KERNEL])
+    wrapper = triton.runtime.interpreter.InterpretedFunction if interpreted else triton.JITFunction
+    return wrapper(namespace[KERNEL])
 
 
 def _triton() -> Any:

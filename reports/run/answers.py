@@ -38,8 +38,8 @@ def _correctness(subjects: Sequence[Row], checked: Sequence[Row]) -> Answer:
         if whole.verdict == "pass" and whole.error is not None:
             largest = f"The largest error is {whole.text} times what rounding can explain"
             notes.append(f"{largest}, and over {LIMIT:g} is a fault.")
-        if any(row["interpreted"] for row in checked):
-            notes.append("The Triton kernels did not run on a GPU.")
+        if how := checks.on_the_cpu(checked):
+            notes.append(f"The Triton kernels were {how} on the CPU, and did not run on a GPU.")
     elif len(subjects) == 1:
         verdicts = [row["verdict"] for row in subjects[0]["properties"]]
         notes.append(

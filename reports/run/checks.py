@@ -39,8 +39,13 @@ def cells(checks: Sequence[Row], column: Callable[[Row], str]) -> dict[str, Cell
     return {name: cell(own) for name, own in grouped(checks, column).items()}
 
 
+def on_the_cpu(checks: Sequence[Row]) -> str | None:
+    """How Triton kernels were run without a GPU, if any were. Files of release 0.1 have interpreted ones."""
+    return next((how for row in checks for how in ("emulated", "interpreted") if row.get(how)), None)
+
+
 def backend(check: Row) -> str:
-    return f"{check['backend']} (interpreted)" if check["interpreted"] else check["backend"]
+    return f"{check['backend']} ({how})" if (how := on_the_cpu([check])) else check["backend"]
 
 
 def heading(check: Row) -> str:

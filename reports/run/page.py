@@ -34,7 +34,7 @@ def _matrix(rows: Sequence[Row]) -> dict[str, Any]:
     return {
         "limit": LIMIT,
         "totals": checks.cell(rows).counts,
-        "interpreted": any(row["interpreted"] for row in rows),
+        "on_the_cpu": checks.on_the_cpu(rows),
         "backends": list(grouped(rows, checks.backend)),
         "brief": {name: checks.cells(own, checks.backend) for name, own in optimizers.items()},
         "dtypes": list(grouped([row for row in rows if row["property"] == "oracle"], checks.heading)),

@@ -50,7 +50,7 @@ def test_run_verifies_times_and_reports(whole, entries, request, monkeypatch, ca
         f"pass     {SGD}",
     ]
     assert shown.out.splitlines()[-2:] == ["No fault was found in truestep.", "Report: new/folder/index.html"]
-    assert "fused-triton (interpreted)" in shown.out
+    assert "fused-triton (emulated)" in shown.out
     written = sorted(path.name for path in Path("new/folder").iterdir())
     assert written == ["index.html", "reproducers", "run.json", "run.md", "run.xml"]
     assert [path.name for path in Path().iterdir()] == ["new"]

@@ -111,7 +111,8 @@ def checks(failing, reason):
             yield {
                 "optimizer": "SGD",
                 "backend": backend,
-                "interpreted": backend == "fused-triton",
+                "emulated": backend == "fused-triton",
+                "interpreted": False,
                 "property": name,
                 "dtype": dtype,
                 "verdict": outcome,

@@ -50,10 +50,13 @@ def fault(
     return _not_finite(runner, case) or _standing_still(builder, runner, case.but(steps=wait))
 
 
-def returning(runner: ExperimentRunner, case: InputCase, error: Raised) -> Finding | None:
-    """A step that has done its work and cannot return does not need a closure, though one may hide this."""
+def beyond_set_up(runner: ExperimentRunner, case: InputCase, error: Raised) -> Finding | None:
+    """A fault that another way to drive the step could only hide: one of a kernel, or that of a step which
+    has done its work and cannot return."""
+    if error.kernel_fault:
+        return _raising(runner, case, error)
     unbound = error.message.startswith("UnboundLocalError") and re.fullmatch(r"return \w+", error.line)
-    return _raising(runner, case, error) if unbound else None
+    return _raising(runner, case, error) if unbound and runner.driver.needs == "gradients" else None
 
 
 def _moves(runner: ExperimentRunner, case: InputCase) -> bool:

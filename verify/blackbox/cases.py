@@ -22,8 +22,6 @@ CONVOLUTION: Shape = (4, 3, 2, 2)
 MOST_PAIRS = 40
 DRAWN = 8
 """The number of random cases."""
-INTERPRETED = 8
-"""A back end in Triton's interpreter gets one in this many of the cases with several options."""
 NARROW = 2
 """With the number of regions added: each gets one in so many of the long cases and the mixtures."""
 LONG_RUN = 4
@@ -121,12 +119,11 @@ class CaseSource:
 
     def thinned(self, cases: Iterable[InputCase]) -> Iterator[InputCase]:
         """The first on each back end, the first with several options, the short and simple ones, and one in
-        `weight` of the rest. Triton's interpreter is slow too, so it gets few mixtures."""
+        `weight` of the rest."""
         chance = random.Random(0)
         has_had_options = self.is_narrow or self._sample > 1
         for i, case in enumerate(cases):
-            slow = len(case.options) > 1 and not self.thorough and self.runner.interprets(case)
-            rarity = self._sample * self.weight * (INTERPRETED if slow else 1)
+            rarity = self._sample * self.weight
             if self.is_narrow and (case.options or case.backend or case.steps > 50):
                 rarity *= NARROW + len(self.root.regions)
             drawn = i < len(self.backends) or chance.random() * rarity < 1
@@ -137,13 +134,12 @@ class CaseSource:
                 yield case
 
     def spared(self, cases: Iterable[InputCase]) -> Iterable[InputCase]:
-        """None in Triton's interpreter, one in a quick run, and in a region those with no further option."""
+        """One in a quick run, and in a region those with no further option."""
         if self.thorough:
             return cases
         if self.is_narrow:
             return (x for x in cases if not (x.backend or x.options))
-        kept = (x for x in cases if not (x.backend and self.runner.interprets(x)))
-        return itertools.islice(kept, 1 if self._sample > 1 else None)
+        return itertools.islice(cases, 1 if self._sample > 1 else None)
 
     def accepts(self, options: Options) -> bool:
         """Whether the subject accepts the options. It may still crash on them."""

@@ -9,6 +9,7 @@ from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.wording import condition, distinguished, sentence
 from truestep.verify.core.literals import keywords
 from truestep.verify.core.results import Finding
+from truestep.verify.ptx import KernelFault
 
 
 def differing(
@@ -36,12 +37,23 @@ def raising(
     error: Raised,
     trigger: frozenset[str],
 ) -> Finding:
+    if error.kernel_fault:
+        return _in_a_kernel(runner, experiment, error.kernel_fault, error.place, trigger)
     summary = sentence(f"{condition(experiment.case)}{doing} raises {error.message}")
     given = _input(runner, experiment)
     site = f"at {error.site}" if error.in_subject else f"in the line `{error.site}`"
     expected, actual = f"{doing} raises no error", f"{error.message} ({site})"
     cause = error.place if error.in_subject else summary
     finding = Finding("fault", name, summary, tuple(sorted(trigger)), given, expected, actual, cause=cause)
+    return _with_reproducer(finding, runner, experiment, program.merely_running(experiment))
+
+
+def _in_a_kernel(
+    runner: ExperimentRunner, experiment: Experiment, fault: KernelFault, cause: str, trigger: frozenset[str]
+) -> Finding:
+    summary, given = sentence(f"{condition(experiment.case)}{fault}"), _input(runner, experiment)
+    named = tuple(sorted({*trigger, fault.hazard}))
+    finding = Finding("fault", "kernels", summary, named, given, fault.expected, fault.actual, cause=cause)
     return _with_reproducer(finding, runner, experiment, program.merely_running(experiment))
 
 

@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
+from truestep.verify import ptx
 from truestep.verify.blackbox.cases import CaseSource
 from truestep.verify.blackbox.finder import FaultFinder
 from truestep.verify.blackbox.reach.stage import Reach
@@ -22,6 +24,7 @@ from truestep.verify.blackbox.relations import (
     groups,
     half,
     independence,
+    kernels,
     large_effect,
     leaks,
     limits,
@@ -42,6 +45,7 @@ from truestep.verify.blackbox.relations import (
 from truestep.verify.blackbox.relations.base import Relation
 from truestep.verify.blackbox.runner import Announce
 from truestep.verify.blackbox.setup import Untestable, open_runner
+from truestep.verify.blackbox.wording import sentence
 from truestep.verify.core.request import Request
 from truestep.verify.core.results import PROPERTIES, Finding, Result, Tally
 from truestep.verify.core.targets import Target
@@ -49,6 +53,7 @@ from truestep.verify.core.targets import Target
 RELATIONS: tuple[type[Relation], ...] = (
     soundness.Runs,
     soundness.OwnDefaults,
+    kernels.Kernels,
     soundness.Repeatable,
     soundness.Finite,
     reference.AgainstOracle,
@@ -179,6 +184,11 @@ RELATIONS: tuple[type[Relation], ...] = (
 def examine(target: Target, request: Request, tell: Callable[[Result], None], announce: Announce) -> None:
     """`tell` gets the result so far after every property, since the process may not live to the next."""
     warnings.simplefilter("ignore")
+    with ptx.for_subjects_on(request.device):
+        _examine(target, request, tell, announce)
+
+
+def _examine(target: Target, request: Request, tell: Callable[[Result], None], announce: Announce) -> None:
     subject = Result(str(target), required_coverage=request.require_coverage)
     try:
         runner, base = open_runner(target, request, announce)
@@ -204,6 +214,12 @@ def examine(target: Target, request: Request, tell: Callable[[Result], None], an
             tally.inapplicable = max(map(str, reasons), key=len, default="it was left out")
         subject.coverage = reach.coverage()
         subject.tallies[name] = tally
+        for obstacle in runner.executor.not_emulated:  # Whatever else holds, it can no longer pass.
+            finder.report(Finding("untested", "kernels", sentence(obstacle)))
+            if "kernels" in subject.tallies:
+                subject.tallies["kernels"] = replace(
+                    subject.tallies["kernels"], shortfall=obstacle, required=True
+                )
         subject.finished = len(subject.tallies) == len(PROPERTIES)
         if name == "reference" and (wanted := request.spec or request.against):
             if gap := tally.gap():

@@ -28,11 +28,14 @@ from truestep.verify.blackbox import program
 from truestep.verify.blackbox.reach.tracer import LineTracer
 from truestep.verify.core.errors import CannotRun, is_full_disk
 from truestep.verify.core.evidence import flat
+from truestep.verify.ptx import KernelFault, NotEmulated, launches
 
 Tensors: TypeAlias = tuple[list[Tensor], list[list[Tensor | None]]]
 
+NOT_EMULATED = "the emulator"
+"""The site of a launch that could not be emulated."""
+
 _GENERATED = "<experiment>"
-_INTERPRETER = "triton.runtime.interpreter"
 _TORCH = Path(torch.__file__).parent
 _UNSUPPORTED = re.compile(
     r"not implemented for|not supported|n[o']t support|only support|unsupported (dtype|device)"
@@ -49,8 +52,8 @@ class Completed:
     params: list[Tensor]
     random: bool
     """Whether it drew random numbers."""
-    interpreted: bool
-    """Whether it launched a kernel in Triton's interpreter."""
+    emulated: bool
+    """Whether it launched a Triton kernel on the emulator."""
     _values: dict[str, np.ndarray] = field(default_factory=dict)
 
     def values(self, key: str) -> np.ndarray:
@@ -73,6 +76,7 @@ class Raised:
     """Whether the refusal says that a feature is lacking, rather than that the input is wrong."""
     line: str = ""
     """The subject's line of source at the site."""
+    kernel_fault: KernelFault | None = None
 
     @property
     def is_slip(self) -> bool:
@@ -102,6 +106,10 @@ class Executor:
         self.tracer = LineTracer()
         self.uses_compile = False
         """Whether the subject has been seen to call code that torch.compile would compile."""
+        self.launches = 0
+        """Of Triton kernels, on the emulator."""
+        self.not_emulated: dict[str, None] = {}
+        """The reasons why kernels could not be, in the order in which they came up."""
         self._imported: set[str] = set()
         self._step: tuple[type, object] | None = None
         self._last: tuple[Any, list[Tensor]] = (None, [])
@@ -141,10 +149,24 @@ class Executor:
     def run(
         self, source: str, inputs: Tensors, *, float64_default: bool = False, watched: bool = True
     ) -> Completed | Raised:
-        """`source` defines the function `run`."""
+        """`source` defines the function `run`. A launch that fails decides, even if the subject goes on."""
+        before = launches.log.count
+        ran = self._run(source, inputs, float64_default, watched)
+        self.launches += launches.log.count - before
+        if isinstance(failure := launches.log.take_failure(), NotEmulated):
+            self.not_emulated[str(failure)] = None
+            return Raised(str(failure), NOT_EMULATED, True, False, False, unsupported=True)
+        if failure:
+            site = f"{failure.place} ({failure.hazard})"
+            return Raised(
+                f"KernelFault: {failure}", site, False, False, True, kernel_fault=failure.with_traceback(None)
+            )
+        return ran
+
+    def _run(self, source: str, inputs: Tensors, float64_default: bool, watched: bool) -> Completed | Raised:
         made: dict[str, Callable[..., Mapping[str, Tensor]]] = {}
         exec(_compiled(source), self.names, made)
-        self._last, launches = (None, []), _Interpreter.launches()
+        self._last, launched = (None, []), launches.log.count
         before = _torch_random_state(), self._other_random_state
         torch.set_default_dtype(torch.float64 if float64_default else torch.float32)
         record_function = profiler.record_function
@@ -152,6 +174,8 @@ class Executor:
         try:
             with self.tracer.watching() if watched else contextlib.nullcontext():
                 results = dict(made["run"](*inputs))
+        except NotEmulated as error:
+            return _raised(error, source)
         except KernelUnavailable as error:
             raise CannotRun(str(error)) from None
         except Exception as error:
@@ -166,37 +190,13 @@ class Executor:
             self._other_random_state = _other_random_state()  # Slow to read, and only a run can change it.
         optimizer, params = self._last
         drew = before != (_torch_random_state(), self._other_random_state) or _holds_generator(optimizer)
-        return Completed(results, optimizer, params, drew, _Interpreter.launches() > launches)
+        return Completed(results, optimizer, params, drew, launches.log.count > launched)
 
 
 @contextlib.contextmanager
 def _not_recorded(*arguments: Any, **keywords: Any) -> Iterator[None]:
     """torch labels every step for its profiler, which on small tensors is a large part of the step's time."""
     yield
-
-
-class _Interpreter:
-    """Counts the kernels that Triton's interpreter runs, once a subject has loaded it."""
-
-    _count: int | None = None
-
-    @classmethod
-    def launches(cls) -> int:
-        if cls._count is None and _INTERPRETER in sys.modules:
-            grid = sys.modules[_INTERPRETER].GridExecutor
-            launch, cls._count = grid.__call__, 0
-
-            def counted(*arguments: Any, **keywords: Any) -> Any:
-                cls._count = (cls._count or 0) + 1
-                return launch(*arguments, **keywords)
-
-            grid.__call__ = counted
-        return cls._count or 0
-
-
-def uses_interpreter() -> bool:
-    """Whether any run so far has launched a kernel in Triton's interpreter."""
-    return _Interpreter.launches() > 0
 
 
 @functools.lru_cache(maxsize=512)

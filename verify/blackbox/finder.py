@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from truestep.verify.blackbox import entries, program, validity
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CaseSource
-from truestep.verify.blackbox.execution import Completed
+from truestep.verify.blackbox.execution import NOT_EMULATED, Completed
 from truestep.verify.blackbox.experiments import Agreed, Crashed, Differed, Outcome
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.wording import condition, on_backend, sentence
@@ -94,8 +94,6 @@ class FaultFinder:
 
     def _try(self, relation: Relation, case: InputCase, tally: Tally) -> bool:
         """Whether the case led to a new fault."""
-        if "bfloat16" in case.used_dtypes and self._runner.interprets(case):
-            return False  # The interpreter's bfloat16 is wrong.
         if not self._runner.affordable(case):
             self.report(Finding("untested", relation.name, _TOO_SLOW, cause=_TOO_SLOW))
             return False
@@ -180,7 +178,7 @@ class FaultFinder:
 
     def _crashed(self, relation: Relation, case: InputCase, crash: Crashed) -> bool:
         error = crash.error
-        if (place := error.place) in self._sites:
+        if (place := error.place) in self._sites or error.site == NOT_EMULATED:
             return False
         unclaimed = validity.unclaimed(self._source, case)
         if place in self._doubtful_sites and (unclaimed or not self._source.certain(case)):
@@ -203,6 +201,7 @@ class FaultFinder:
         trigger = case.features if in_any_run else _features(relation, case)
         doing = "the step" if in_any_run else relation.doing
         excused = error.is_meant if in_any_run else relation.excuses(case, error)
+        excused &= error.kernel_fault is None
         if in_any_run and self._source.lacking(case):
             return False  # An invalid mix of options, which `runs` notes.
         if in_any_run and self._runs_under_a_scheduler(case):
@@ -219,7 +218,8 @@ class FaultFinder:
                 summary = sentence(f"{opening}{doing} {what}: {error.message}")
                 self.report(Finding("untested", relation.name, summary, cause=place))
             return False
-        self._remember(relation, case, trigger)
+        if trigger or not error.kernel_fault:  # Other sizes may be free of it.
+            self._remember(relation, case, trigger)
         if in_any_run:
             experiment = program.Experiment(case, self._runner.plain(case))
         name = "runs" if in_any_run else relation.name

@@ -77,6 +77,7 @@ def results(optimizer, params):
 MODULES = ("copy", "gc", "importlib.util", "io", "os", "random", "subprocess", "sys", "weakref")
 
 _PROMISE = "Exits 1 while the fault is there, and 0 once it is fixed."
+_EMULATE = "from truestep.verify.ptx import emulating  # Runs compiled Triton kernels on the CPU."
 _ASSIGN = """
 for p, g in zip(params, gradients[step]):
     p.grad = {gradient}
@@ -272,13 +273,14 @@ def _joined(parts: list[str]) -> str:
 
 
 def script(
-    summary: str, experiment: Experiment, driver: Driver, verdict: str, *, seeded: bool, interpreted: bool
+    summary: str, experiment: Experiment, driver: Driver, verdict: str, *, seeded: bool, emulated: bool
 ) -> str:
     """The whole experiment as a file that stands alone. `summary` heads it, and `verdict` ends it."""
     case, runs = experiment.case, {"expected_run": experiment.expected, "actual_run": experiment.actual}
     functions = [
         function(name, body(run, case, driver, seeded=seeded), run.about) for name, run in runs.items() if run
     ]
+    verdict = block("with emulating()", verdict) if emulated else verdict
     main = "\n\n\n".join([*functions, f"{inputs(case, driver)}\n\n{verdict.strip()}"])
     helpers = [code.strip() for name, code in HELPERS.items() if re.search(rf"\b{name}\(", main)]
     setup = [
@@ -286,8 +288,8 @@ def script(
         _joined([driver.imports, experiment.imports]),
         "torch.use_deterministic_algorithms(True, warn_only=True)  # Uninitialised memory reads as NaN.",
     ]
-    if interpreted:
-        setup.insert(0, 'os.environ["TRITON_INTERPRET"] = "1"  # Runs Triton kernels on the CPU.')
+    if emulated:
+        setup[1:2] = [_EMULATE, block("with emulating()", setup[1])]
     if experiment.float64_default:
         setup.append("torch.set_default_dtype(torch.float64)")
     code = "\n\n\n".join(["\n\n".join(setup), *helpers, main])

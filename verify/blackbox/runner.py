@@ -10,7 +10,7 @@ import torch
 
 from truestep.verify.blackbox import program, tolerance
 from truestep.verify.blackbox.case import NO_FLAGS, InputCase, Shape
-from truestep.verify.blackbox.execution import Completed, Executor, Raised, Tensors, uses_interpreter
+from truestep.verify.blackbox.execution import Completed, Executor, Raised, Tensors
 from truestep.verify.blackbox.program import Driver, Experiment, TrainingRun
 from truestep.verify.core.signature import Signature
 
@@ -28,7 +28,7 @@ class Attempt:
     experiment: Experiment
     driver: Driver
     seeded: bool
-    interpreted: bool
+    emulated: bool
 
 
 Announce: TypeAlias = Callable[[Attempt], None]
@@ -117,12 +117,12 @@ class Runner:
     def _unseeded(self, experiment: Experiment) -> list[Completed | Raised]:
         return [self._run(experiment, run, False) for run in experiment.runs]
 
-    def interprets(self, case: InputCase) -> bool:
-        """Whether the case's back end runs in Triton's interpreter."""
-        if not uses_interpreter():
+    def emulates(self, case: InputCase) -> bool:
+        """Whether the case's back end launches Triton kernels on the emulator."""
+        if not self.executor.launches:
             return False
-        ran = self.run(InputCase(((2, 2),), 1, case.backend))
-        return isinstance(ran, Completed) and ran.interpreted
+        ran = self.run(case.but(steps=1))
+        return ran.emulated if isinstance(ran, Completed) else ran.kernel_fault is not None
 
     def operation_log(self, case: InputCase, backend: str | None = None) -> tolerance.OperationLog:
         """What a back end computes in two steps, given the case's options and float32 parameters."""
@@ -153,7 +153,7 @@ class Runner:
     def script(self, summary: str, experiment: Experiment, verdict: str) -> str:
         seeded = self.is_random(experiment)
         return program.script(
-            summary, experiment, self.driver, verdict, seeded=seeded, interpreted=uses_interpreter()
+            summary, experiment, self.driver, verdict, seeded=seeded, emulated=self.executor.launches > 0
         )
 
     def _run(
@@ -167,7 +167,7 @@ class Runner:
     def _execute(self, wanted: _Program, inputs: Tensors | None = None) -> Completed | Raised:
         alone = wanted.experiment.but(expected=None, actual=wanted.run)
         try:
-            self._announce(Attempt(alone, self.driver, wanted.seeded, uses_interpreter()))
+            self._announce(Attempt(alone, self.driver, wanted.seeded, self.executor.launches > 0))
         except Avoided:
             return Raised(
                 Avoided.MESSAGE, "", refusal=True, in_constructor=False, in_subject=False, unsupported=True

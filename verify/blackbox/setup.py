@@ -90,7 +90,7 @@ class _Search:
             runner, case = self.runner(signature, driver), InputCase(shapes, STEPS, seed=self.seed)
             if isinstance(ran := runner.first_run(case), Raised):
                 way.errors.append(ran)
-                if driver.needs == "gradients" and (fault := broken.returning(runner, case, ran)):
+                if fault := broken.beyond_set_up(runner, case, ran):
                     raise Untestable(ran.message, fault)
                 continue
             way.ran = True
@@ -139,6 +139,8 @@ class _Search:
         reason = f"no parameter moved by a finite amount in {_DELAYS[-1]} steps"
         if not way.ran:
             reason = f"no step could be taken: {way.errors[0].message} (at {way.errors[0].site})"
+        if self.executor.not_emulated:
+            return Untestable(next(iter(self.executor.not_emulated)))
         case = InputCase(_SHAPES[1], STEPS, seed=self.seed)
         faults = [
             broken.fault(way.builder, [self.runner(x, y) for y in _drivers(way)], case, _DELAYS[-1])

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from truestep.verify import ptx
 from truestep.verify.blackbox import program
 from truestep.verify.blackbox.examine import examine
 from truestep.verify.blackbox.runner import Announce, Attempt, Avoided
@@ -27,6 +28,7 @@ def task(target: Target, request: Request) -> Task:
         Result(str(target)),
         functools.partial(examine, target, request),
         _death,
+        warm_up=ptx.warm_up,
         after_deaths=functools.partial(_restart, target, request),
     )
 
@@ -113,7 +115,7 @@ def _death(death: Ended, limits: Limits) -> Finding:
         attempt.driver,
         program.merely_running(experiment),
         seeded=attempt.seeded,
-        interpreted=attempt.interpreted,
+        emulated=attempt.emulated,
     )
     script = program.supervised(source, limits.seconds + 20, limits.memory_bytes)
     return Finding(

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from truestep.impl.spelling import did_you_mean
 from truestep.verify.core import signature, targets
@@ -15,13 +15,17 @@ from truestep.verify.core.pool import Job, Pool
 from truestep.verify.core.request import Request
 from truestep.verify.core.targets import Target
 
+Context: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
 
-def resolve(pool: Pool, given: Sequence[Target], request: Request) -> list[Target]:
-    """Each class that the targets name, once."""
+
+def resolve(
+    pool: Pool, given: Sequence[Target], request: Request, around: Context = contextlib.nullcontext
+) -> list[Target]:
+    """Each class that the targets name, once. They are imported inside `around()`."""
     jobs = {
         each: Job(
             functools.partial(
-                _expand, each, [] if request.factory or each not in given else list(request.fixed)
+                _expand, around, each, [] if request.factory or each not in given else list(request.fixed)
             )
         )
         for each in (*given, request.factory, request.against)
@@ -40,8 +44,11 @@ def resolve(pool: Pool, given: Sequence[Target], request: Request) -> list[Targe
     return list(dict.fromkeys(found for each in given for found in jobs[each].told))
 
 
-def _expand(each: Target, fixed: list[str], tell: Callable[[Any], None], announce: object) -> None:
-    found = targets.expand(each)
+def _expand(
+    around: Context, each: Target, fixed: list[str], tell: Callable[[Any], None], announce: object
+) -> None:
+    with around():
+        found = targets.expand(each)
     for name in fixed if each.name else ():  # In a whole module, some classes may lack the argument.
         cls = getattr(targets.load(each), each.name)
         if not (signature.accepts(cls, name) or name in signature.read(cls, {}).forwarded):

@@ -10,6 +10,7 @@ Verdict: TypeAlias = Literal["pass", "fault", "untested"]
 
 PROPERTIES = (
     "runs",
+    "kernels",
     "repeatable",
     "finite",
     "reference",

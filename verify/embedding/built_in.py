@@ -22,18 +22,19 @@ from truestep.verify.embedding.check import EVIDENCE, PROPERTIES, EmbeddingCheck
 from truestep.verify.embedding.driver import Build
 from truestep.verify.optim.machine_code import CAPABILITIES, warm_up
 from truestep.verify.oracle.embedding import Settings
+from truestep.verify.ptx import NotEmulated
 
-INTERPRETED = "fused-triton (interpreted)"
+EMULATED = "fused-triton (emulated)"
 
 
 def paths(device: str) -> list[str]:
-    return ["reference", "fused-cpu", INTERPRETED] if device == "cpu" else ["reference", "fused-triton"]
+    return ["reference", "fused-cpu", EMULATED] if device == "cpu" else ["reference", "fused-triton"]
 
 
 def build(path: str, *arguments: Any, **options: Any) -> TableBatchedEmbedding:
     options["fused"] = path != "reference"
     module = TableBatchedEmbedding(*arguments, **options)
-    module._interpret_triton = path == INTERPRETED
+    module._interpret_triton = path.startswith("fused-triton (")  # Stored reproducers say "(interpreted)".
     if module.backend != path.split()[0]:  # A verdict must be about the back end that it names.
         raise CannotRun(f"The back end {path} was asked for, but {module.backend} was chosen.")
     return module
@@ -76,10 +77,15 @@ def examine(path: str, request: Request, tell: Callable[[Result], None], announc
     check = EmbeddingCheck(
         functools.partial(build, path), device=device, seed=request.seed, depth=request.depth
     )
-    # On a GPU nearly every case compiles a kernel, which takes as long as interpreting it.
+    # Nearly every case compiles a kernel.
     check._small, check._draws = "triton" in path, not request.quick
     check._script = functools.partial(report.script, repr(result.target), backend=path, device=device)
-    check._fill(result, tell_with_backend)
+    try:
+        check._fill(result, tell_with_backend)
+    except NotEmulated as error:
+        unknown = Finding("untested", "oracle", str(error))
+        tell_with_backend(replace(result, findings=[*result.findings, unknown], finished=False))
+        return
     if "triton" in path:
         search = _inspect(path, request)
         report.conclude(result, "machine-code", search.evidence, search.failure, backend=path, device=device)

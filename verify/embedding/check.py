@@ -156,6 +156,8 @@ class EmbeddingCheck:
                         yield rounding.case_for(optimizer, dtype, seed)
             elif name in ("oracle", "repeatable") and not self._small:
                 yield strategies.crowded(optimizer, seed)
+            elif name == "oracle":
+                yield strategies.one_frequent_row(optimizer, seed)
             elif name == "bad-input":
                 yield plain
             elif name != "oracle":

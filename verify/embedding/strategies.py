@@ -38,6 +38,13 @@ def crowded(optimizer: str, seed: int) -> Case:
     return Case(settings, batch=300, lengths=(1, 12), hot_rows=8, seed=seed)
 
 
+def one_frequent_row(optimizer: str, seed: int) -> Case:
+    """Small, but with a row that occurs so often that several warps share it."""
+    return Case(
+        Settings(((4, 64),), (0,), optimizer, lr=0.5), batch=4, lengths=(9, 12), hot_rows=1, seed=seed
+    )
+
+
 @st.composite
 def cases(
     draw: st.DrawFn, optimizers: Sequence[str], avoided: Collection[frozenset[str]], *, small: bool = False

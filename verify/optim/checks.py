@@ -62,7 +62,7 @@ def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Itera
         return 0 if depth == "quick" else math.ceil(usual * DEPTHS[depth])
 
     def share(subject: Subject) -> int:
-        return 3 if subject.interpreted else 5  # The interpreter takes milliseconds for every block.
+        return 3 if subject.emulated else 5  # Nearly every drawn scenario compiles a kernel.
 
     for dtype in DTYPES:
         fixed = [strategies.every_option(entry, dtype), strategies.awkward_tensors(entry, dtype)]
@@ -100,6 +100,6 @@ def _dtypes_at_scale(subject: Subject, depth: str) -> Sequence[str]:
     """The dtypes of the large scenario. A differentiable step takes each tensor whole, whatever its size."""
     if depth == "thorough":
         return DTYPES
-    if subject.interpreted or (depth, subject.backend) == ("quick", "differentiable"):
+    if depth == "quick" and (subject.emulated or subject.backend == "differentiable"):
         return ()
     return ("float32",) if (depth, subject.backend) == ("quick", "loop") else ("float32", "bfloat16")

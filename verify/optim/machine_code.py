@@ -1,4 +1,4 @@
-"""Compiles a Triton kernel for real GPUs, and inspects what the interpreter cannot show."""
+"""Compiles a Triton kernel for real GPUs, and inspects what the emulator cannot show."""
 
 import contextlib
 import re
@@ -12,6 +12,7 @@ import torch
 from truestep.impl.optim.backends import fused_triton
 from truestep.impl.optim.base import RuleOptimizer
 from truestep.impl.runtime import triton_runtime
+from truestep.verify import ptx
 from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.optim.step_recorder import StepRecorder
@@ -28,6 +29,7 @@ _WIDE_ACCESS = r"\b{}\.E(?:\.\w+)*\.128\b"
 
 def warm_up() -> None:
     """Before its first compilation in a process, Triton hashes its own library, which is slow."""
+    ptx.warm_up()
     with contextlib.suppress(ImportError):
         from triton.runtime.cache import triton_key
 

@@ -110,7 +110,8 @@ def _row(outcome: Outcome) -> dict[str, Any]:
     return {
         "optimizer": subject.entry.name,
         "backend": subject.backend,
-        "interpreted": subject.interpreted,
+        "emulated": subject.emulated,
+        "interpreted": False,
         "property": outcome.claim.property,
         "dtype": outcome.claim.dtype,
         "verdict": outcome.verdict,

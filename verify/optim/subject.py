@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 
 from truestep.impl.optim.base import RuleOptimizer
+from truestep.verify import ptx  # noqa: F401  With it, Triton kernels are emulated on the CPU.
 from truestep.verify.optim.registry import Entry
 
 FLAGS: Mapping[str, Mapping[str, bool]] = {
@@ -30,7 +31,7 @@ class Subject:
         return f"{'torch.optim.' if self.peer else ''}{self.entry.name} ({self.backend})"
 
     @property
-    def interpreted(self) -> bool:
+    def emulated(self) -> bool:
         return self.backend == "fused-triton" and self.device == "cpu"
 
     @property
@@ -43,12 +44,12 @@ class Subject:
         assert cls is not None
         optimizer = cls(params, **options, **FLAGS[self.backend])
         if isinstance(optimizer, RuleOptimizer):
-            optimizer._interpret_triton = self.interpreted
+            optimizer._interpret_triton = self.emulated
             if optimizer.backend().name != self.backend:  # A verdict must be about the back end it names.
                 raise RuntimeError(f"asked for {self.backend}, but chose {optimizer.backend()}")
         return optimizer
 
 
 def backends_on(device: str) -> list[str]:
-    """The back ends that can step tensors on `device`. On the CPU, Triton is interpreted."""
+    """The back ends that can step tensors on `device`. On the CPU, Triton's kernel is emulated."""
     return [name for name in FLAGS if device == "cpu" or name != "fused-cpu"]

@@ -1,4 +1,4 @@
-"""The fused CUDA back end: one Triton launch for all tensors. On the CPU, the same kernel is interpreted."""
+"""The fused CUDA back end: one Triton launch for all tensors. The verifier emulates it on the CPU."""
 
 import functools
 from collections.abc import Sequence
@@ -27,20 +27,14 @@ class FusedTriton(Fused):
         uploads.reserve(self, self.device, len(self.table) * row_bytes)
 
     @staticmethod
-    @functools.cache
     def source(program: Program, dtype: torch.dtype) -> str:
-        return codegen.render(
-            Path(__file__).with_name("kernel.triton.jinja"),
-            program,
-            dtype,
-            kernel=triton_runtime.KERNEL,
-            block=FusedTriton.block,
-            row_words=row_type(program, dtype).itemsize // 8,
-        )
+        return _rendered(program, dtype, interpreted=False)
 
     def bind(self, table: Table) -> Launch:
-        interpreted = self.device.type == "cpu"
+        interpreted = triton_runtime.interprets(self.device)
         source = self.source(self.program, self.dtype)
+        if interpreted:
+            source = _rendered(self.program, self.dtype, interpreted)
         triton_runtime.load(source, interpreted)
         words = torch.from_numpy(table.view(np.int64).reshape(len(table), -1))
         # Each block's row is looked up on the device, so that what a graph uploads does not grow with sizes.
@@ -48,9 +42,22 @@ class FusedTriton(Fused):
         blocks = torch.arange(int(ends[-1]), device=self.device)
         boundaries = uploads.upload(torch.from_numpy(ends), self.device)
         owners = torch.bucketize(blocks, boundaries, right=True, out_int32=True)
-        if not interpreted:  # Compiles and loads now, so that a failure comes before anything has changed.
+        if self.device.type != "cpu":  # Compiles and loads now, so that a failure comes before any change.
             triton_runtime.launch(source, self.device, 0, torch.empty_like(words, device=self.device), owners)
         return functools.partial(_launch, source, words, owners, len(self.program.columns))
+
+
+@functools.cache
+def _rendered(program: Program, dtype: torch.dtype, interpreted: bool) -> str:
+    return codegen.render(
+        Path(__file__).with_name("kernel.triton.jinja"),
+        program,
+        dtype,
+        kernel=triton_runtime.KERNEL,
+        block=FusedTriton.block,
+        interpreted=interpreted,
+        row_words=row_type(program, dtype).itemsize // 8,
+    )
 
 
 def _launch(

@@ -1,16 +1,17 @@
+import contextlib
 import ctypes
+import functools
 import mmap
 import platform
-import re
 
 import pytest
 import torch
 
 from truestep.bench.measure import footprint
-from truestep.impl.embedding import TableBatchedEmbedding
-from truestep.impl.runtime import triton_runtime
+from truestep.impl.embedding import TableBatchedEmbedding, fused_triton
 from truestep.verify.core.evidence import Evidence
-from truestep.verify.embedding import built_in, machine_code, options, properties, strategies
+from truestep.verify.embedding import built_in, options, properties, strategies
+from truestep.verify.ptx import KernelFault
 
 X86 = platform.machine() == "x86_64"
 CPUS = ["cc", *(["cc -mno-avx512f", "cc -mno-avx"] if X86 else [])]
@@ -80,14 +81,21 @@ def test_extra_memory_does_not_grow_with_the_table(fused):
     assert 0 < peak(64) == peak(100_000)
 
 
-def test_on_a_gpu_no_warp_stores_a_rows_state_while_another_may_still_load_it(monkeypatch):
+@pytest.mark.parametrize("barrier", ["tl.debug_barrier()", ""])
+def test_without_its_barrier_a_frequent_rows_state_races(barrier, monkeypatch):
     """A row with many occurrences has a program of its own, each of whose warps loads the state."""
     pytest.importorskip("triton")
-    module, launches = built_in.build(built_in.INTERPRETED, [(4, 32)], "rowwise_adagrad"), []
-    output = module(torch.zeros(40, dtype=torch.long), torch.tensor([0, 40]))
-    monkeypatch.setattr(triton_runtime, "launch", lambda *arguments: launches.append(arguments))
-    output.sum().backward()
-    ((source, _, _, *arguments),) = launches
-    ptx = machine_code.compiled(source, arguments, 90)["ptx"]
-    order = " ".join(re.findall(r"ld\.global|st\.global|bar(?=\.sync|rier)", ptx))
-    assert re.fullmatch(r"(ld\.global |bar )+ld\.global (bar )+st\.global( bar| st\.global)+", order)
+    source = fused_triton._backward_source
+    monkeypatch.setattr(
+        fused_triton,
+        "_backward_source",
+        lambda *a, **k: source(*a, **k).replace("tl.debug_barrier()", barrier),
+    )
+    build, evidence = functools.partial(built_in.build, built_in.EMULATED), Evidence()
+    with (
+        contextlib.nullcontext()
+        if barrier
+        else pytest.raises(KernelFault, match=r"race between warps .*state")
+    ):
+        properties.matches_oracle(build, "cpu", strategies.one_frequent_row("rowwise_adagrad", 0), evidence)
+    assert bool(evidence.moved) == bool(barrier)

@@ -64,7 +64,7 @@ def test_the_page_has_the_matrix_the_speeds_and_the_setup(results):
         "SGD 0.75 FAULT 0.75 0.75",
         "float32 float64 float16 bfloat16 complex64 complex128",
         "foreach 0.75 0.75 FAULT 0.75 0.75 0.75 0.25 0.50",
-        "fused-triton (interpreted)",
+        "fused-triton (emulated)",
         "they did not run on one",
         "2.50× torch's speed",
         "torch fused wrong result",

@@ -32,7 +32,7 @@ def test_the_tables(results, capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     for expected in (
         "loop FAULT",
-        "fused-triton (interpreted) 0.75",
+        "fused-triton (emulated) 0.75",
         "resnet50, float32, 2 threads",
         "SGD truestep fused-cpu 10 ms ±10% 2.50× torch foreach 9.0 90% 0.0",
         "SGD torch foreach 25 ms ±20% 1.00× torch foreach 3.6 36% 2.0 3",

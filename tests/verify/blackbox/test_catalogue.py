@@ -51,7 +51,7 @@ def test_an_optimizer_matches_torch_unless_its_rule_is_faulty(known):
         assert matches == (known.fault is None), path
 
 
-@each(CATALOGUE)
+@each([known for known in CATALOGUE if not known.cls.__module__.endswith("_kernels")])
 @torch.compiler.set_stance("force_eager")
 def test_an_optimizer_takes_a_default_step_on_every_back_end(known):
     for path in paths(known.cls):

@@ -31,7 +31,7 @@ def compile_one(inspect, *arguments):
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.deep)])
 @pytest.mark.parametrize("path", built_in.paths("cpu"))
 def test_each_back_end_passes_and_nothing_is_discarded(path, quick, monkeypatch):
-    if quick and "triton" in path:  # The interpreter is slow. CI's `truestep verify --quick` checks the rest.
+    if quick and "triton" in path:  # Compiling is slow. CI's `truestep verify --quick` checks the rest.
         monkeypatch.setattr(check, "PROPERTIES", {"oracle": check.PROPERTIES["oracle"]})
         monkeypatch.setattr(built_in, "_inspect", functools.partial(compile_one, built_in._inspect))
     built_in.examine(path, Request(seed=1, quick=quick), (told := []).append)
@@ -45,7 +45,7 @@ def test_a_built_in_back_ends_reproducer_runs(name, monkeypatch, exit_status):
     pytest.importorskip("triton")
     case = strategies.simplest("adagrad")
     example = case if name == "oracle" else (case, 90)
-    script = report.script(repr(components.TARGETS["embedding"]), name, example, backend=built_in.INTERPRETED)
+    script = report.script(repr(components.TARGETS["embedding"]), name, example, backend=built_in.EMULATED)
     assert exit_status(script) == 0
     monkeypatch.setattr(TableBatchedEmbedding, "forward", lambda *_, **__: 1 / 0)
     assert exit_status(script) == 1
@@ -132,7 +132,7 @@ def test_inexact_machine_code_is_caught(monkeypatch):
     )
 
     def build(*arguments, **given):
-        return built_in.build(built_in.INTERPRETED, *arguments, **given)
+        return built_in.build(built_in.EMULATED, *arguments, **given)
 
     with pytest.raises(Violation, match=r"sqrt\.approx"):
         compiles_well(build, "cpu", strategies.simplest("adagrad"), 90, Evidence())

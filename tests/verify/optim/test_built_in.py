@@ -37,7 +37,7 @@ def test_the_fixed_scenarios_pass(entry):
             *("(fused-cpu): torch.optim", "(fused-cpu): capturable", "(differentiable): first derivatives"),
         ]
         checks = [
-            dataclasses.replace(check, fixed=check.fixed[: 1 if check.claim.subject.interpreted else 3])
+            dataclasses.replace(check, fixed=check.fixed[: 1 if check.claim.subject.emulated else 3])
             for check in checks
             if str(check.claim).endswith(tuple(wanted))
         ]
@@ -67,8 +67,8 @@ def test_every_property_and_back_end_is_checked(entry):
     assert {claim.property for claim in claims} == wanted - {"large tensor"}
     for reference in wanted & {"oracle", "torch.optim"}:
         assert {claim.subject.backend for claim in claims if claim.property == reference} == set(FLAGS)
-    assert {claim.subject.backend for claim in claims if claim.subject.interpreted} == {"fused-triton"}
-    assert not any(check.claim.subject.interpreted for check in checks_for(entry, "cuda"))
+    assert {claim.subject.backend for claim in claims if claim.subject.emulated} == {"fused-triton"}
+    assert not any(check.claim.subject.emulated for check in checks_for(entry, "cuda"))
 
 
 def test_the_check_of_a_large_tensor_notices_a_length_that_wraps(entries, monkeypatch):

@@ -141,7 +141,7 @@ MISTAKES = [
     Mistake("a mask one too long", "SGD (fused-triton): oracle, float32", TRITON,
             "offsets < n", "offsets <= n", "outside"),
     Mistake("every block is the first", "Adam (fused-triton): oracle, float32", TRITON,
-            "offsets = offset + ", "offsets = 0 * offset + "),
+            "offsets = offset + ", "offsets = 0 * offset + ", "race"),
     Mistake("a minimum for AMSGrad", "Adam (fused-triton): loop", TRITON, "> max_exp_avg_sq",
             "< max_exp_avg_sq"),
     Mistake("an approximate root", "Adagrad (fused-triton): machine code", TRITON, "tl.sqrt_rn", "tl.sqrt",

@@ -1,9 +1,10 @@
 """Optimizers with one planted bug each, and sound ones, on which to test a verifier.
 
-They import only torch and each other. Every class in a `faults_*` or `sound_*` module is in the catalogue,
-and a faulty one's docstring says what is wrong with it.
+They import only torch, Triton and each other. Every class in a `faults_*` or `sound_*` module is in the
+catalogue, and a faulty one's docstring says what is wrong with it.
 """
 
+import importlib.util
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -65,6 +66,11 @@ def _fault(cls: type[Optimizer]) -> str:
     return cls.__doc__ or cls.__name__
 
 
+def _with_triton(name: str) -> list[ModuleType]:
+    """The module, unless Triton is missing: it exists for Linux only."""
+    return [importlib.import_module(f"{__name__}.{name}")] if importlib.util.find_spec("triton") else []
+
+
 _BASES = (Adadelta, Adagrad, Adam, AdamW, Lamb, Lion, OptimisticSGD, RMSprop, SGD)
 _NEED_NO_REFERENCE = _classes(
     faults_memory,
@@ -78,13 +84,21 @@ _NEED_NO_REFERENCE = _classes(
     faults_derivatives,
     faults_meaning,
     faults_trainer,
+    *_with_triton("faults_kernels"),
 )
 
 CATALOGUE: tuple[KnownOptimizer, ...] = (
     *(KnownOptimizer(cls, None, _spec(cls)) for cls in (*_BASES, *_classes(sound_rounding))),
     *(
         KnownOptimizer(cls, None)
-        for cls in _classes(sound_guarded, sound_laws, sound_meaning, sound_trainer, sound_traits)
+        for cls in _classes(
+            sound_guarded,
+            sound_laws,
+            sound_meaning,
+            sound_trainer,
+            sound_traits,
+            *_with_triton("sound_kernels"),
+        )
     ),
     *(KnownOptimizer(cls, _fault(cls)) for cls in _NEED_NO_REFERENCE),
     *(KnownOptimizer(cls, _fault(cls), _spec(cls)) for cls in _classes(faults_rules)),

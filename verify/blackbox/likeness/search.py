@@ -223,9 +223,7 @@ class _Search:
         shared = {part for parts in self._names.values() for part in parts}
         many = {name: value for name, value in source.few_options[-1].items() if name in shared}
         yield Probe(source.base)
-        for case in source.cross([many]):
-            if not source.runner.interprets(case):
-                yield Probe(case)
+        yield from map(Probe, source.cross([many]))
         yield Probe(source.base.but(shapes=(LARGE,), steps=3))
         if not source.heavy:
             yield Probe(source.base.but(steps=LATE))

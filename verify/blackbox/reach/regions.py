@@ -136,10 +136,7 @@ class _Search:
                 self._covered |= visited
 
     def _on_backends(self, case: InputCase) -> Iterator[InputCase]:
-        """Triton's interpreter is too slow for a search."""
-        for backend in self._root.backends:
-            if backend is None or not self._root.runner.interprets(case.but(backend=backend)):
-                yield case.but(backend=backend)
+        return (case.but(backend=backend) for backend in self._root.backends)
 
     def _visit(self, given: _Input, all_backends: bool) -> tuple[Visited, Raised | None]:
         """What the input runs, and what it raises on the simplest back end."""

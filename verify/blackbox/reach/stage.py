@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CaseSource
-from truestep.verify.blackbox.execution import Completed, uses_interpreter
+from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.finder import FaultFinder
 from truestep.verify.blackbox.reach import coverage, regions
 from truestep.verify.blackbox.relations.soundness import Runs
@@ -52,7 +52,6 @@ class Reach:
             "torch.compile, for every property but `compiled`": compiles,
             "torch.compile's kernels, which only --thorough generates": compiles
             and not self._request.thorough,
-            "Triton's compiler, for its interpreter": uses_interpreter(),
             "the search for inputs that open further code (--quick)": self._request.quick,
         }
         names = tuple(name for name, applies in switched_off.items() if applies)

@@ -1,7 +1,7 @@
 """Runs that should take the same steps: on another back end, and maximizing the negated loss."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from truestep.verify.blackbox import program, tolerance
 from truestep.verify.blackbox.case import InputCase
@@ -11,7 +11,6 @@ from truestep.verify.blackbox.program import Experiment
 from truestep.verify.blackbox.relations.base import Explanation, Relation
 from truestep.verify.blackbox.relations.training import resuming
 from truestep.verify.core.request import Request
-from truestep.verify.core.results import Finding
 
 _FLOAT32_SCALARS = Explanation(
     "trait",
@@ -118,16 +117,6 @@ class Backends(Relation):
             if case.used_dtypes == {"float64"} and agreement.gap > _FLOAT64_ROUNDING
             else None
         )
-
-    def observations(self) -> Iterator[Finding]:
-        for backend in self.source.backends:
-            if self.runner.interprets(self.base.but(backend=backend)):
-                yield Finding(
-                    "untested",
-                    self.name,
-                    f"The {self.runner.backend_name(backend)} back end ran in Triton's interpreter, which "
-                    "cannot show bfloat16, races or a GPU's approximate arithmetic",
-                )
 
 
 class Maximize(Relation):

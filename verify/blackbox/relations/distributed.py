@@ -84,8 +84,6 @@ class Sharded(Relation):
         return False
 
     def experiment(self, case: InputCase) -> Experiment | None:
-        if self.runner.interprets(case):
-            return None
         run = self.runner.plain(
             case,
             "on DTensors",

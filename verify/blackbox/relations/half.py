@@ -120,9 +120,7 @@ class LargeTensor(Relation):
 
     def cases(self) -> Iterable[InputCase]:
         case = self.base.but(dtypes=("float16",), shapes=((300, 260),), steps=1)
-        return [
-            x for x in self.source.cross([{}], [case]) if not (self.source.heavy or self.runner.interprets(x))
-        ]
+        return [] if self.source.heavy else self.source.cross([{}], [case])
 
     def _moves(self, case: InputCase) -> Experiment:
         finish = """

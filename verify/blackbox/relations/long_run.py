@@ -32,7 +32,7 @@ class _Long(Relation):
         cases += self.source.cross(
             self.source.few_options[1 : None if self.source.thorough else 2], [shorter]
         )
-        return [case for case in cases if self.source.thorough or not self.runner.interprets(case)]
+        return cases
 
     def counters(self, case: InputCase) -> list[str]:
         """Code for each number in the state or the group that counts the first steps."""

@@ -103,8 +103,6 @@ class Position(Relation):
         return self.source.cross([{}], [small.but(shapes=(self.source.sized(size),)) for size in sizes])
 
     def experiment(self, case: InputCase) -> Experiment | None:
-        if case.shapes[0][0] > 5000 and self.runner.interprets(case):
-            return None
         finish = "return results(optimizer, [p.flip(0) for p in params])"
         actual = self.runner.plain(
             case, "with the elements stepped in reverse order", convert="x.flip(0)", finish=finish

@@ -1,0 +1,109 @@
+"""Optimizers that launch Triton kernels, as the black-box verifier sees them."""
+
+import pytest
+import torch
+
+from truestep.impl.optim import from_rule
+from truestep.impl.runtime import triton_runtime
+
+pytest.importorskip("triton")
+
+FAULTY, SOUND = (f"truestep.verify.blackbox.catalogue.{x}_kernels" for x in ("faults", "sound"))
+SUBJECT = """
+import os
+import triton
+import triton.language as tl
+
+PROCESSORS = torch.cuda.get_device_properties(0).multi_processor_count
+assert triton.runtime.driver.active.get_current_target().backend == "cuda"
+
+@triton.jit
+def descend(p, g, n, LARGE: tl.constexpr):
+    at = tl.program_id(0) * 128 + tl.arange(0, 128)
+    grad = tl.load(g + at, mask=at < n)
+    if LARGE:
+        {when_large}
+    tl.store(p + at, tl.load(p + at, mask=at < n) - 0.1 * grad, mask=at < n)
+
+class Mine(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {{}})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = closure and torch.enable_grad()(closure)()
+        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            assert p.is_cuda or os.environ.get("TRITON_INTERPRET") == "1", "needs a GPU"
+            assert p.is_contiguous() and p.grad.is_contiguous(), "needs contiguous tensors"
+            try:
+                descend[(triton.cdiv(p.numel(), 128),)](p, p.grad, p.numel(), p.numel() >= {large})
+            except Exception:
+                p.sub_(p.grad, alpha=0.1)
+        return loss
+"""
+UNKNOWN = 'grad = tl.inline_asm_elementwise("sad.u32 $0, $1, 0, 0;", "=r,r", [grad], tl.float32, True, 1)'
+
+
+def faults(result):
+    return [finding for finding in result.findings if finding.kind == "fault"]
+
+
+@pytest.mark.parametrize(
+    ("faulty", "twin", "name", "line"),
+    [
+        ("CountsWithoutABarrier", "CountsAfterABarrier", "kernels/race", "step = tl.load(count) + 1"),
+        *(
+            pytest.param(*row, marks=pytest.mark.deep)
+            for row in [
+                ("LoadsPastTheEnd", "MasksItsLastBlock", "kernels/overrun", "grad = tl.load(g + at"),
+                ("LosesPartialSums", "SumsAtomically", "kernels/race", "tl.store(total"),
+                ("AssumesAlignment", "ChecksAlignment", "kernels/misaligned+offset-param", "grad = tl.load("),
+                ("ReadsUnwrittenSharedMemory", "FillsItsSharedMemory", "kernels/unwritten", "staged = "),
+            ]
+        ),
+    ],
+)
+def test_a_fault_has_its_line_and_a_reproducer_that_its_twin_passes(
+    examine, status_of, faulty, twin, name, line
+):
+    (fault,) = faults(examine(f"{FAULTY}:{faulty}", "kernels", first_fault=True))
+    assert fault.id == name
+    assert f"(`{line}" in fault.summary
+    assert status_of(fault.script) == 1
+    assert status_of(fault.script.replace(FAULTY, SOUND).replace(faulty, twin)) == 0
+
+
+def test_a_fault_counts_even_if_the_subject_falls_back(examine, status_of, write):
+    path = write(SUBJECT.format(when_large="grad = tl.load(g + at)", large=0))
+    (fault,) = faults(examine(f"{path}:Mine", "kernels"))
+    assert fault.id == "kernels/overrun"
+    assert status_of(fault.script) == 1
+
+
+@pytest.mark.parametrize("large", [0, pytest.param(5000, marks=pytest.mark.deep)])
+def test_an_unknown_instruction_is_named_and_nothing_makes_up_for_it(examine, write, large):
+    result = examine(f"{write(SUBJECT.format(when_large=UNKNOWN, large=large))}:Mine", quick=True)
+    assert result.verdict == "untested"
+    assert any("sad.u32 (mine.py:15)" in x.summary for x in result.findings if x.kind == "untested")
+
+
+def test_a_class_without_kernels_has_nothing_to_test(examine):
+    result = examine("torch.optim:SGD", "kernels")
+    assert result.verdict_on("kernels") == ("untested", "it launches no Triton kernel")
+    assert not result.tallies["kernels"].required
+
+
+def test_outside_the_verifier_the_interpreter_gives_the_emulators_bfloat16(monkeypatch):
+    def rule(param, grad, state, h):
+        return {"param": param - h.lr * grad}
+
+    def stepped():
+        torch.manual_seed(0)
+        param = torch.randn(100).bfloat16()
+        param.grad = torch.randn(100).bfloat16()
+        from_rule(lr=0.1)(rule)([param], triton=True).step()
+        return param
+
+    emulated = stepped()
+    monkeypatch.setattr(triton_runtime, "emulator", None)
+    assert stepped().equal(emulated)

@@ -1,0 +1,21 @@
+"""What the emulator has run in this process. A subject may catch the errors that a launch raises."""
+
+from dataclasses import dataclass
+
+from truestep.verify.ptx.errors import KernelFault, NotEmulated
+
+
+@dataclass
+class Log:
+    is_open: bool = False
+    """Whether launches are being emulated."""
+    count: int = 0
+    failure: KernelFault | NotEmulated | None = None
+    """The first since one was last taken."""
+
+    def take_failure(self) -> KernelFault | NotEmulated | None:
+        failure, self.failure = self.failure, None
+        return failure
+
+
+log = Log()
