@@ -164,7 +164,7 @@ def _advice(tree: Path, name: str, remotes: Sequence[str]) -> str:
 
 def _revision(tree: Path, name: str) -> Revision:
     commit = git(tree, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-    shown = git(tree, "show", "--no-patch", "--no-show-signature", "--format=%at %s", commit)
+    shown = git(tree, "rev-list", "--no-walk", "--format=%at %s", commit).partition("\n")[2]
     seconds, _, subject = shown.partition(" ")
     return Revision(name, commit, 1000 * int(seconds), subject)
 

@@ -1,10 +1,12 @@
 """How the gate finds a project's configuration and revisions, and what it says if it cannot."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
 from truestep.bench.gate.sources.asv import config, repository
+from truestep.verify.core.errors import CannotRun
 
 ONE = "def time_it(): toy.spend(toy.COST)"
 
@@ -95,3 +97,43 @@ def test_a_shallow_clone_works_if_it_has_the_base(toy, monkeypatch):
     repo, _ = revisions("HEAD~1")
     repo.check_out("base", checkout := toy.root.parent / "checkout")
     assert (checkout / "toy.py").read_text().endswith("COST = 0.01")
+
+
+def test_a_configuration_is_found_under_another_name_or_among_several(toy, monkeypatch):
+    (toy.root / "asv.conf.json").unlink()
+    toy.write({"asv-results.json": '{"version": 1}'})
+    assert config.find() is None
+    toy.write({"benchmarks/asv.conf.json.sample": toy.config})
+    assert config.find() == Path("benchmarks/asv.conf.json.sample")
+    toy.write({"asv.ci.conf.json": toy.config})
+    with pytest.raises(CannotRun, match=r"asv\.conf\.json\.sample. Choose one, as with --config asv\.ci"):
+        config.find()
+    (toy.root / "third_party").mkdir()
+    toy.write({"benchmarks/asv.conf.json": toy.config, "third_party/asv.conf.json": toy.config})
+    assert config.find() == Path("benchmarks/asv.conf.json")
+    (toy.root / "third_party/inner").mkdir()
+    monkeypatch.chdir("third_party/inner")
+    assert config.find() == Path("../asv.conf.json")
+
+
+def test_a_sparse_checkout_without_the_benchmarks_is_told_how_to_get_them(toy):
+    toy.commit(package="", suite=ONE)
+    toy.git("sparse-checkout", "set", "elsewhere")
+    assert toy.gate("HEAD") == 2
+    toy.git(*toy.error.split("`")[1].split()[1:])
+    assert (config.load(None, [])[0].suite / "b.py").exists()
+
+
+def test_the_environments_are_never_among_the_benchmark_files(toy):
+    toy.write({"asv.conf.json": '{"version": 1, "repo": ".", "env_dir": "benchmarks/env"}'})
+    settings, _ = config.load(None, [])
+    assert not settings.store.is_relative_to(settings.suite)
+
+
+def test_a_fork_needs_no_copy_of_its_origin(toy):
+    conf = toy.config.replace('"."', f'"{(toy.root.parent / "unreachable/toy.git").as_uri()}"')
+    toy.commit(files={"asv.conf.json": conf, "setup.cfg": "[metadata]\nname = Toy"})
+    assert revisions("main")[1].work_tree == toy.root
+    toy.write({"setup.cfg": "[metadata]\nname = toy-benchmarks"})
+    with pytest.raises(CannotRun, match="Cannot open"):
+        revisions("main")

@@ -190,7 +190,7 @@ class Planner:
         try:
             kind = environment.get_environment_class_by_name(tool)
         except environment.EnvironmentUnavailable:
-            raise _Unavailable("asv has no plugin for it.") from None
+            raise _Unavailable("it is not installed, or asv has no plugin for it.") from None
         if tool == "conda" and not shutil.which(os.environ.get("CONDA_EXE", "conda")):
             raise _Unavailable("it is not installed.")
         version = next(filter(self._is_allowed, self._wanted(tool)), None)

@@ -119,9 +119,12 @@ class Installation:
         for command in install:
             self._run(command)
         # pip installs nothing if a layer behind has the same version.
-        by_pip = any(_pip(x)[0] == "install" for x in install)
+        by_pip = [arguments for verb, arguments in map(_pip, install) if verb == "install"]
         if by_pip and (wheel := self._wheel()) and _name(wheel) not in self._own_packages():
-            self._install_alone(wheel)
+            if all("--no-deps" in arguments for arguments in by_pip):
+                self._install_alone(wheel)
+            else:
+                self._install_on_dependencies(wheel, [])
 
     @property
     def _default_build(self) -> str:
