@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truestep.impl.compiler import divisions, stages, templates
+from truestep.impl.compiler import stages, templates
 from truestep.impl.compiler.graph import COMPARISONS, REDUCTIONS, SYMBOLS, Node
 from truestep.impl.compiler.terms import formula
 from truestep.impl.compiler.tracing import Program
@@ -36,7 +36,6 @@ _C_FUNCTIONS: Functions = {
     "abs": "magnitude({})",
     "maximum": "maximum({}, {})",
     "minimum": "minimum({}, {})",
-    "root_of_quotient": "root_of_quotient({}, {}, {})",
     "sign": "sign({})",
     "sqrt": "root({})",
     "where": "choose({}, {}, {})",
@@ -55,10 +54,7 @@ def _triton_functions(dtype: torch.dtype) -> Functions:
     }
     if dtype != torch.float64:  # In float32, tl.sqrt and / are approximate on a GPU.
         functions |= {"sqrt": "tl.sqrt_rn({})", "div": "tl.div_rn({}, {})"}
-    root, over = functions["sqrt"].format, functions.get("div", "{} / {}").format
-    usual = "({{0}} > {!r}) & ({{0}} < {!r})".format(*divisions.QUOTIENT_RANGE)
-    two_roots = over(root("{1}"), root("{2}"))
-    return functions | {"root_of_quotient": f"tl.where({usual}, {root('{0}')}, {two_roots})"}
+    return functions
 
 
 def render(
@@ -111,18 +107,18 @@ class Code:
         *,
         pipelined: bool,
     ) -> None:
-        self._scalars = program.scalars  # In the order in which the kernel is given them.
-        self.program = program = divisions.fewer(program)
-        self.per_row = per_row
+        self.program, self.per_row = program, per_row
         self._functions = {node: on_rows if node in per_row else on_vectors for node in program.nodes}
         self._stage = stages.assign(program) if pipelined else dict.fromkeys(program.nodes, 0)
+        self.second_roots = [node for node in program.nodes if node.op == "sqrt" and pipelined][1::2]
+        self._functions |= {node: {"sqrt": "second_root({})"} for node in self.second_roots}
         self._taken = set(reserved)
         self._refuse_missing_functions()
 
         self.pointers = {column: self._identifier(f"{column}_ptr") for column in program.columns}
         inputs = [node for node in program.nodes if node.op == "input"]
         self.names = {node: self._identifier(str(node.name)) for node in inputs}
-        self.names |= {x: self._identifier(x.name or f"s{i}") for i, x in enumerate(self._scalars)}
+        self.names |= {x: self._identifier(x.name or f"s{i}") for i, x in enumerate(program.scalars)}
         self.statements = {node: Statement(self.names[node], "input", str(node.name)) for node in inputs}
         """Each after those that it reads. Any other node is part of an expression."""
         output_of = {node: f"new_{key}" for key, node in program.outputs.items()}
@@ -136,7 +132,7 @@ class Code:
         """Each scalar term's name, and its formula for a comment unless it is a plain option or number."""
         return [
             (self.names[node], formula(node).replace("*/", "* /") if node.args else "")
-            for node in self._scalars
+            for node in self.program.scalars
         ]
 
     @property
@@ -177,9 +173,6 @@ class Code:
                 yield self.names[arg]
             elif arg.is_tensor:
                 yield from self._names_read(arg)
-
-    def uses(self, op: str) -> bool:
-        return any(node.op == op for node in self.program.nodes)
 
     def elementwise(self, *results: Node) -> list[Statement]:
         """What one pass over a row must compute for `results`, once the row's single values are known."""

@@ -7,7 +7,7 @@ them for some elements, and uses their results for earlier ones.
 from truestep.impl.compiler.graph import Node
 from truestep.impl.compiler.tracing import Program
 
-_SLOW = ("div", "sqrt", "root_of_quotient")
+_SLOW = ("div", "sqrt")
 
 
 def assign(program: Program) -> dict[Node, int]:

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import torch
 
-from truestep.impl.compiler import divisions, graph, rounding
+from truestep.impl.compiler import graph, rounding
 from truestep.impl.tensors import COMPUTE_DTYPE
 
 _SHARED = Path(__file__).parent
@@ -16,7 +16,6 @@ _CONSTANTS = {
     "reductions": graph.REDUCTIONS,
     "multipliers": rounding.MULTIPLIERS,
     "stride": rounding.STRIDE,
-    "quotient_range": divisions.QUOTIENT_RANGE,
 }
 _COMMENT = re.compile(r"/\*.*?\*/|\{#.*?#\}|# [^\n]*", re.DOTALL)
 

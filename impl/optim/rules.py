@@ -6,7 +6,6 @@ parameter, in the order in which back ends compute them.
 
 import math
 
-from truestep.impl.compiler.divisions import merged
 from truestep.impl.compiler.graph import Node, maximum, sqrt, stored, where
 from truestep.impl.compiler.tracing import Options, State
 
@@ -37,7 +36,7 @@ def adadelta(param: Node, grad: Node, state: State, h: Options) -> dict[str, Nod
     """Zeiler 2012, arXiv:1212.5701, algorithm 1, with torch's learning rate on the update."""
     grad = _descent_gradient(param, grad, h)
     square_avg = h.rho * state["square_avg"] + (1 - h.rho) * grad * grad
-    delta = merged(sqrt(state["acc_delta"] + h.eps) / sqrt(square_avg + h.eps)) * grad
+    delta = sqrt(state["acc_delta"] + h.eps) / sqrt(square_avg + h.eps) * grad
     acc_delta = h.rho * state["acc_delta"] + (1 - h.rho) * delta * delta
     return {"square_avg": square_avg, "acc_delta": acc_delta, "param": param - h.lr * delta}
 
@@ -108,7 +107,7 @@ def nadam(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
         "mu_product": mu_product,
         "exp_avg": exp_avg,
         "exp_avg_sq": exp_avg_sq,
-        "param": merged(param - grad_rate * grad / divisor - momentum_rate * exp_avg / divisor),
+        "param": param - grad_rate * grad / divisor - momentum_rate * exp_avg / divisor,
     }
 
 

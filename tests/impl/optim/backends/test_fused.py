@@ -151,7 +151,7 @@ def test_an_elements_step_depends_on_no_length_and_touches_no_neighbour(param, d
 
 @both_kernels
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_adadelta_takes_one_root_only_where_the_quotient_is_in_range(build, param, dtype):
+def test_adadeltas_two_roots_are_exact_where_their_quotient_would_overflow(build, param, dtype):
     number = torch.finfo(dtype)
     sizes = torch.tensor(
         [number.tiny, 2.0**-100, 2.0**-50, 0.3, 1, 2.0**50, 2.0**100, number.max / 2], dtype=dtype
@@ -163,9 +163,7 @@ def test_adadelta_takes_one_root_only_where_the_quotient_is_in_range(build, para
     optimizer.state[weight] = {"step": torch.tensor(1.0), "square_avg": below, "acc_delta": above.clone()}
     optimizer.step()
     below, above, grad = (x.numpy() for x in (grad * grad, above, grad))  # NumPy's root is correctly rounded.
-    with np.errstate(all="ignore"):
-        quotient, two_roots = above / below, np.sqrt(above) / np.sqrt(below)
-    ratio = np.where((quotient > 2.0**-100) & (quotient < 2.0**100), np.sqrt(quotient), two_roots)
+    ratio = np.sqrt(above) / np.sqrt(below)
     assert_same(weight, torch.from_numpy(-ratio * grad))
     assert (weight.isfinite() & (weight != 0)).all()
 
@@ -250,13 +248,3 @@ def test_all_arithmetic_fills_the_widest_registers(entry, dtype, param, cpu, reg
         r"\tv(?:add|sub|mul|div|sqrt|u?comi|cmp[a-z_]*)([sp])s\s.*%(.mm)\d+$", code.stdout, re.M
     )
     assert set(found) == {("p", register)}
-
-
-@pytest.mark.parametrize(
-    ("name", "slow"), [("Adadelta", ["/", "root_of_quotient("]), ("NAdam", ["/", "root("])]
-)
-def test_a_merged_rule_takes_one_root_and_one_division(name, slow, param):
-    optimizer = getattr(optim, name)([param()], fused=True)
-    optimizer.step()
-    lines = re.findall(r"^ {16}const vec .*", optimizer.kernel_source(), re.M)
-    assert sorted(re.findall(r"/|root\w*\(", "".join(lines))) == slow
