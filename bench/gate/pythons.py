@@ -20,7 +20,7 @@ from truestep.bench.gate.revisions import Revisions, git
 from truestep.verify.core.errors import CannotRun
 
 OLDEST = (3, 8)
-"""That the worker and virtualenv support."""
+"""That the worker supports."""
 _MINORS = range(OLDEST[1], 30)
 _FILES = ("pyproject.toml", "setup.cfg", "setup.py")
 _ASK = """
@@ -104,7 +104,7 @@ def choose(wanted: Sequence[str], allowed: Allowed) -> tuple[Interpreter, list[s
     """The first of the `wanted` versions that will do, or else the nearest other. With none wanted, that is
     the one that runs the gate. The notes say why, if it is not the first choice."""
     running = f"{sys.version_info[0]}.{sys.version_info[1]}"
-    wanted, passed_over = list(dict.fromkeys(wanted or [running])), []
+    wanted, passed_over = list(dict.fromkeys(wanted or [running])), list[str]()
     target = re.search(r"3\.(\d+)", wanted[0])
     centre = int(target[1]) if target else sys.version_info[1]
     nearest = [f"3.{x}" for x in sorted(_MINORS, key=lambda x: (abs(x - centre), -x))]

@@ -91,7 +91,17 @@ class Virtualenv:
         statuses: Collection[int] | None = (0,),
     ) -> str:
         """Gives what it printed. Raises CommandFailed unless it ends with one of the `statuses`."""
+        if sys.dont_write_bytecode and {"pip", "-mpip", "build", "-mbuild"} & {*command[:3]}:
+            self._compile_pip()
         return run(command, folder, self._environ(), timeout, statuses)
+
+    def _compile_pip(self) -> None:
+        """virtualenv's copy has no bytecode. Where Python may not write any, each start takes seconds."""
+        for pip in (
+            x for layer in (self.prefix, *self.layers) for x in layer.glob("lib/*/site-packages/pip")
+        ):
+            if not (pip / "__pycache__").exists():
+                run([self.executable, "-I", "-m", "compileall", "-q", pip], statuses=None)
 
     def install(self, *arguments: str | Path, folder: Path = Path()) -> None:
         """`pip install`. What a layer behind has counts as installed, and is never changed."""
@@ -157,13 +167,18 @@ def shared(
 
 
 def _with_pip(env: Virtualenv, python: Interpreter, existing: bool) -> None:
-    """virtualenv brings its own pip, so the Python needs none."""
+    """virtualenv brings its own pip, which Debian's Python lacks. But it drops old Pythons early."""
     seeds = [
         "--no-periodic-update",
         "--no-download",
         "--setuptools=none" if existing else "--setuptools=bundle",
     ]
-    run([sys.executable, "-P", "-m", "virtualenv", *seeds, "--python", python.executable, env.prefix])
+    try:
+        run([sys.executable, "-P", "-m", "virtualenv", *seeds, "--python", python.executable, env.prefix])
+    except CommandFailed:
+        run([python.executable, "-I", "-m", "venv", "--clear", env.prefix])
+        if existing:  # It would hide the existing environment's.
+            run([env.executable, "-I", "-m", "pip", "uninstall", "--yes", "setuptools"])
     _see(env, python if existing else None)
 
 

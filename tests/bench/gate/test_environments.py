@@ -164,3 +164,11 @@ def test_a_program_of_a_layer_behind_runs_in_the_overlay(tmp_path):
     (below.prefix / "bin/where").write_text(f"#!{below.executable}\nimport lent, sys; print(sys.prefix)")
     above = virtualenvs.overlay(tmp_path / "ab ove", below)
     assert Path(above.run(["where"]).strip()) == above.prefix
+
+
+@pytest.mark.deep
+def test_a_python_that_virtualenv_refuses_gets_pip_from_venv(tmp_path, monkeypatch):
+    python = pythons.existing("", pythons.Allowed())
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    env = virtualenvs.shared(tmp_path, python, [])
+    assert str(env.prefix) in env.run(["pip", "--version"])

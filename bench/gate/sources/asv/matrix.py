@@ -57,16 +57,12 @@ def settings(conf: Any, tool: str, python: str, *, listed: bool = False) -> list
         entries = list(itertools.islice(environment.iter_matrix(tool, multiplied, conf), _MOST_READ))
     except (util.UserError, AttributeError, TypeError, ValueError) as error:
         raise CannotRun(f'Cannot read "matrix", "include" and "exclude": {error}') from None
-    return [
-        Setting(
-            *(
-                {x: str(y) for (of, x), y in entry.items() if of == kind}
-                for kind in ("req", "env", "env_nobuild")
-            )
-        )
-        for entry in entries
-        if str(entry["python", None]) == python
-    ]
+
+    def of(kind: str, entry: Mapping[tuple[str, str], Any]) -> dict[str, str]:
+        return {name: str(value) for (each, name), value in entry.items() if each == kind}
+
+    own = (x for x in entries if str(x["python", None]) == python)
+    return [Setting(of("req", x), of("env", x), of("env_nobuild", x)) for x in own]
 
 
 def labelled(found: Sequence[Setting]) -> list[Setting]:
