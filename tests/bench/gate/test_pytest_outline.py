@@ -81,6 +81,11 @@ def test_the_projects_own_code_is_never_shared(outline, test, shared, own):
     assert [tests.has(PurePath(x)) for x in (test, shared, own)] == [True, True, False]
 
 
+def test_code_that_is_only_among_the_tests_stays_its_revisions(outline):
+    tests = suites.tests_of(outline({"benchmarks/test_a.py": TEST, "benchmarks/sorting.py": ""}), set())
+    assert tests.listed() == [PurePath("benchmarks/test_a.py")]
+
+
 def test_a_link_among_the_tests_leads_to_the_sides_own_code(outline, tmp_path, tmp_path_factory):
     found = outline({"toy.py": "head", "tests/test_a.py": TEST})
     (tmp_path / "tests/linked.py").symlink_to(tmp_path / "toy.py")

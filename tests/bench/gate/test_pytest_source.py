@@ -233,6 +233,10 @@ class Suite(unittest.TestCase):
 def test_codspeed(codspeed_benchmark):
     codspeed_benchmark(toy.work, 7)
 
+@pytest.mark.benchmark
+def test_marked(resource):
+    toy.work(8)
+
 @pytest.mark.skip
 def test_skipped(benchmark):
     benchmark(toy.work)
@@ -249,11 +253,13 @@ def test_parameter(benchmark):
 
 def test_the_whole_fixture_works(project, tmp_path, monkeypatch):
     monkeypatch.setenv("TORN_DOWN", str(tmp_path / "torn down"))
-    project.commit({"src/toy.py": FAST, "tests/test_speed.py": WHOLE})
+    project.commit(
+        {"src/toy.py": FAST, "tests/test_speed.py": WHOLE, "requirements-ci.txt": "pytest-codspeed"}
+    )
     assert project.gate("main") == 0
-    timed = ["decorator", "once", "rounds", "iterations", "coroutine", "method", "codspeed"]
+    timed = ["decorator", "once", "rounds", "iterations", "coroutine", "method", "codspeed", "marked"]
     cases = {name.rpartition("test_")[2]: x for name, x in project.cases.items()}
-    assert [cases.pop(x)["head"]["value"] for x in timed] == pytest.approx([x / 100 for x in range(1, 8)])
+    assert [cases.pop(x)["head"]["value"] for x in timed] == pytest.approx([x / 100 for x in range(1, 9)])
     skipped = dict.fromkeys(["ordinary", "skipped", "expected"], "neither")
     assert {name: x["presence"] for name, x in cases.items()} == skipped
     assert (tmp_path / "torn down").exists()
@@ -298,7 +304,10 @@ def test_each_folder_has_its_own_configuration_and_modules(project):
         "c/test_c.py": TEST.replace("test_", "check_"),
     }
     broken = {"d/conftest.py": "1 / 0\n", "d/test_d.py": TEST}
-    plain = {"e/bench_e.py": TEST.replace("test_", "bench_")}
+    plain = {
+        "e/bench_e.py": TEST.replace("test_", "bench_"),
+        "e/pytest.ini": "[pytest]\naddopts = --tb=absent",
+    }
     project.commit({"toy.py": FAST, "a/test_x.py": TEST, "b/test_x.py": TEST, **nested, **broken, **plain})
     assert project.gate("--list") == 0
     assert project.printed.split() == [

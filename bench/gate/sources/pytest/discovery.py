@@ -83,6 +83,7 @@ def _session(
         "root": str(file.config.parent if file.config else folder),
         "folder": str(folder),
         "options": [*options, *config.grouped(conf.pytest_args)],
+        "times_marked": outline.times_marked,
         "only_for": None if attempt is _Attempt.TOGETHER else str(file.path.parent),
     }
 

@@ -24,10 +24,11 @@ _TEST_FILE = re.compile(
     r"tests?([_-].*)?|.*_tests?|.*bench.*|(.*[_-])?(perf|performance|speed)([_-].*)?", re.I
 )
 TEST_FOLDER = re.compile(
-    r"(\w*[_-])?(tests?|bench(es|marks?|marking)?)|(tests?|bench(marks?)?)[_-]\w+|testing|perf(ormance)?",
+    r"(\w*[_-])?(tests?|bench(es|marks?|marking)?)|(tests?|bench(marks?)?)[_-]\w+|testing|testsuite|perf(ormance)?",
     re.I,
 )
 _BENCH_FOLDER = re.compile(r"bench(es|marks?|marking)?", re.I)
+_DECLARES = re.compile(r"(.*/)?(pyproject\.toml|setup\.(py|cfg)|tox\.ini)|.*requirements.*\.(txt|in)")
 _MAKES_NAMES = re.compile(r"\b(globals|locals|exec|setattr)\(|import \*")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -79,6 +80,9 @@ class Outline:
         self.sections: dict[PurePath, dict[str, Any]] = {}
         self._configs: dict[PurePath, PurePath | None] = {}
         self._sources = [_Source(x, config.text(root / x)) for x in self.files if x.suffix == ".py"]
+        declaring = (x for x in self.files if _DECLARES.fullmatch(str(x)))
+        self.times_marked = any("codspeed" in config.text(root / x) for x in declaring)
+        """Whether the `benchmark` mark alone has a whole test timed, as with CodSpeed."""
         self.tests = list(self._tests())
         if given:
             below = [x for x in self.tests if (root / x.path).is_relative_to(root / given.parent)]
@@ -141,6 +145,8 @@ class Outline:
     def _uses(self, source: _Source, fixtures: set[str]) -> bool:
         names = "|".join(map(re.escape, fixtures))
         if re.search(rf"""usefixtures\([^)]*["']({names})["']""", source.text):
+            return True
+        if self.times_marked and re.search(r"\bmark\.(codspeed_)?benchmark\b", source.text):
             return True
         if source.tree is None:
             return re.search(rf"def \w+\([^)]*\b({names})\b", source.text) is not None

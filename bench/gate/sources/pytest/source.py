@@ -52,7 +52,7 @@ class PytestSource:
         environments.supply(self._declared, progress)
         names = self._names | suites.only_packages(environments.sides["head"].env.own_packages)
         shared = suites.tests_of(self._outline, names)
-        code, built, notes = shared.code(), {}, list(dict.fromkeys(environments.notes))
+        code, built, notes = shared.code(self._outline.text), {}, list(dict.fromkeys(environments.notes))
         self._own: dict[Side, tuple[Outline, Path]] = {}
         for side, each in environments.sides.items():
             installed, paths = suites.installed_files(each.checkout, each.env.own_packages)
@@ -62,7 +62,7 @@ class PytestSource:
             suites.lay_out(suite, each.checkout, installed, shared, paths, self._tree)
             outline = Outline(each.checkout, self._outline.given)
             own = suites.tests_of(outline, names)
-            if (own_code := own.code()) != code:
+            if (own_code := own.code(self._outline.text)) != code:
                 self._own[side] = outline, suite.with_name("own")
                 suites.lay_out(suite.with_name("own"), each.checkout, installed, own, paths, self._tree)
                 if side == "base":

@@ -21,6 +21,7 @@ from packaging.utils import canonicalize_name
 from truestep.bench.gate.sources.pytest import config
 from truestep.bench.gate.sources.pytest.outline import TEST_FOLDER, Outline
 
+_CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".cu", ".rs")
 _NOT_COPIED = re.compile(r"\.git|__pycache__|\.(benchmarks|hypothesis|tox|nox|\w+_cache)|node_modules")
 
 
@@ -41,12 +42,14 @@ class Tests:
     def has(self, path: PurePath) -> bool:
         return path in self.files or any(x in self.folders for x in path.parents)
 
-    def code(self) -> dict[PurePath, object]:
-        """What decides which tests there are, and what they do."""
+    def code(self, benchmarks: str) -> dict[PurePath, object]:
+        """What decides which benchmarks there are, and what they do. An ordinary test file does not, unless
+        their text names it."""
         return {
             x: config.text(self.root / x) if x.suffix == ".py" else config.pytest_section(self.root / x)
             for x in self.listed()
             if x.suffix == ".py" or x.name in config.PYTEST_FILES
+            if x in self.files or not x.name.startswith("test_") or x.stem in benchmarks
         }
 
 
@@ -63,13 +66,16 @@ def tests_of(outline: Outline, packages: Collection[str]) -> Tests:
                 # Benchmarks often borrow from the ordinary tests beside them.
                 folders |= {x for x in [folder.with_name("tests")] if (outline.root / x).is_dir()}
                 break
-    return Tests(outline.root, folders, files)
+    found = Tests(outline.root, folders, files)
+    code = (x for x in outline.files if x.suffix in _CODE and x.name != "setup.py")
+    # If no code is left, then what is measured lies among the tests.
+    return Tests(outline.root, (), files) if all(map(found.has, code)) else found
 
 
 def _is_for_tests(root: Path, folder: PurePath, test: PurePath, packages: Collection[str]) -> bool:
     if not TEST_FOLDER.fullmatch(folder.name) or (root / folder / "src").is_dir():
         return False
-    if folder.name == "tests":
+    if folder.name in ("tests", "testsuite"):
         return True
     if folder.parent.name and (root / folder.parent / "__init__.py").is_file():  # Such as numpy.testing.
         return folder == test.parent and folder.name in ("test", "_tests", "benchmarks")

@@ -44,9 +44,24 @@ class Timer:
 
         return replacement
 
+    def whole(self, test: Any) -> Any:
+        """A test function that has the gate time this one."""
+        serve = self._in_place_of(self._serve)
+
+        def plain(**fixtures: Any) -> None:
+            serve(functools.partial(test, **fixtures))
+
+        async def in_loop(**fixtures: Any) -> None:
+            plain(**fixtures)
+
+        return functools.wraps(test)(in_loop if inspect.iscoroutinefunction(test) else plain)
+
+    def _serve(self, function: Any, args: Any = ()) -> None:
+        self._turns.serve(function, args, timing={"warm_up": -1, "most_calls": 0})
+
     def _plain(self, fixture: Any, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         function = functools.partial(target, **kwargs) if kwargs else target
-        self._turns.serve(function, args, timing={"warm_up": -1, "most_calls": 0})
+        self._serve(function, args)
         stats, spent = fixture._make_stats(1), 0.0
         for _ in range(_LAST_CALLS):
             began = time.perf_counter()

@@ -24,6 +24,7 @@ _ARGUMENTS = (
     *(x for setting in _OVERRIDES for x in ("-o", setting)),
     *(x for name in _BLOCKED for x in ("-p", f"no:{name}")),
 )
+_MARKS = {"benchmark", "codspeed_benchmark"}
 _SWITCH = re.compile(r"--(run|with|include|enable)?[-_]?(bench(mark)?s?|perf(ormance)?|slow)([-_]?tests?)?")
 """An option without which a conftest.py skips its benchmarks."""
 
@@ -45,7 +46,7 @@ def collect(
     places = ["-c", str(config or os.devnull), f"--rootdir={suite / plan['root']}", f"--confcutdir={suite}"]
     options: list[list[str]] = plan["options"]
     while True:
-        session = Session(suite, suite / plan["folder"], options, paths, fixture, then, announce)
+        session = Session(suite, plan, options, paths, fixture, then, announce)
         os.chdir(session.folder)
         try:
             status = pytest.main([*session.arguments(options), *places], [session])
@@ -66,14 +67,16 @@ class Session:
     def __init__(
         self,
         suite: Path,
-        folder: Path,
+        plan: Any,
         options: list[list[str]],
         paths: list[str],
         fixture: Any,
         then: Callable[[Session], Any],
         announce: Callable[[str], None],
     ) -> None:
-        self.folder, self._suite, self._options, self._paths = folder, suite, options, paths
+        self.folder, self._times_marked = suite / plan["folder"], plan["times_marked"]
+        self._suite, self._options, self._paths = suite, options, paths
+        self._whole: set[Any] = set()
         self._fixture, self._then, self._announce = fixture, then, announce
         self.benchmarks: list[tuple[str, Any]] = []
         """Each item after its file. One that a conftest.py deselects is still here."""
@@ -85,6 +88,8 @@ class Session:
         self.result: list[Any] = []
         self.error: BaseException | None = None
         self._went_on = False
+        self._timer: Any = None
+        """If the test that is running is timed as a whole."""
         self._reports: list[tuple[Any, BaseException | None]] = []
 
     def arguments(self, options: list[list[str]]) -> list[str]:
@@ -182,6 +187,9 @@ class Session:
                 self.foreign.add(self._file(item))
         elif code and "getfixturevalue" in code.co_names and "benchmark" in code.co_consts:
             self.benchmarks.append((self._file(item), item))
+        elif code and self._times_marked and {x.name for x in item.iter_markers()} & _MARKS:
+            self.benchmarks.append((self._file(item), item))
+            self._whole.add(item)
 
     def _file(self, node: Any) -> str:
         module = node.getparent(pytest.Module) or node
@@ -211,6 +219,8 @@ class Session:
     def run(self, item: Any, turns: Any) -> bool:
         """False for a test that is skipped, or that fails as it is expected to."""
         timer = self._fixture["Timer"](turns, item)
+        if item in self._whole:
+            self._timer = timer
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         for report, error in self._reports:
             if report.failed:
@@ -226,6 +236,11 @@ class Session:
                 return False  # It is an ordinary test, which an autouse fixture has given one.
             raise RuntimeError("the test never calls its `benchmark` fixture, so there is nothing to time")
         return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self, item: Any) -> None:
+        if self._timer:
+            item.obj = self._timer.whole(item.obj)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: Any) -> bool:
