@@ -376,3 +376,11 @@ def test_declared_packages_are_installed_at_one_version_for_both(project, tmp_pa
     )
     project.write({"needs": "Requires-Dist: helper<2\n"})
     assert project.gate("main") == 0
+
+
+def test_config_chooses_pytest_beside_asv_and_the_check_runs_on_the_head(project):
+    settings = '[tool.truestep]\ncheck = ["-m", "pytest", "{project}/test_a.py", "--benchmark-disable"]\n'
+    project.commit({"toy.py": FAST, "test_a.py": TEST, "pyproject.toml": settings, "asv.conf.json": "{}"})
+    project.write({"toy.py": FAST.replace("return size", "return 0")})
+    assert project.gate("main", "--config", "pyproject.toml") == 1
+    assert "assert 0 == 1" in project.result["check"]["output"]
