@@ -36,6 +36,7 @@ NOT_EMULATED = "the emulator"
 """The site of a launch that could not be emulated."""
 
 _GENERATED = "<experiment>"
+_TRITON_COMPILER = re.compile(r"triton[/\\]compiler[/\\]compiler\.py$")
 _TORCH = Path(torch.__file__).parent
 _UNSUPPORTED = re.compile(
     r"not implemented for|not supported|n[o']t support|only support|unsupported (dtype|device)"
@@ -77,6 +78,8 @@ class Raised:
     line: str = ""
     """The subject's line of source at the site."""
     kernel_fault: KernelFault | None = None
+    in_compiler: bool = False
+    """Whether Triton could not compile a kernel."""
 
     @property
     def is_slip(self) -> bool:
@@ -224,6 +227,8 @@ def _raised(error: Exception, source: str) -> Raised:
     lines = source.splitlines()
     own_line = lines[(frames[0].lineno or 1) - 1].strip() if frames else ""
     theirs = [frame for frame in frames if _is_subjects(frame.filename)]
+    if any(frame.name == "compile" and _TRITON_COMPILER.search(frame.filename) for frame in frames):
+        return _not_compiled(error, [x for x in theirs if "triton" not in Path(x.filename).parts[-3:-1]])
     site = f"{Path(theirs[-1].filename).name}:{theirs[-1].lineno}" if theirs else own_line
     # A message makes it a refusal, and so does asking for a GPU. torch.optim's checks speak for a subject.
     line = (theirs[-1].line or "") if theirs and theirs[-1] is frames[-1] else ""
@@ -240,6 +245,17 @@ def _raised(error: Exception, source: str) -> Raised:
         unsupported,
         (theirs[-1].line or "") if theirs else "",
     )
+
+
+def _not_compiled(error: BaseException, frames: list[traceback.FrameSummary]) -> Raised:
+    """Triton's errors begin with the kernel's source, and have what is wrong in the last of their causes."""
+    while error.__cause__:
+        error = error.__cause__
+    text = textwrap.shorten(getattr(error, "error_message", None) or str(error), 200, placeholder=" …")
+    asserted = type(error).__name__ == "CompileTimeAssertionFailure"
+    site = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else "Triton's compiler"
+    message = f"CompilationError: Triton cannot compile its kernel: {text}"
+    return Raised(message, site, asserted, False, bool(frames), in_compiler=True)
 
 
 def _is_subjects(filename: str) -> bool:

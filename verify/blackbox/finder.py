@@ -201,7 +201,6 @@ class FaultFinder:
         trigger = case.features if in_any_run else _features(relation, case)
         doing = "the step" if in_any_run else relation.doing
         excused = error.is_meant if in_any_run else relation.excuses(case, error)
-        excused &= error.kernel_fault is None
         if in_any_run and self._source.lacking(case):
             return False  # An invalid mix of options, which `runs` notes.
         if in_any_run and self._runs_under_a_scheduler(case):

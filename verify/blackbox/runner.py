@@ -13,11 +13,14 @@ from truestep.verify.blackbox.case import NO_FLAGS, InputCase, Shape
 from truestep.verify.blackbox.execution import Completed, Executor, Raised, Tensors
 from truestep.verify.blackbox.program import Driver, Experiment, TrainingRun
 from truestep.verify.core.signature import Signature
+from truestep.verify.ptx import launches
 
 KEPT = 600
 """How many inputs, and how many results of runs, are kept for later experiments."""
 MOST_WORK = 3e8
 """In one step, as `OperationLog` counts it. That is about a third of a second."""
+LONGEST_KERNEL = 6000
+"""Operations. Triton takes a few seconds to compile so many."""
 _SMALL = 2048
 
 
@@ -130,8 +133,10 @@ class Runner:
         sample = sample.but(steps=min(case.steps, 2), seed=0)
         if (key := repr(sample)) not in self._logs:
             self.inputs(sample)
+            launches.log.longest = 0
             with tolerance.OperationLog() as seen:
                 self.run_afresh(sample, self.plain(sample))
+            seen.longest_kernel = launches.log.longest
             self._logs[key] = seen
         return self._logs[key]
 
@@ -143,8 +148,10 @@ class Runner:
         quarter = _quartered(case.but(steps=1))
         if not self.affordable(quarter):
             return False
-        less, least = (self.operation_log(x, case.backend).work for x in (quarter, _quartered(quarter)))
-        return less * max(less / max(least, 1), 4) <= MOST_WORK
+        less, least = (self.operation_log(x, case.backend) for x in (quarter, _quartered(quarter)))
+        if less.longest_kernel > max(2 * least.longest_kernel, LONGEST_KERNEL / 4):
+            return False  # Its block grows with the tensor, and the time to compile grows faster.
+        return less.work * max(less.work / max(least.work, 1), 4) <= MOST_WORK
 
     def moved(self, case: InputCase, ran: Completed) -> bool:
         pairs = zip(ran.params, self.inputs(case)[0], strict=False)

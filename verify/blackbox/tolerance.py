@@ -89,6 +89,8 @@ class OperationLog(TorchDispatchMode):
         self.operations = 0
         self.work = 0
         """Elements that were written. A product or a decomposition of matrices counts for more."""
+        self.longest_kernel = 0
+        """The operations of the longest Triton kernel that was emulated."""
         self.complex_sign = False
         self.largest_float32 = 0
         """The elements of the largest float32 tensor."""

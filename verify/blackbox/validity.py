@@ -11,6 +11,10 @@ from truestep.verify.core.signature import GROUP
 def is_valid(source: CaseSource, case: InputCase, error: Raised) -> bool:
     if unclaimed(source, case):
         return False
+    if error.kernel_fault and error.kernel_fault.hazard in ("race", "unwritten"):  # No bad value explains it.
+        return True
+    if error.in_compiler and case.used_dtypes != {"float32"}:  # As torch's "not implemented for 'Half'".
+        return False
     takes_one_rank = "values to unpack" in error.message and re.search(r"\.(shape|size\(\))$", error.line)
     if takes_one_rank and _is_chosen(source, case):  # As in `rows, columns = x.shape`.
         return False

@@ -69,9 +69,8 @@ class Pool:
                 "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
                 "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
                 "HYPOTHESIS_STORAGE_DIRECTORY": str(kernel_cache.directory() / "hypothesis"),
-                **(
-                    {"TRITON_INTERPRET": "0"} if self._device == "cpu" else {}
-                ),  # The emulator needs real kernels.
+                # The emulator needs compiled kernels, whatever the user's environment says.
+                **({"TRITON_INTERPRET": "0"} if self._device == "cpu" else {}),
             }
             code = _START.format(str(Path(__file__).parents[3]), theirs.fileno())
             self._workers[ours] = subprocess.Popen(

@@ -156,7 +156,7 @@ class EmbeddingCheck:
                         yield rounding.case_for(optimizer, dtype, seed)
             elif name in ("oracle", "repeatable") and not self._small:
                 yield strategies.crowded(optimizer, seed)
-            elif name == "oracle":
+            elif name == "oracle" and (optimizer == "rowwise_adagrad" or not quick):
                 yield strategies.one_frequent_row(optimizer, seed)
             elif name == "bad-input":
                 yield plain

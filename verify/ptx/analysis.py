@@ -17,25 +17,26 @@ def attribute_addresses(operations: Sequence[Operation], pointers: Mapping[int, 
     for each in operations:
         definitions[each.d].append(each)
 
-    def origins(register: int, visiting: set[int]) -> set[int]:
-        """A register that is reached again, as a pointer that a loop advances is, adds nothing."""
+    def origins(register: int, visited: dict[int, set[int]]) -> set[int]:
+        """A register that leads back to itself, as a pointer that a loop advances does, adds nothing."""
         if register in pointers:
             return {pointers[register]}
-        if register in visiting:
-            return set()
-        visiting.add(register)
-        found = set() if register and definitions[register] else {ANY_TENSOR}
-        for each in definitions[register] if register else ():
-            found |= origins_of_result(each, visiting)
-        return found
+        if not (register and definitions[register]):
+            return {ANY_TENSOR}
+        if register not in visited:
+            visited[register] = set()
+            visited[register] = {
+                x for each in definitions[register] for x in origins_of_result(each, visited)
+            }
+        return visited[register]
 
-    def origins_of_result(each: Operation, visiting: set[int]) -> set[int]:
+    def origins_of_result(each: Operation, visited: dict[int, set[int]]) -> set[int]:
         if each.type.bits < 64 or each.op not in (Op.MOVE, Op.SELECT, Op.ADD, Op.SUB):
             return {ANY_TENSOR}
-        first = origins(each.a, visiting)
+        first = origins(each.a, visited)
         if each.op == Op.MOVE:
             return first
-        second = origins(each.b, visiting)
+        second = origins(each.b, visited)
         if each.op == Op.SELECT:
             return first | second
         if second == {ANY_TENSOR}:  # An offset.
@@ -45,7 +46,7 @@ def attribute_addresses(operations: Sequence[Operation], pointers: Mapping[int, 
     known: dict[int, set[int]] = {}
     for each in operations:
         if each.op in ACCESSES:
-            found = known[each.a] = known.get(each.a) or origins(each.a, set())
+            found = known[each.a] = known.get(each.a) or origins(each.a, {})
             each.tensor = min(found) if len(found) == 1 else ANY_TENSOR
 
 

@@ -100,13 +100,17 @@ def _registers(code: Assembler, name: Spelling, operands: list[str]) -> list[int
 
 
 def _integer(code: Assembler, name: Spelling, operands: list[str]) -> None:
-    _elementwise(code, name, INTEGER_OPS[name.opcode], _registers(code, name, operands))
+    op, (result, *sources) = INTEGER_OPS[name.opcode], _registers(code, name, operands)
+    _elementwise(code, name, op, [result, *sources])
+    if name.take("relu"):
+        _elementwise(code, name, Op.MAX, [result, result, 0])
 
 
 def _multiply(code: Assembler, name: Spelling, operands: list[str]) -> None:
     result, a, b, *addend = _registers(code, name, operands)
     op = Op.MUL_HIGH if name.one_of(("lo", "hi", "wide")) == "hi" else Op.MUL
-    code.emit(op, name.type, product := code.temporary() if addend else result, a, b)
+    # Not a temporary, so that the origin of an address can be followed.
+    code.emit(op, name.type, product := code.register() if addend else result, a, b)
     if addend:
         code.emit(Op.ADD, B64, result, product, *addend)
 
@@ -142,7 +146,19 @@ def _float(code: Assembler, name: Spelling, operands: list[str]) -> None:
     else:
         name.require(name.opcode in FLOAT_OPS and (name.opcode not in ("min", "max") or len(operands) == 3))
         op = FLOAT_OPS[name.opcode]
-    _elementwise(code, name, op, registers, flags=flags, rounding=rounding)
+    if not (name.take("xorsign") and name.one_of(["abs"])):
+        _elementwise(code, name, op, registers, flags=flags, rounding=rounding)
+        return
+    # As `tl.clamp` gives: the lesser or greater magnitude, with the product of the signs.
+    (result, a, b), signs, size = registers, _sign_bits(name), code.temporary()
+    sizes = [code.compute(Op.AND, B64, x, code.constant(~signs)) for x in (a, b)]
+    _elementwise(code, name, op, [size, *sizes], flags=flags)
+    sign = code.compute(Op.AND, B64, code.compute(Op.XOR, B64, a, b), code.constant(signs))
+    code.emit(Op.OR, B64, result, size, sign)
+
+
+def _sign_bits(name: Spelling) -> int:
+    return sum(1 << (name.type.bits * i - 1) for i in ((1, 2) if name.pairs[-1] else (1,)))
 
 
 def _number(code: Assembler, name: Spelling, operands: list[str]) -> None:
@@ -168,7 +184,7 @@ def _sign(code: Assembler, name: Spelling, operands: list[str]) -> None:
     if flags := name.flags("ftz"):
         _elementwise(code, name, Op.FCONVERT, [flushed := code.temporary(), value], to=type, flags=flags)
         value = flushed
-    signs = sum(1 << (type.bits * i - 1) for i in ((1, 2) if name.pairs[-1] else (1,)))
+    signs = _sign_bits(name)
     op, mask = (Op.AND, ~signs) if name.opcode == "abs" else (Op.XOR, signs)
     code.emit(op, B64, result, value, code.constant(mask))
 

@@ -65,6 +65,7 @@ class _Launcher:
         try:
             if isinstance(kernel := self._kernel, str):
                 raise NotEmulated(kernel)
+            launches.log.longest = max(launches.log.longest, len(kernel))
             values, extents = [], {}
             for i, (_, kind, argument) in enumerate(_flattened(self._signature, rest[6:])):
                 if kind.startswith("*"):

@@ -10,6 +10,8 @@ class Log:
     is_open: bool = False
     """Whether launches are being emulated."""
     count: int = 0
+    longest: int = 0
+    """The operations of the longest kernel, since this was last set to 0."""
     failure: KernelFault | NotEmulated | None = None
     """The first since one was last taken."""
 

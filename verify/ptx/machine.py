@@ -73,6 +73,9 @@ class Kernel:
         )
         self._error: BaseException | None = None
 
+    def __len__(self) -> int:
+        return len(self._code)
+
     def launch(
         self, grid: tuple[int, int, int], values: Sequence[int], tensors: Mapping[int, Extent]
     ) -> None:

@@ -37,7 +37,7 @@ class Mine(torch.optim.Optimizer):
             assert p.is_contiguous() and p.grad.is_contiguous(), "needs contiguous tensors"
             try:
                 descend[(triton.cdiv(p.numel(), 128),)](p, p.grad, p.numel(), p.numel() >= {large})
-            except Exception:
+            except (AssertionError, RuntimeError):
                 p.sub_(p.grad, alpha=0.1)
         return loss
 """
@@ -107,3 +107,17 @@ def test_outside_the_verifier_the_interpreter_gives_the_emulators_bfloat16(monke
     emulated = stepped()
     monkeypatch.setattr(triton_runtime, "emulator", None)
     assert stepped().equal(emulated)
+
+
+@pytest.mark.deep
+def test_a_dtype_for_which_the_kernel_does_not_compile_is_untested(examine, write):
+    path = write(SUBJECT.format(when_large="grad = tl.sqrt_rn(grad * grad)", large=0))
+    result = examine(f"{path}:Mine", "runs")
+    assert not faults(result)
+    assert any("float64" in x.summary and "Triton cannot compile" in x.summary for x in result.findings)
+
+
+@pytest.mark.deep
+def test_a_kernel_that_does_not_compile_for_one_element_is_at_fault(examine, write):
+    path = write(SUBJECT.format(when_large="grad /= n.to(tl.float32)", large=0))  # Triton makes 1 a constant.
+    assert "runs/one-element" in [x.id for x in faults(examine(f"{path}:Mine", "runs"))]

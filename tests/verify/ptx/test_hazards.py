@@ -116,6 +116,16 @@ KERNELS = {
     "unwritten and dropped": (1, ["ld.shared.b32 %r3, [smem];", "selp.b32 %r3, 1, %r3, 1;", USE]),
     "beyond shared memory": (1, ["st.shared.b32 [smem+256], 1;"], "overrun", 1),
     "a load that ends in the next tensor": (3, ["ld.global.b32 %r3, [%rd0+4];"], "overrun", 1),
+    "a pointer that a loop advances into it": (
+        1,
+        [
+            "mov.b64 %rd2, %rd0;",
+            "MORE: ld.global.b32 %r3, [%rd2];",
+            "add.s64 %rd2, %rd2, 256; add.u32 %r4, %r4, 1; setp.lt.u32 %p1, %r4, 4; @%p1 bra MORE;",
+        ],
+        "overrun",
+        2,
+    ),
     "a store before the start": (1, ["st.global.b32 [%rd1+-4], 1;"], "overrun", 1),
     "the same under a mask": (1, ["@!%p0 st.global.b32 [%rd1+-4], 1;"]),
     "a misaligned vector": (1, ["ld.global.v4.b32 {%r4, %r5, %r6, %r7}, [%at0+760];"], "misaligned", 1),
