@@ -21,7 +21,7 @@ inputs:
     description: As for --environment. `existing` is the job's own virtualenv, or else its Python.
     default: ""
   config:
-    description: The path of asv.conf.json. With none in the repository, the pytest benchmarks are run.
+    description: The path of asv's configuration, or of pytest's. With no asv.conf.json, pytest's benchmarks are run.
     default: ""
   fail-on-undecided:
     description: Whether a run that left some cases undecided fails too. One that decided none always does.

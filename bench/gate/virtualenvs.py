@@ -145,6 +145,7 @@ def shared(
         below: object = builds.stamp(on.prefix)
     else:
         below = [on.executable, on.version, existing and versions(on.packages)]
+    below = [below, _files_read(requirements)]
     place = json.dumps([str(on.executable), existing, list(requirements), variables], sort_keys=True)
     prefix = store / "shared" / hashlib.sha256(place.encode()).hexdigest()[:16]
     prefix.parent.mkdir(parents=True, exist_ok=True)
@@ -164,6 +165,13 @@ def shared(
             builds.mark_made(prefix, below)
         env.keep()
     return env
+
+
+def _files_read(requirements: Sequence[str]) -> list[str]:
+    """Digests of the files of requirements and constraints, so that a layer follows an edit to one."""
+    names = os.environ.get("PIP_CONSTRAINT", "").split()
+    names += [x.removeprefix("-r ").strip("'") for x in requirements if x.startswith("-r ")]
+    return [hashlib.sha256(x.read_bytes()).hexdigest() for x in map(Path, names) if x.is_file()]
 
 
 def _with_pip(env: Virtualenv, python: Interpreter, existing: bool) -> None:

@@ -190,6 +190,15 @@ def test_each_commit_has_its_own_dependencies(project, toy):
 
 
 @pytest.mark.deep
+def test_a_kept_environment_follows_a_new_constraint(project, tmp_path, monkeypatch):
+    project("dep")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(file := tmp_path / "constraints.txt"))
+    for version in "21":
+        file.write_text(f"dep=={version}")
+        assert ask(build(sides=["head"]), "import dep; print(dep.VERSION)") == version
+
+
+@pytest.mark.deep
 def test_a_conda_that_fails_gives_way_to_a_virtualenv(project, toy, monkeypatch):
     monkeypatch.setenv("CONDA_EXE", "/bin/false")
     toy.write({"environment.yml": "dependencies:\n- python=3.6\n- other=1\n- only-in-conda"})

@@ -20,6 +20,11 @@ ONE = "def time_it(): toy.spend(toy.COST)"
         (["HEAD", "--threshold", "nan"], {}, "not a percentage above 0"),
         (["HEAD"], {"asv.conf.json": '{"version": 1, "repo": ".", "env_dir": null}'}, '"env_dir" must be'),
         (["HEAD"], {"asv.conf.json": '{"version": 1, "repo": ".", "install_timeout": NaN}'}, "above 0"),
+        (
+            ["HEAD"],
+            {"asv.conf.json": '{"version": 1, "repo": ".", "benchmark_dir": "x"}'},
+            "no benchmark suite",
+        ),
         (["HEAD", "--config", "gone.json"], {}, "Cannot read gone.json"),
         (["HEAD", "--environment", "nonsense"], {}, "cannot make the environment nonsense"),
         (["HEAD"], {"asv.conf.json": '{"version": 1,\n"repo": }'}, "Cannot read asv.conf.json: <string>:2"),

@@ -57,9 +57,7 @@ class Repository:
         if here and _address(url) in map(_address, git(here, "remote", "--verbose").split()):
             return here
         if here and self._is_the_project(here):
-            self.notes.append(
-                f'The project in this checkout was taken for the configuration\'s "repo", {url}.'
-            )
+            self.notes.append(f'"repo" is "{url}", and this checkout of the same project was used.')
             return here
         if here and self._remote.dvcs == "git" and _commits(here) & _commits(Path(self._remote._path)):
             return here

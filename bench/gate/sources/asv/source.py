@@ -12,6 +12,7 @@ from truestep.bench.gate.sources.asv import config, discovery, outline, requirem
 from truestep.bench.gate.sources.asv.environments import Ground, Planner
 from truestep.bench.gate.sources.asv.installation import Installation, Installed
 from truestep.bench.gate.sources.asv.repository import Repository
+from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.progress import Progress
 
 _CALLS = Path(__file__).with_name("calls.py")
@@ -35,6 +36,8 @@ class AsvSource:
 
     def build(self, sides: Sequence[Side], progress: Progress) -> Builds:
         settings, conf, revisions = self.settings, self._conf, self._revisions
+        if not settings.suite.is_dir():
+            raise CannotRun(f'There is no benchmark suite in {settings.suite}. Correct "benchmark_dir".')
         progress(f"{revisions.base.name} and {revisions.head.name}", 0, len(sides))
         if not self._grounds:  # Every step of a bisection has the environment that suits its two ends.
             allowed = pythons.allowed(revisions, conf.repo_subdir or "")
