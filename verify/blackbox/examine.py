@@ -210,6 +210,8 @@ def _examine(target: Target, request: Request, tell: Callable[[Result], None], a
         for region in reach.regions:
             kinds = (kind for kind in RELATIONS if kind.name == name and kind.in_regions)
             reasons += [_check(finder.within(region), kind(region, request), tally) for kind in kinds]
+        for source in (cases, *reach.regions):
+            finder.within(source).check(kernels.SeenInPassing(source, request), Tally())
         if all(reasons):
             tally.inapplicable = max(map(str, reasons), key=len, default="it was left out")
         subject.coverage = reach.coverage()

@@ -29,6 +29,7 @@ from truestep.verify.blackbox.reach.tracer import LineTracer
 from truestep.verify.core.errors import CannotRun, is_full_disk
 from truestep.verify.core.evidence import flat
 from truestep.verify.ptx import KernelFault, NotEmulated, launches
+from truestep.verify.ptx.errors import TooLarge
 
 Tensors: TypeAlias = tuple[list[Tensor], list[list[Tensor | None]]]
 
@@ -156,7 +157,9 @@ class Executor:
         before = launches.log.count
         ran = self._run(source, inputs, float64_default, watched)
         self.launches += launches.log.count - before
-        if isinstance(failure := launches.log.take_failure(), NotEmulated):
+        if isinstance(failure := launches.log.take_failure(), TooLarge):
+            return Raised(str(failure), "a large launch", True, False, False, unsupported=True)
+        if isinstance(failure, NotEmulated):
             self.not_emulated[str(failure)] = None
             return Raised(str(failure), NOT_EMULATED, True, False, False, unsupported=True)
         if failure:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from truestep.verify import ptx
 from truestep.verify.blackbox import program
 from truestep.verify.blackbox.case import InputCase
 from truestep.verify.blackbox.cases import CaseSource
@@ -26,6 +27,7 @@ Change: TypeAlias = dict[str, Any]
 """`what` has changed, and the change's size as a `share` of the recorded update, or None."""
 
 
+@ptx.for_subjects_on("cpu")
 def record(
     target: Target, request: Request, tell: Callable[[Recorded | NotRecorded], None], announce: Announce
 ) -> None:
@@ -58,6 +60,7 @@ def record(
     tell(Recorded(case.shapes, driver.delay, driver.size, given, checksum, _defaults(runner), runs))
 
 
+@ptx.for_subjects_on("cpu")
 def compare(
     target: Target, request: Request, old: Recorded, tell: Callable[[list[Change]], None], announce: Announce
 ) -> None:

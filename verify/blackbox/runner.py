@@ -64,6 +64,8 @@ class Runner:
         self._announce, self._kept = announce, kept
         self._inputs = functools.lru_cache(kept)(executor.inputs)
         self._recalled = functools.lru_cache(kept)(self._execute)
+        self.kernel_faults: dict[str, InputCase] = {}
+        """For each place at which a kernel has gone wrong, the first case."""
         self._watched: set[object] = set()
         self._logs: dict[str, tolerance.OperationLog] = {}
 
@@ -180,12 +182,15 @@ class Runner:
                 Avoided.MESSAGE, "", refusal=True, in_constructor=False, in_subject=False, unsupported=True
             )
         self.executor.load(alone.imports)
-        return self.executor.run(
+        ran = self.executor.run(
             program.function("run", wanted.body),
             inputs or self._inputs(wanted.inputs),
             float64_default=wanted.float64_default,
             watched=not alone.compiled and (bool(inputs) or self._is_novel(wanted)),
         )
+        if isinstance(ran, Raised) and ran.kernel_fault:
+            self.kernel_faults.setdefault(ran.place, alone.case)
+        return ran
 
     def _is_novel(self, wanted: _Program) -> bool:
         """Watching lines makes a run half as slow again. So it is done for the first run on each kind of

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from truestep.impl.embedding import TableBatchedEmbedding
-from truestep.verify import components, report
+from truestep.verify import components, ptx, report
 from truestep.verify.core import targets
 from truestep.verify.core.devices import NO_TRITON
 from truestep.verify.core.errors import CannotRun
@@ -53,7 +53,7 @@ def task_for(text: str, request: Request) -> Task:
     """The task for what `--embedding` names."""
     target = f"{fbgemm.__name__}:Fbgemm" if text == "fbgemm" else text
     empty = Result(target, EVIDENCE, [request.device], properties=tuple(PROPERTIES))
-    return Task(empty, functools.partial(_examine_target, empty, request))
+    return Task(empty, functools.partial(_examine_target, empty, request), warm_up=warm_up)
 
 
 def _empty(path: str) -> Result:
@@ -80,21 +80,31 @@ def examine(path: str, request: Request, tell: Callable[[Result], None], announc
     # Nearly every case compiles a kernel.
     check._small, check._draws = "triton" in path, not request.quick
     check._script = functools.partial(report.script, repr(result.target), backend=path, device=device)
-    try:
-        check._fill(result, tell_with_backend)
-    except NotEmulated as error:
-        unknown = Finding("untested", "oracle", str(error))
-        tell_with_backend(replace(result, findings=[*result.findings, unknown], finished=False))
-        return
-    if "triton" in path:
+    if _filled(check, result, tell_with_backend) and "triton" in path:
         search = _inspect(path, request)
         report.conclude(result, "machine-code", search.evidence, search.failure, backend=path, device=device)
         tell_with_backend(replace(result, finished=True))
 
 
+def _filled(check: EmbeddingCheck, result: Result, tell: Callable[[Result], None]) -> bool:
+    """Whether the check came to its end, which a kernel that cannot be emulated prevents."""
+    try:
+        check._fill(result, tell)
+    except NotEmulated as error:
+        unknown = Finding("untested", "oracle", str(error))
+        tell(replace(result, findings=[*result.findings, unknown], finished=False))
+        return False
+    return True
+
+
 def _examine_target(
     result: Result, request: Request, tell: Callable[[Result], None], announce: object
 ) -> None:
+    with ptx.for_subjects_on(request.device):
+        _check_target(result, request, tell)
+
+
+def _check_target(result: Result, request: Request, tell: Callable[[Result], None]) -> None:
     """Anyone's implementation. This runs its code."""
     named = targets.Target.parse(text := result.target)
     if not named.name:
@@ -110,7 +120,7 @@ def _examine_target(
     check._draws = not request.quick
     if request.device == "cpu":
         check._limits = request.limits
-    check._fill(result, tell)
+    _filled(check, result, tell)
 
 
 def _inspect(path: str, request: Request) -> Search[tuple[Case, int]]:
@@ -137,4 +147,5 @@ def reproduce(name: str, example: Any, backend: str | None, device: str, other: 
     fields, *capability = example if name == "machine-code" else (example,)
     case = Case(**{**fields, "settings": Settings(**fields["settings"])})
     test = machine_code.compiles_well if capability else PROPERTIES[name]
-    return report.reproduce(test, subject, device, case, *capability)
+    with ptx.for_subjects_on(device):
+        return report.reproduce(test, subject, device, case, *capability)

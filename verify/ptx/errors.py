@@ -20,3 +20,7 @@ class KernelFault(Violation):
 
 class NotEmulated(KernelUnavailable):
     """The emulator cannot run a kernel, so nothing is known about it."""
+
+
+class TooLarge(NotEmulated):
+    """One launch has more accesses than can be remembered. Smaller ones of the kernel can be checked."""

@@ -13,7 +13,7 @@ import numpy as np
 from truestep.impl.errors import KernelUnavailable
 from truestep.impl.runtime import native
 from truestep.verify.ptx import analysis, decoding, operations, wording
-from truestep.verify.ptx.errors import NotEmulated
+from truestep.verify.ptx.errors import NotEmulated, TooLarge
 from truestep.verify.ptx.operations import Operation, Space, Stop
 from truestep.verify.ptx.tensors import Extent, LiveStorages
 
@@ -81,7 +81,7 @@ class Kernel:
     ) -> None:
         """`values` are the bits of the first parameters. Raises `KernelFault` or `NotEmulated`."""
         if math.prod(grid) >= 1 << 24:
-            raise NotEmulated(f"a launch of the kernel {self._program.name} has too many blocks to emulate")
+            raise TooLarge(f"a launch of the kernel {self._program.name} has too many blocks to emulate")
         for register, value in zip(self._program.parameters, values, strict=False):
             self._registers[register] = value
         for position, extent in tensors.items():

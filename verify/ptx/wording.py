@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from truestep.verify.ptx.decoding import Program
-from truestep.verify.ptx.errors import Hazard, KernelFault, NotEmulated
+from truestep.verify.ptx.errors import Hazard, KernelFault, NotEmulated, TooLarge
 from truestep.verify.ptx.operations import Op, Space, Stop
 from truestep.verify.ptx.tensors import Extent
 
@@ -43,7 +43,7 @@ class Stopped:
 
     def error(self, stop: Stop) -> KernelFault | NotEmulated:
         if stop == Stop.TOO_LARGE:
-            return NotEmulated(f"a launch of the kernel {self.program.name} is too large to emulate")
+            return TooLarge(f"a launch of the kernel {self.program.name} is too large to emulate")
         hazard, headline, detail = self._explained(stop)
         line = self.program.lines[self.access.at]
         message = f"the emulated kernel {self.program.name} {headline} at {self._source(self.access)}"

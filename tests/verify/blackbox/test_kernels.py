@@ -5,6 +5,9 @@ import torch
 
 from truestep.impl.optim import from_rule
 from truestep.impl.runtime import triton_runtime
+from truestep.verify.blackbox import recording
+from truestep.verify.core.request import Request
+from truestep.verify.core.targets import Target
 
 pytest.importorskip("triton")
 
@@ -85,6 +88,21 @@ def test_an_unknown_instruction_is_named_and_nothing_makes_up_for_it(examine, wr
     result = examine(f"{write(SUBJECT.format(when_large=UNKNOWN, large=large))}:Mine", quick=True)
     assert result.verdict == "untested"
     assert any("sad.u32 (mine.py:15)" in x.summary for x in result.findings if x.kind == "untested")
+
+
+@pytest.mark.deep
+def test_a_fault_that_needs_two_options_is_not_taken_for_a_refusal_of_the_pair(examine, write):
+    code = SUBJECT.format(when_large="grad = tl.load(g + at)", large="0 and self.both")
+    code = code.replace("(self, params):", "(self, params, nesterov=False, amsgrad=False):")
+    code = code.replace("params, {})", "params, {}); self.both = nesterov and amsgrad")
+    (fault,) = faults(examine(f"{write(code)}:Mine", "kernels"))
+    assert fault.id == "kernels/amsgrad+nesterov+overrun"
+
+
+def test_a_record_has_the_steps_of_a_triton_kernel():
+    told = []
+    recording.record(Target(SOUND, "MasksItsLastBlock"), Request(), told.append, lambda attempt: None)
+    assert any(told[0].runs[0].updates[0])
 
 
 def test_a_class_without_kernels_has_nothing_to_test(examine):

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 """Triton kernels for the catalogue, each with a switch that plants a bug, and a class that launches one."""
 
 from collections.abc import Callable

@@ -44,3 +44,16 @@ class Kernels(Relation):
         yield self.trait(
             "Its Triton kernels were compiled for sm_90 and emulated on the CPU. No GPU ran them"
         )
+
+
+class SeenInPassing(Relation):
+    """A run that only probes the subject, as for options that go together, takes an error for a refusal."""
+
+    name = "kernels"
+    thins = False
+
+    def cases(self) -> list[InputCase]:
+        return list(self.runner.kernel_faults.values())
+
+    def experiment(self, case: InputCase) -> Experiment:
+        return Experiment(case, self.runner.plain(case), only="^$")
