@@ -4,6 +4,7 @@ Both sides run the working tree's benchmark files. The revisions' own files only
 gone, and which side has broken a benchmark.
 """
 
+import dataclasses
 import math
 import re
 import statistics
@@ -136,7 +137,7 @@ def select(
     found: Sequence[tuple[Environment, Discovery]], settings: Settings, patterns: Sequence[str]
 ) -> list[Case]:
     """The cases that match any of the `patterns`, or all."""
-    everything = [case for environment, each in found for case in _cases(environment, each, settings)]
+    everything = [case for environment, each in found for case in _cases(environment, each)]
     if not everything:
         raise NothingToMeasure(f"There is no benchmark in {settings.suite}.")
     listings = [x for _, each in found for x in (*each.working_tree.values(), *each.own_files.values())]
@@ -147,14 +148,24 @@ def select(
     )
     if not any(x.benchmarks for x in listings):
         raise NothingToMeasure(f"No benchmark can be imported: {trouble}")
+    names = sorted(case.name for case in everything)
+    thresholds = [(_literal_if_pasted(x, names), percent) for x, percent in settings.thresholds]
+    for case in everything:
+        case.threshold = dataclasses.replace(settings, thresholds=thresholds).threshold(case.name)
+    patterns = [_literal_if_pasted(x, names) for x in patterns]
     # A threshold may be meant for cases that were not looked for.
     for pattern in patterns or [x for x, _ in settings.thresholds]:
         if not any(_chosen(pattern, case) for case in everything):
-            names = sorted(case.name for case in everything)
             hint = did_you_mean(pattern, names[:5000]) or f" One of the names is {names[0]}"
             cause = f"\nIt may be in a module that cannot be imported: {trouble}" if trouble else ""
             raise NothingToMeasure(f"No benchmark matches {pattern!r}.{hint}{cause}")
     return [case for case in everything if not patterns or any(_chosen(x, case) for x in patterns)]
+
+
+def _literal_if_pasted(pattern: str, names: Sequence[str]) -> str:
+    """As a regular expression, `test_it[100-str]` would match other tests too."""
+    pasted = pattern.endswith((")", "]")) and any(pattern in name for name in names)
+    return re.escape(pattern) if pasted else pattern
 
 
 def _chosen(pattern: str, case: Case) -> bool:
@@ -165,15 +176,14 @@ def _chosen(pattern: str, case: Case) -> bool:
     )
 
 
-def _cases(environment: Environment, found: Discovery, settings: Settings) -> list[Case]:
+def _cases(environment: Environment, found: Discovery) -> list[Case]:
     listings = [*found.working_tree.values(), *found.own_files.values()]
     names = {name for listing in listings for name in listing.benchmarks}
     broken = found.working_tree["head"].broken
     names |= {module for module in broken if not any(_is_in(name, module) for name in names)}
     made = [_case(name, found) for name in sorted(names)]
     for case in made:
-        case.name = labelled(case.name, environment.label)
-        case.threshold, case.environment = settings.threshold(case.name), environment.name
+        case.name, case.environment = labelled(case.name, environment.label), environment.name
     return made
 
 

@@ -88,7 +88,8 @@ def _place(pairing: Pairing, side: Side, file: str) -> str:
         return str(source)
     if "site-packages" in path.parts:
         return "site-packages" + file.rpartition("site-packages")[2]
-    tops = (x for x in (build.checkout, build.prefix, build.work_tree) if x and path.is_relative_to(x))
+    copy = None if build.suite == pairing.settings.suite else build.suite  # It is laid out as the repository.
+    tops = (x for x in (copy, build.checkout, build.prefix, build.work_tree) if x and path.is_relative_to(x))
     return next((str(path.relative_to(top)) for top in tops), file)
 
 

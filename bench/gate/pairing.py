@@ -28,7 +28,7 @@ _ALONE_SECONDS = 1.0
 
 class Pairing:
     def __init__(self, environment: Environment, settings: Settings, scratch: Path) -> None:
-        self.environment, self._settings, self._scratch = environment, settings, scratch
+        self.environment, self.settings, self._scratch = environment, settings, scratch
         self.provenance = Provenance(environment.builds)
         self._preload = settings.preload
         self._rng = random.Random()
@@ -47,7 +47,7 @@ class Pairing:
             workers = {x: stack.enter_context(self._start(x, seed)) for x in self._rng.sample(SIDES, 2)}
             for side, worker in workers.items():
                 worker.preload([case.benchmarks[side].address for case in cases])
-            safe = [x.forks_safely(self._settings.import_timeout) for x in workers.values()]
+            safe = [x.forks_safely(self.settings.import_timeout) for x in workers.values()]
             if all(safe) or not cases:
                 yield workers
                 return
@@ -110,7 +110,7 @@ class Pairing:
         for addresses in ([x.address for x in benchmarks] if self._preload else [], []):
             with self._start(side, self._hash_seed(), benchmarks[0].suite) as worker:
                 worker.preload(addresses)
-                if worker.forks_safely(self._settings.import_timeout) or not addresses:
+                if worker.forks_safely(self.settings.import_timeout) or not addresses:
                     return [self._alone(x, worker) for x in benchmarks]
         raise AssertionError
 

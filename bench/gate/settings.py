@@ -49,20 +49,12 @@ def labelled(case: str, label: str) -> str:
 
 
 def matches(pattern: str, case: str) -> bool:
-    """A name that is pasted whole matches too, although its brackets mean something else in a pattern. A
-    pattern need not know of the label."""
+    """A pattern need not know of the label."""
     names = {case, case.rpartition(_LABEL)[0] or case} if case.endswith("]") else {case}
     try:
-        return (
-            pattern in names or any(re.search(pattern, name) for name in names) or _is_pasted(pattern, case)
-        )
+        return pattern in names or any(re.search(pattern, name) for name in names)
     except re.error:  # It is not a regular expression, and is matched literally.
         return pattern in case
-
-
-def _is_pasted(pattern: str, case: str) -> bool:
-    """Such as the end of a name, with its parameters."""
-    return pattern.endswith((")", "]")) and pattern in case
 
 
 def _percent(text: str) -> float:

@@ -73,7 +73,7 @@ def bisect(options: Namespace) -> Verdict:
 
 def _source(options: Namespace) -> Source:
     source = choose(options.config, options.threshold, options.environment)
-    for warning in source.check_patterns(options.bench):
+    for warning in source.check_patterns([*options.bench, *(x for x, _ in source.settings.thresholds if x)]):
         print(f"truestep: {warning}", file=sys.stderr)
     return source
 

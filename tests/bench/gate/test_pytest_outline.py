@@ -91,7 +91,7 @@ def test_a_link_among_the_tests_leads_to_the_sides_own_code(outline, tmp_path, t
     (tmp_path / "tests/linked.py").symlink_to(tmp_path / "toy.py")
     checkout, suite = tmp_path_factory.mktemp("checkout"), tmp_path_factory.mktemp("suite")
     (checkout / "toy.py").write_text("base")
-    suites.lay_out(suite, checkout, {}, suites.tests_of(found, set()), [], tmp_path)
+    suites.lay_out(suite, checkout, {}, suites.tests_of(found, set()), [])
     assert (suite / "tests/linked.py").read_text() == "base"
 
 

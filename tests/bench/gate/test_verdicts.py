@@ -273,6 +273,9 @@ def test_a_module_that_cannot_be_imported_fails_its_own_cases_only():
 def test_patterns_choose_cases_and_thresholds():
     found = select(listing("b.a(1)", "b.c", "b.d"), bench=["b.a(1)", "c$"], thresholds=["c=20", "2.5%"])
     assert {name: x.threshold for name, x in found.items()} == {"b.a(1)": 0.025, "b.c": 0.2}
+    tests = listing("t.py::it[1-s]", "t.py::items", "t.py::it[2-s]")
+    assert list(select(tests, bench=["it[1-s]"])) == ["t.py::it[1-s]"]
+    assert [x.threshold for x in select(tests, thresholds=["it[1-s]=50"]).values()] == [0.5, 0.05, 0.05]
     assert list(select(listing("b.a(1)", "b.a(2)"), bench=["a(1"])) == ["b.a(1)"]
 
 

@@ -59,12 +59,12 @@ class PytestSource:
             paths += [x / "src" for x in each.unbuilt if (each.checkout / x / "src").is_dir()]
             paths = list(dict.fromkeys([*paths, *self._projects, PurePath()]))
             suite = self.settings.store / side / "suite"
-            suites.lay_out(suite, each.checkout, installed, shared, paths, self._tree)
+            suites.lay_out(suite, each.checkout, installed, shared, paths)
             outline = Outline(each.checkout, self._outline.given)
             own = suites.tests_of(outline, names)
             if (own_code := own.code(self._outline.text)) != code:
                 self._own[side] = outline, suite.with_name("own")
-                suites.lay_out(suite.with_name("own"), each.checkout, installed, own, paths, self._tree)
+                suites.lay_out(suite.with_name("own"), each.checkout, installed, own, paths)
                 if side == "base":
                     notes += _shared_changes([x for x in code if own_code.get(x, code[x]) != code[x]])
             built[side] = Build(each.env.python, each.env.prefix, each.checkout, suite, _CALLS, self._tree)

@@ -126,7 +126,6 @@ def lay_out(
     installed: Mapping[PurePath, Path],
     tests: Tests,
     paths: Sequence[PurePath],
-    tree: Path,
 ) -> None:
     """In place of what is at `suite`, so that nothing that a test has written lasts. `paths` go on
     `sys.path`."""
@@ -152,7 +151,7 @@ def lay_out(
             shutil.copy(source, place)
         else:
             place.symlink_to(source)
-    (suite / ".truestep.json").write_text(json.dumps({"paths": list(map(str, paths)), "tree": str(tree)}))
+    (suite / ".truestep.json").write_text(json.dumps({"paths": list(map(str, paths))}))
 
 
 def _walk(root: Path, folder: PurePath) -> Iterator[PurePath]:

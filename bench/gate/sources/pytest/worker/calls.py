@@ -108,13 +108,6 @@ def measure(suite: str, address: Any, turns: Any) -> bool:
                 error.msg += ". If it is not the project's, add its package to [tool.truestep] requirements"
             raise
 
-    def in_work_tree(file: str) -> str:
-        """Each side has its own copy of a test file, and the profile must know them as one."""
-        copied = file.startswith(suite + os.sep) and not Path(file).is_symlink()
-        return tree + file[len(suite) :] if copied else file
-
-    tree, profile = _layout(suite)["tree"], turns.profile
-    turns.profile = lambda: [(in_work_tree(file), *rest) for file, *rest in profile()]
     os.environ["PYTEST_DEBUG_TEMPROOT"] = str(Path.cwd())  # For tmp_path. The gate removes this folder.
     if _collected is None:
         return bool(_collect(suite, address["session"], [address["file"]], run))
