@@ -24,6 +24,10 @@ from truestep.verify.core.errors import CannotRun
 
 Presence: TypeAlias = Literal["both", "new", "gone", "neither"]
 _LARGEST_SHARE = 1e6
+_CURE = (
+    "If a package is missing or too new, use an environment in which the benchmarks run, with `--environment "
+    "existing:PYTHON`, or pin it in a file and set PIP_CONSTRAINT to that file's absolute path."
+)
 
 
 class NothingToMeasure(CannotRun):
@@ -147,7 +151,7 @@ def select(
         for module, error in broken[:1]
     )
     if not any(x.benchmarks for x in listings):
-        raise NothingToMeasure(f"No benchmark can be imported: {trouble}")
+        raise NothingToMeasure(f"No benchmark can be imported: {trouble}\n{_CURE}")
     names = sorted(case.name for case in everything)
     thresholds = [(_literal_if_pasted(x, names), percent) for x, percent in settings.thresholds]
     for case in everything:

@@ -106,9 +106,10 @@ class Provenance:
         """Gives the file's source. A build may rewrite one, as it does to record a version. But then it does
         so after the checkout, and does not arrive at the other revision's."""
         content, checkout = _read(path), self._builds[side].checkout
+        paths = sorted(paths, key=lambda x: (not _is_usual(x), len(x.parts)))
         if same := [x for x in paths if _read(checkout / x) == content]:
             return same[0]
-        source = min(paths, key=lambda x: (not _is_usual(x), len(x.parts)))
+        source = paths[0]
         others = [x for x in paths if content and content in self._contents(x)]
         older = (checkout / source).exists() and path.stat().st_ctime < (checkout / source).stat().st_mtime
         if path.suffix == ".py" and (others or (older and "version" not in path.name)):

@@ -10,6 +10,7 @@ SUITE = {
     "base": "class Common:\n    params = ['small']\n    def time_shared(self, size): pass",
     "graphs": "from .base import Common\nclass Paths(Common):\n    def time_walk(self, size): pass",
     "plain": "def time_parse(): pass\ndef track_size(): return 1",
+    "env/site": "def time_parse(): pass",
     "deep/__init__": "",
     "deep/io": "import lib\nclass Read:\n    params = lib.FORMATS\n    def time_read(self, kind): pass",
 }
@@ -33,6 +34,10 @@ def write(folder, files):
         ("time_parse|time_read", {"plain", "deep", "deep.io"}),
         ("plain.(time|track)_", {"plain"}),
         ("time_parses?", {"plain"}),
+        ("gra.*time_walk$", {"graphs"}),
+        (r"\w+time_read\(x|time_parse", {"plain", "deep", "deep.io"}),
+        ("(time_parse|time_read)?", ALL),
+        ("(?i)time_PARSE", ALL),
         ("small", {"base", "graphs", "deep", "deep.io"}),
         ("csv", {"deep", "deep.io"}),
         ("(?i)PARSE", ALL),

@@ -61,7 +61,7 @@ def case_name(benchmark: str, values: Sequence[str]) -> str:
 
 
 def _python_files(root: Path) -> dict[Path, bytes]:
-    return {path.relative_to(root): path.read_bytes() for path in root.rglob("*.py") if path.is_file()}
+    return {path.relative_to(root): path.read_bytes() for path in outline.python_files(root)}
 
 
 def _listing(

@@ -58,6 +58,13 @@ def check_patterns(suite: Path, patterns: Sequence[str]) -> list[str]:
     return warnings
 
 
+def python_files(package: Path) -> list[Path]:
+    """With those of its subpackages. Its other folders may hold whole environments."""
+    inside = [x.parent for x in sorted(package.glob("*/__init__.py")) if not x.parent.is_symlink()]
+    own = [x for x in sorted(package.glob("*.py")) if x.is_file()]
+    return own + [path for folder in inside for path in python_files(folder)]
+
+
 def _possible(modules: Sequence[_Module], pattern: str) -> list[_Module]:
     found = []
     for start in _starts(pattern):
@@ -71,12 +78,18 @@ def _possible(modules: Sequence[_Module], pattern: str) -> list[_Module]:
 
 
 def _starts(pattern: str) -> list[str]:
-    """Patterns of which one matches wherever this does, and which end before any parameters begin."""
+    """Patterns of which one matches wherever this does. Each is the piece of an alternative that names a
+    benchmark, or else its beginning."""
+    if re.search(r"\(\?[aiLmsux-]", pattern):
+        return [""]
     ungrouped = pattern
-    while (shorter := re.sub(r"\\[()\[\]|]|\([^()]*\)|\[[^\]]*\]", "~", ungrouped)) != ungrouped:
+    while (shorter := re.sub(r"\\[^.]|\([^()\\]*\)|\[[^\]\\]*\]", "~", ungrouped)) != ungrouped:
         ungrouped = shorter
-    starts = (re.match(r"\^?(?:(?:\w|\\?\.)(?![*?{]))*", branch) for branch in ungrouped.split("|"))
-    return [start[0] if start else "" for start in starts]
+    found = []
+    for branch in re.sub(r"\\?.(?:[*?]|\{[\d,]*\})", "~", ungrouped).split("|"):
+        pieces = re.split(r"[^\w.\\^]", branch.partition("(")[0].partition("[")[0])
+        found.append(next((x for x in pieces if re.search(_KINDS, x)), pieces[0]).rstrip("\\"))
+    return found
 
 
 def _is_about_names(modules: Sequence[_Module], start: str) -> bool:
@@ -97,7 +110,7 @@ def _is_within(name: str, module: str) -> bool:
 
 def _read(suite: Path) -> list[_Module]:
     modules = []
-    for path in sorted(suite.rglob("*.py")):
+    for path in python_files(suite):
         parts = path.relative_to(suite).with_suffix("").parts
         modules.append(module := _Module(".".join(parts[:-1] if parts[-1] == "__init__" else parts)))
         try:
