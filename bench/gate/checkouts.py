@@ -21,8 +21,10 @@ def check_out(revisions: Revisions, side: Side, folder: Path) -> None:
         shutil.rmtree(folder)
     source = revisions.work_tree or revisions.repository
     _check_out(revisions.repository, source, revision.commit, folder)
+    commits = (revisions.base.commit, revisions.head.commit)
+    changed = git(revisions.repository, "diff-tree", "-r", "-z", "--name-only", *commits).split("\0")
     try:
-        _submodules(source, folder)
+        _submodules(source, folder, set(changed))
     except CannotRun as error:
         if builds.is_the_machines_fault(str(error)):
             raise
@@ -40,8 +42,10 @@ def _check_out(repository: Path, source: Path, commit: str, folder: Path) -> Non
     git(folder, "checkout", "--quiet", "--force", "--detach", commit)
 
 
-def _submodules(source: Path, folder: Path) -> None:
-    """`source` is the user's copy of the repository that is checked out in `folder`."""
+def _submodules(source: Path, folder: Path, changed: set[str] | None) -> None:
+    """`source` is the user's copy of the repository that is checked out in `folder`. A submodule that the
+    user does without, that cannot be cloned and that is the same in both revisions stays empty. If `changed`
+    is None, any may have."""
     if not (folder / ".gitmodules").is_file():
         return
     stated = git(folder, "config", "--null", "--file", ".gitmodules", "--list").split("\0")
@@ -53,14 +57,15 @@ def _submodules(source: Path, folder: Path) -> None:
         kind, _, path = entry.partition("\t")
         if not kind.startswith(_GITLINK) or path not in names:
             continue
-        commit = kind.removeprefix(_GITLINK)
+        commit, moved = kind.removeprefix(_GITLINK), changed is None or path in changed
         if copy := _copy_that_has(commit, source, path, names[path]):
             _check_out(copy, copy, commit, folder / path)
-            _submodules(copy, folder / path)
+            _submodules(copy, folder / path, None if moved else set())
         else:
             # A relative address is relative to the superproject's remote, which is the user's.
             update = ["submodule", "update", "--quiet", "--init", "--recursive", "--", path]
-            git(folder, "-c", "protocol.file.allow=always", *update)
+            with contextlib.suppress(*[] if moved else [CannotRun]):
+                git(folder, "-c", "protocol.file.allow=always", *update)
 
 
 def _copy_that_has(commit: str, source: Path, path: str, name: str) -> Path | None:

@@ -140,3 +140,4 @@ def test_a_submodule_that_the_user_lacks_is_found_beside_their_remote(app, origi
     origin.rename(origin.with_name("gone"))
     with pytest.raises(BuildFailed, match="git submodule update --init"):
         sides(clone, "HEAD~1")
+    assert [list((x / "dep").iterdir()) for x in sides(clone, "HEAD")] == [[], []]
