@@ -112,6 +112,8 @@ class Executor:
         """Whether the subject has been seen to call code that torch.compile would compile."""
         self.launches = 0
         """Of Triton kernels, on the emulator."""
+        self.emulated_backends: set[str | None] = set()
+        """Those that have been seen to launch one."""
         self.not_emulated: dict[str, None] = {}
         """The reasons why kernels could not be, in the order in which they came up."""
         self._imported: set[str] = set()

@@ -16,6 +16,7 @@ from truestep.verify.blackbox.cases import CaseSource
 from truestep.verify.blackbox.execution import NOT_EMULATED, Completed
 from truestep.verify.blackbox.experiments import Agreed, Crashed, Differed, Outcome
 from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.runner import SLOW_TO_EMULATE
 from truestep.verify.blackbox.wording import condition, on_backend, sentence
 from truestep.verify.core.results import Finding, Tally
 
@@ -94,6 +95,9 @@ class FaultFinder:
 
     def _try(self, relation: Relation, case: InputCase, tally: Tally) -> bool:
         """Whether the case led to a new fault."""
+        if self._runner.is_slow_to_emulate(case, for_kernels=relation.name == "kernels"):
+            self.report(Finding("untested", relation.name, SLOW_TO_EMULATE, cause=SLOW_TO_EMULATE))
+            return False
         if not self._runner.affordable(case):
             self.report(Finding("untested", relation.name, _TOO_SLOW, cause=_TOO_SLOW))
             return False

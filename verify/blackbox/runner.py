@@ -10,7 +10,7 @@ import torch
 
 from truestep.verify.blackbox import program, tolerance
 from truestep.verify.blackbox.case import NO_FLAGS, InputCase, Shape
-from truestep.verify.blackbox.execution import Completed, Executor, Raised, Tensors
+from truestep.verify.blackbox.execution import NOT_EMULATED, Completed, Executor, Raised, Tensors
 from truestep.verify.blackbox.program import Driver, Experiment, TrainingRun
 from truestep.verify.core.signature import Signature
 from truestep.verify.ptx import launches
@@ -21,6 +21,9 @@ MOST_WORK = 3e8
 """In one step, as `OperationLog` counts it. That is about a third of a second."""
 LONGEST_KERNEL = 6000
 """Operations. Triton takes a few seconds to compile so many."""
+MOST_EMULATED = 250_000
+"""Elements times steps, in one run. That is about a tenth of a second."""
+SLOW_TO_EMULATE = "Emulating its kernels is slow, so the longest runs on large tensors were left out"
 _SMALL = 2048
 
 
@@ -129,6 +132,12 @@ class Runner:
         ran = self.run(case.but(steps=1))
         return ran.emulated if isinstance(ran, Completed) else ran.kernel_fault is not None
 
+    def is_slow_to_emulate(self, case: InputCase, *, for_kernels: bool = False) -> bool:
+        """The emulator is some twenty times slower than torch. Short checks of kernels may be larger."""
+        elements = sum(map(math.prod, case.shapes)) * (case.steps + self.driver.delay)
+        most = MOST_EMULATED * (20 if for_kernels and case.steps <= 2 else 1)
+        return elements > most and case.backend in self.executor.emulated_backends
+
     def operation_log(self, case: InputCase, backend: str | None = None) -> tolerance.OperationLog:
         """What a back end computes in two steps, given the case's options and float32 parameters."""
         sample = case.but(backend=backend, dtypes=("float32",), shapes=case.shapes[:4], missing=())
@@ -175,6 +184,8 @@ class Runner:
 
     def _execute(self, wanted: _Program, inputs: Tensors | None = None) -> Completed | Raised:
         alone = wanted.experiment.but(expected=None, actual=wanted.run)
+        if alone.case.backend and self.is_slow_to_emulate(alone.case, for_kernels=True):  # A probe.
+            return Raised(SLOW_TO_EMULATE, NOT_EMULATED, True, False, False, unsupported=True)
         try:
             self._announce(Attempt(alone, self.driver, wanted.seeded, self.executor.launches > 0))
         except Avoided:
@@ -188,6 +199,8 @@ class Runner:
             float64_default=wanted.float64_default,
             watched=not alone.compiled and (bool(inputs) or self._is_novel(wanted)),
         )
+        if isinstance(ran, Completed) and ran.emulated and wanted.run.options == self.options(alone.case):
+            self.executor.emulated_backends.add(alone.case.backend)
         if isinstance(ran, Raised) and ran.kernel_fault:
             self.kernel_faults.setdefault(ran.place, alone.case)
         return ran

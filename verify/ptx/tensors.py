@@ -2,6 +2,7 @@
 
 import bisect
 import gc
+import itertools
 import weakref
 from typing import Any, TypeAlias
 
@@ -56,7 +57,9 @@ class LiveStorages:
 
     def _collect(self, generation: int) -> None:
         # Not isinstance, which would run the code of proxies.
-        tensors = [x for x in gc.get_objects(generation) if issubclass(type(x), Tensor)]
+        objects = gc.get_objects(generation)
+        kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Tensor)}
+        tensors = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
         with torch._C.DisableTorchFunction():
             storages = [x.untyped_storage() for x in tensors if _has_host_memory(x)]
         for storage in sorted(storages, key=lambda x: x.nbytes()):

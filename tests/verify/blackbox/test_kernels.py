@@ -5,7 +5,7 @@ import torch
 
 from truestep.impl.optim import from_rule
 from truestep.impl.runtime import triton_runtime
-from truestep.verify.blackbox import recording
+from truestep.verify.blackbox import recording, runner
 from truestep.verify.core.request import Request
 from truestep.verify.core.targets import Target
 
@@ -139,3 +139,11 @@ def test_a_dtype_for_which_the_kernel_does_not_compile_is_untested(examine, writ
 def test_a_kernel_that_does_not_compile_for_one_element_is_at_fault(examine, write):
     path = write(SUBJECT.format(when_large="grad /= n.to(tl.float32)", large=0))  # Triton makes 1 a constant.
     assert "runs/one-element" in [x.id for x in faults(examine(f"{path}:Mine", "runs"))]
+
+
+@pytest.mark.deep
+def test_runs_that_are_slow_to_emulate_are_left_to_the_kernels_own_check(examine, monkeypatch):
+    monkeypatch.setattr(runner, "MOST_EMULATED", 500)
+    result = examine(f"{SOUND}:MasksItsLastBlock", "layout")
+    assert runner.SLOW_TO_EMULATE in [x.summary for x in result.findings if x.kind == "untested"]
+    assert faults(examine(f"{FAULTY}:LosesPartialSums", "kernels", first_fault=True))

@@ -136,12 +136,16 @@ class _Search:
                 self._covered |= visited
 
     def _on_backends(self, case: InputCase) -> Iterator[InputCase]:
-        return (case.but(backend=backend) for backend in self._root.backends)
+        cases = (case.but(backend=backend) for backend in self._root.backends)
+        return map(self._shortened, cases)
+
+    def _shortened(self, case: InputCase) -> InputCase:
+        return case.but(steps=1) if self._root.runner.is_slow_to_emulate(case) else case
 
     def _visit(self, given: _Input, all_backends: bool) -> tuple[Visited, Raised | None]:
         """What the input runs, and what it raises on the simplest back end."""
         with self._tracer.in_detail() as visited:
-            for case in self._on_backends(given.case) if all_backends else [given.case]:
+            for case in self._on_backends(given.case) if all_backends else [self._shortened(given.case)]:
                 ran = given.runner.run_afresh(case, given.runner.plain(case))
                 if error := (ran if isinstance(ran, Raised) and case.backend is None else None):
                     break

@@ -29,6 +29,8 @@ class Kernels(Relation):
         cases = [*source.cross(source.all_options, [usual])]
         # A kernel may run only in some steps, or only after the first few.
         cases += source.cross(source.few_options, [usual.but(steps=self.base.steps)])
+        if self.base.shape_matters:
+            cases += source.cross([{}], [short])
         if not source.is_narrow:
             shapes = [*map(source.sized, _ELEMENTS), *_MATRICES]
             inputs = [short.but(shapes=(shape,)) for shape in shapes]
