@@ -60,7 +60,7 @@ class Adafactor(BatchedOptimizer, torch.optim.Adafactor):
         floor = torch.finfo(h["dtype"]).eps if h["eps1"] is None else h["eps1"]
         weight = h["step"] ** h["beta2_decay"]
         work = torch.mul(param, param, out=param.new_empty(param.shape))  # The one temporary of full size.
-        rate = work.sum(dims, keepdim=True).sqrt_().clamp_(min=h["eps2"] * root_size)
+        squares = work.sum(dims, keepdim=True)
 
         torch.mul(grad, grad, out=work)
         if "variance" in stack:
@@ -72,8 +72,14 @@ class Adafactor(BatchedOptimizer, torch.optim.Adafactor):
             work.clamp_(min=floor**2)
         update = work.rsqrt_().mul_(grad)
         size = torch.linalg.vector_norm(update, dim=dims, keepdim=True)
-        rate.div_(size.div_(h["d"] * root_size).clamp_(min=1))
         if h["weight_decay"]:
             param.mul_(1 - h["lr"] * h["weight_decay"])
         relative_rate = min(h["lr"], h["step"] ** -0.5) / root_size
-        param.addcmul_(update, rate, value=relative_rate if h["maximize"] else -relative_rate)
+        factor = relative_rate if h["maximize"] else -relative_rate
+        least_norm, largest_size = h["eps2"] * root_size, h["d"] * root_size
+        if size.numel() == 1 and size.is_cpu and type(size) is Tensor:  # Python is sooner with one number.
+            norm, excess = max(math.sqrt(squares.item()), least_norm), max(size.item() / largest_size, 1)
+            param.add_(update, alpha=factor * norm / excess)
+        else:
+            rate = squares.sqrt_().clamp_(min=least_norm).div_(size.div_(largest_size).clamp_(min=1))
+            param.addcmul_(update, rate, value=factor)

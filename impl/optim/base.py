@@ -99,13 +99,10 @@ class RuleOptimizer(CheckedOptimizer):
 
     def _prepare_and_step(self) -> None:
         scale, skip = self._loss_scale_and_skip()
-        if skip is not None:
-            names = {self._choose_backend(group).name for group in self.param_groups if group["params"]}
-            # Only that kernel can skip without the host's knowing.
-            if names != {"fused-triton"} or not isinstance(skip, Tensor):
-                if skip:
-                    return
-                skip = None
+        if skip is not None and not (isinstance(skip, Tensor) and self._skips_on_device()):
+            if skip:
+                return
+            skip = None
         cache = self._plans
         with cache.lock:
             captured = capturing()
@@ -123,25 +120,32 @@ class RuleOptimizer(CheckedOptimizer):
             for call in calls:
                 call()
 
+    def _skips_on_device(self) -> bool:
+        """Only the Triton kernel can skip a step without the host's knowing."""
+        groups = [group for group in self.param_groups if group["params"]]
+        if not groups or (groups[0]["params"][0].is_cpu and not self._interpret_triton):
+            return False
+        return all(self._choose_backend(group).name == "fused-triton" for group in groups)
+
     def _check_plan(self, plan: Plan) -> None:
         """A subclass's last chance to refuse the step."""
 
     def _settings(self, scale: Any, skip: Tensor | None, captured: bool) -> list[Setting]:
-        if scale is not None or skip is not None or captured:
-            read = functools.partial(self._read_setting, scale=scale, skip=skip, captured=captured)
-            return Settings(self._kinds).of(self.param_groups, read)
-        cache = self._plans
-        cache.settings = cache.settings or Settings(self._kinds)
-        return cache.settings.of(self.param_groups, self._read_setting)
+        if skip is not None or captured:
+            read = functools.partial(self._read_setting, skip=skip, captured=captured)
+            settings = Settings(self._kinds, on_host=False).of(self.param_groups, read)
+        else:
+            cache = self._plans
+            cache.settings = cache.settings or Settings(self._kinds, on_host=True)
+            settings = cache.settings.of(self.param_groups, self._read_setting)
+        if scale is None:
+            return settings
+        scaled = {key: _with_scale(x, scale) for key, x in {id(x): x for x in settings}.items()}
+        return [scaled[id(setting)] for setting in settings]
 
-    def _read_setting(
-        self, group: Group, scale: Any = None, skip: Tensor | None = None, captured: bool = False
-    ) -> Setting:
+    def _read_setting(self, group: Group, skip: Tensor | None = None, captured: bool = False) -> Setting:
         with grad_mode(tracked := bool(group.get("differentiable"))):
             values, on_device = self._options_for_step(group, captured, may_skip=skip is not None)
-            if scale is not None:
-                stays = on_device and isinstance(scale, Tensor)
-                values[GRAD_SCALE] = scale.reshape(()).double() if stays else float(scale)
         flags = group.get("foreach"), group.get("fused")
         return Setting(values, Mode(options.nonzero(values), on_device, tracked, flags))
 
@@ -196,6 +200,13 @@ class RuleOptimizer(CheckedOptimizer):
             dict.fromkeys(program.state_keys, tuple(param.shape)),
             self._state_dtypes(values, param.dtype, grad_dtype),
         )
+
+
+def _with_scale(setting: Setting, scale: Any) -> Setting:
+    values, mode = setting
+    stays = mode.on_device and isinstance(scale, Tensor)
+    added = {GRAD_SCALE: scale.reshape(()).double() if stays else float(scale)}
+    return Setting({**values, **added}, mode._replace(switches=mode.switches + options.nonzero(added)))
 
 
 def with_own_options(cls: _Class) -> _Class:

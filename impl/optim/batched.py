@@ -24,6 +24,8 @@ from truestep.impl.tensors import CPU, capturing, compute_dtype, has_memory
 STACK_CPU = 1 << 18
 STACK_GPU = 1 << 25
 
+_compute_dtype = functools.cache(compute_dtype)
+
 
 class _LastCheck:
     """The tensors that last passed the checks, none of which it keeps. A copy or a pickle knows of none."""
@@ -101,10 +103,11 @@ class BatchedOptimizer(CheckedOptimizer):
             for param, turn in zip(params, turns, strict=True):
                 by_turn[turn].append(param)
             steps += [(by_turn[i], values, batched) for i in sorted(by_turn)]
-        for params, values, batched in steps:
-            for param in params if scale is not None else ():
-                param.grad.div_(scale)
-            self._step_turn(params, values, batched)
+        with torch._C._DisableAutocast():  # It would refuse to stack some dtypes, and change Muon's products.
+            for params, values, batched in steps:
+                for param in params if scale is not None else ():
+                    param.grad.div_(scale)
+                self._step_turn(params, values, batched)
 
     def _checked_turns(self, stepped: Sequence[Sequence[Any]]) -> list[list[int]]:
         """Check each group's parameters, unless all are as in the last step, and order those that overlap."""
@@ -144,7 +147,7 @@ class BatchedOptimizer(CheckedOptimizer):
         return problem
 
     def _step_turn(self, params: Sequence[Any], values: Mapping[str, Any], batched: bool) -> None:
-        alike = defaultdict(list)
+        alike, sharded = defaultdict(list), sharding.any_sharded(params)
         for param in params:
             state, shapes, grad = self.state.setdefault(param, {}), self._state_shapes(param), param.grad
             count = 0.0
@@ -165,9 +168,13 @@ class BatchedOptimizer(CheckedOptimizer):
         for (shape, dtypes, device, count), entries in alike.items():
             room = STACK_CPU if device.type == "cpu" else STACK_GPU
             size = max(1, room // shape.numel()) if batched else 1
-            h, wide = {**values, "step": count, "dtype": dtypes[0]}, compute_dtype(set(dtypes))
+            h, wide = {**values, "step": count, "dtype": dtypes[0]}, _compute_dtype(dtypes)
+            in_place = not sharded and {*dtypes} == {wide}
             for start in range(0, len(entries), size):
-                self._step_stack(entries[start : start + size], h, wide)
+                if len(stacked := entries[start : start + size]) == 1 and in_place:
+                    self._update_stack({name: x.unsqueeze(0) for name, x in stacked[0].items()}, h)
+                else:
+                    self._step_stack(stacked, h, wide)
 
     def _step_stack(
         self, entries: Sequence[Mapping[str, Any]], h: Mapping[str, Any], wide: torch.dtype
@@ -175,9 +182,6 @@ class BatchedOptimizer(CheckedOptimizer):
         """A sharded tensor is gathered, so every rank does the whole of the work and keeps its own part."""
         columns = {name: [entry[name] for entry in entries] for name in entries[0]}
         sharded = sharding.any_sharded(columns["param"])
-        if len(entries) == 1 and not sharded and all(x.dtype == wide for x in entries[0].values()):
-            self._update_stack({name: tensor.unsqueeze(0) for name, tensor in entries[0].items()}, h)
-            return
         stack = {
             name: torch.stack([*map(sharding.whole, column)] if sharded else column).to(wide)
             for name, column in columns.items()

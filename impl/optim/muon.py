@@ -26,6 +26,8 @@ _LR_SCALES: Mapping[str, Callable[[int, int], float]] = {
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
     "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
 }
+_FEW_PRODUCTS = 1 << 13
+"""With no more multiplications in a matrix product, conversions cost more than they save."""
 
 
 class Muon(BatchedOptimizer, torch.optim.Muon):
@@ -90,7 +92,8 @@ class Muon(BatchedOptimizer, torch.optim.Muon):
 def _orthogonalised(wide: Tensor, h: Mapping[str, Any]) -> Tensor:
     """Newton–Schulz in bfloat16, as in torch, on a stack of matrices with no more rows than columns."""
     # A CPU without bfloat16 instructions gets the same roundings sooner from its float32 products.
-    emulated = wide.is_cpu and not torch.cpu._is_avx512_bf16_supported()
+    products = wide.numel() * wide.shape[1]
+    emulated = wide.is_cpu and products > _FEW_PRODUCTS and not torch.cpu._is_avx512_bf16_supported()
 
     def rounded(x: Tensor) -> Tensor:
         return x.bfloat16().float() if emulated else x.bfloat16()
@@ -98,7 +101,7 @@ def _orthogonalised(wide: Tensor, h: Mapping[str, Any]) -> Tensor:
     x = rounded(wide).contiguous()
     x = rounded(x / rounded(torch.linalg.matrix_norm(x, keepdim=True).clamp_(min=h["eps"])))
     for _ in range(int(h["ns_steps"])):
-        gram = rounded(x @ x.mT)
+        gram = rounded(torch.bmm(x, x.mT))
         polynomial = rounded(torch.baddbmm(gram, gram, gram, beta=h["b"], alpha=h["c"]))
         x = rounded(torch.baddbmm(x, polynomial, x, beta=h["a"]))
     return x

@@ -21,10 +21,10 @@ class Description(NamedTuple):
 
     device: torch.device
     dtypes: tuple[torch.dtype, ...]
+    length: int
+    """In reals."""
     addresses: tuple[int, ...] = ()
     """This and the rest are for the kernels only."""
-    length: int = 0
-    """In reals."""
     flat: bool = False
 
 
@@ -64,7 +64,9 @@ class Backend(abc.ABC):
     @staticmethod
     def describe(tensors: Sequence[Tensor]) -> Description:
         """One entry, whose tensors are in the order of a program's columns."""
-        return Description(tensors[0].device, tuple([tensor.dtype for tensor in tensors]))
+        param = tensors[0]
+        length = param.numel() * (2 if param.is_complex() else 1)
+        return Description(param.device, tuple([tensor.dtype for tensor in tensors]), length)
 
     def prepare(self, lists: Lists) -> Lists:
         """The lists as `step` takes them. Whatever can be refused is refused here, with nothing changed."""

@@ -51,10 +51,10 @@ class Foreach(Loop):
 
     def _run(self, lists: Lists, rows: Sequence[Sequence[float]], which: Sequence[int]) -> None:
         # A term is one number where all tensors agree on it, and otherwise a list.
-        terms = {
-            node: values[0] if len(set(values)) == 1 else [values[row] for row in which]
-            for node, values in zip(self.scalars, zip(*rows, strict=True), strict=True)
-        }
+        merged: Sequence[Any] = rows[0]
+        if len(rows) > 1:
+            merged = [x[0] if len(set(x)) == 1 else [x[i] for i in which] for x in zip(*rows, strict=True)]
+        terms = dict(zip(self.scalars, merged, strict=True))
         places = dict(lists)
         for call in self.calls:
             operands = [places[name] for name in call.operands]
@@ -77,7 +77,8 @@ class Foreach(Loop):
 
     def _run_packed(self, entries: Sequence[_Entry], scalars: Sequence[float]) -> None:
         columns = dict(zip(self.program.columns, zip(*entries, strict=True), strict=True))
-        wide = {name: [torch.cat(column).float()] for name, column in columns.items()}
+        with torch._C._DisableAutocast():  # Its `cat` refuses the half precision that is not its own.
+            wide = {name: [torch.cat(column).float()] for name, column in columns.items()}
         self._run(wide, [scalars], [0])
         sizes = [tensor.shape[0] for tensor in columns["param"]]
         for name in self.program.outputs:

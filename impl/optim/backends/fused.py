@@ -51,11 +51,8 @@ class Fused(Backend):
                 f"fused=True needs tensors with memory of their own, and a {wrappers[0]} here has none. "
                 "Leave out fused=True."
             )
-        param, addresses = tensors[0], tuple(map(Tensor.data_ptr, tensors))
-        length = param.numel() * (2 if param.is_complex() else 1)
-        return Description(
-            param.device, tuple([x.dtype for x in tensors]), addresses, length, is_flat(tensors)
-        )
+        device, dtypes, length, *_ = Backend.describe(tensors)
+        return Description(device, dtypes, length, tuple(map(Tensor.data_ptr, tensors)), is_flat(tensors))
 
     @staticmethod
     @abc.abstractmethod

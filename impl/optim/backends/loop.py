@@ -16,6 +16,8 @@ from truestep.impl.tensors import CPU, pieces, real
 # A large tensor is stepped in pieces, so that each call finds the last one's result in the cache. A thread's
 # share of a piece has at least this many elements, or the calls would cost more than the cache saves.
 CPU_PIECE = 1 << 16
+# A step that makes no temporary has less to gain from the cache, and its pieces are this many times as large.
+_IN_PLACE_FACTOR = 16
 
 _METHODS = {"maximum": "clamp_min", "minimum": "clamp_max"}
 _KEYWORDS = {"add": "alpha=", "addcmul": "value=", "addcdiv": "value="}
@@ -41,14 +43,19 @@ class Loop(Backend):
         self._widens = any(dtype.to_real() != self.compute_dtype for dtype in dtypes)
         self._written = [i for i, name in enumerate(program.columns) if name in program.outputs]
         self._bind = _compiled(program, tuple(self.calls), tuple(self.scalars))
+        self._widen = Tensor.double if self.compute_dtype == torch.float64 else Tensor.float
+        in_place = not self._widens and all(call.in_place for call in self.calls)
+        self._piece_factor = _IN_PLACE_FACTOR if in_place else 1
+        longest = max(entry.length for entry in entries)
+        self._may_cut = self._on_cpu and longest > CPU_PIECE * self._piece_factor
 
     def step(self, lists: Lists, scalars: Scalars) -> None:
         steps = self.steps_by_row(scalars)
-        limit = piece_size(len(lists) + 1, self.compute_dtype)
+        limit = self._may_cut and piece_size(len(lists) + 1, self.compute_dtype) * self._piece_factor
         for row, tensors in zip(scalars.which, zip(*lists.values(), strict=True), strict=True):
             if self._complex:
                 tensors = tuple(map(real, tensors))
-            if self._on_cpu and tensors[0].numel() > limit:
+            if limit and tensors[0].numel() > limit:
                 for piece in pieces(tensors, limit):
                     steps[row](*piece)
             else:
@@ -63,7 +70,7 @@ class Loop(Backend):
         return [functools.partial(self._step_widened, step) for step in steps] if self._widens else steps
 
     def _step_widened(self, step: Callable[..., None], *tensors: Tensor) -> None:
-        wide = [tensor.to(self.compute_dtype) for tensor in tensors]
+        wide = list(map(self._widen, tensors))
         step(*wide)
         for i in self._written:
             if wide[i] is not tensors[i]:

@@ -12,6 +12,7 @@ from truestep.impl.optim.backends.base import Lists, Scalars
 from truestep.impl.optim.step import scalar_state
 from truestep.impl.optim.step.inputs import Inputs, ParamState, PlanOutdated
 from truestep.impl.optim.step.member import Member
+from truestep.impl.optim.step.roster import Roster
 from truestep.impl.optim.step.scalar_terms import scalar_terms
 
 _NO_STATE: ParamState = {}
@@ -39,12 +40,17 @@ class Batch:
         self._mode, self._columns = first.mode, first.program.columns
         self._sharded = any(member.sharded for member in members)
         self._resolves = not all(member.takes_grad_as_it_is for member in members)
+        self._plain = len(set(groups)) == 1 and all(member.plain for member in members)
+        self._last_present: list[int] = []
+        self._roster: Roster | None = None
 
     def prepare(self, inputs: Inputs, *, trusted: bool) -> Callable[[], None] | None:
         """The step, past everything that could refuse it, or None if no member has a gradient.
 
         With `trusted`, the members have just been checked against these very inputs.
         """
+        if self._roster and (call := self._prepare_all_at_once(self._roster, inputs)):
+            return call
         params, grads, by_id = inputs.params, inputs.grads, inputs.states_by_id()
         present, states, entries = [], [], []
         for i, position in enumerate(self.positions):
@@ -62,12 +68,33 @@ class Batch:
             entries.append(tensors)
         if not present:
             return None
+        if present != self._last_present:
+            self._last_present, self._roster = present, None
+        elif self._plain and not self._roster:
+            self._roster = Roster(self.members, self.positions, present, entries)
         work_out = self._on_device if self._mode.on_device else self._on_host
         with grad_mode(self._mode.tracked):
             scalars, commit = work_out(inputs, present, states)
             lists = self.backend.prepare(dict(zip(self._columns, zip(*entries, strict=False), strict=False)))
         wrappers = [params[self.positions[i]] for i in present] if self._sharded else []
         return functools.partial(self._take, commit, lists, scalars, wrappers, entries)
+
+    def _prepare_all_at_once(self, roster: Roster, inputs: Inputs) -> Callable[[], None] | None:
+        """The same step, or None if the members have to be looked at one by one."""
+        if (columns := roster.columns(inputs)) is None:
+            return None
+        lists = self.backend.prepare(dict(zip(self._columns, columns, strict=False)))
+        if (numbers := roster.common_numbers()) is None:
+            scalars, commit = self._on_host(inputs, roster.present, [_NO_STATE] * len(roster.present))
+            return functools.partial(self._take, commit, lists, scalars, [], columns)
+        result = self.terms.on_host(inputs.settings[self.groups[0]].values, numbers)
+        size, which = len(self.backend.scalars), [0] * len(roster.present)
+        scalars = Scalars([result[:size]], which, roster.present)
+        if not numbers:
+            return functools.partial(self.backend.step, lists, scalars)
+        keys = self.members[0].numbers
+        commit = functools.partial(scalar_state.commit_on_host, keys, roster.cells, [result[size:]], which)
+        return functools.partial(self._take, commit, lists, scalars, [], columns)
 
     def _take(
         self, commit: Callable[[], None], lists: Lists, scalars: Scalars, wrappers: list[Tensor], held: object

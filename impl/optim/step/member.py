@@ -117,6 +117,13 @@ class Member:
             and len(self.number_places) == 2 * len(numbers)
         )
         self.native_fingerprint: NDArray[np.int64] | None = None
+        self.plain = (
+            self._guards is not None
+            and self.cells is not None
+            and self.takes_grad_as_it_is
+            and not (self.sharded or self._sparse or mode.tracked)
+        )
+        """Whether guards and addresses are all there is to check, so that a roster can do it."""
 
     def tensors(self, param: Tensor, grad: Tensor, state: ParamState) -> list[Any]:
         """Under the program's columns, and then the numbers. Of a sharded tensor, this rank's part."""
@@ -145,7 +152,8 @@ class Member:
         if not self._guards.check(*tensors):
             return None
         addresses = list(map(_data_ptr, tensors))
-        is_backed = addresses.pop(1) or self._grad_is_empty  # Memory that has been freed has no address.
+        grad = tensors[1]  # In memory that has been freed, its address is only its offset.
+        is_backed = addresses.pop(1) > grad.storage_offset() * grad.itemsize or self._grad_is_empty
         return tensors if is_backed and addresses == self._addresses else None
 
     def serves(

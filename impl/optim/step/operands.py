@@ -94,9 +94,19 @@ def _write_problem(what: str, tensor: Tensor) -> str | None:
         return f"{what} is a lazily conjugated or negated view. Pass a .clone() of it"
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         return f"{what} was made in inference mode, so it cannot be updated outside. Pass a .clone() of it"
+    if not (torch.is_inference_mode_enabled() or _has_version(tensor)):
+        return f"{what} was made in inference mode, and new .data does not change that. Make a new tensor"
     if not tensor.is_contiguous() and _shares_elements(tensor):
         return f"{what} has elements that share memory, as after .expand(). Pass a .clone() of it"
     return _memory_problem(what, tensor)
+
+
+def _has_version(tensor: Tensor) -> bool:
+    """Advancing a version that is missing throws, which from C would end the process."""
+    try:
+        return tensor._version >= 0
+    except RuntimeError:
+        return False
 
 
 def _shares_elements(tensor: Tensor) -> bool:

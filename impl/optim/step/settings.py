@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from truestep.impl.optim import options
 from truestep.impl.optim.step.inputs import Setting
 
@@ -11,10 +13,13 @@ _Held = tuple[Any, ...]
 
 
 class Settings:
-    """Only plain options are kept. A tensor or a list could change in place, so its group is read in full."""
+    """Only plain options are kept. A tensor or a list could change in place, so its group is read in full.
 
-    def __init__(self, kinds: Mapping[str, options.Kind]) -> None:
-        self._kinds = kinds
+    With `on_host`, a rate that is a tensor counts as the number in it, where the step would only read that.
+    """
+
+    def __init__(self, kinds: Mapping[str, options.Kind], *, on_host: bool) -> None:
+        self._kinds, self._on_host = kinds, on_host
         self._names = (*kinds, "capturable", *options.BACKEND_FLAGS)
         self._by_options: dict[_Held, Setting] = {}
         self._by_group: dict[int, tuple[_Held, Setting]] = {}
@@ -25,6 +30,8 @@ class Settings:
         if len(known) > 2 * len(groups):  # A scheduler brings new ones at every step.
             known.clear()
         for index, group in enumerate(groups):
+            if type(lr := group.get("lr")) is Tensor and self._on_host and _is_only_read(lr, group):
+                group = {**group, "lr": lr.item()}
             held = tuple(map(group.get, self._names))
             try:
                 setting = known.get(held)
@@ -57,3 +64,7 @@ class Settings:
             if bool(value) != bool(values[name]):
                 return None
         return Setting({**values, **amended}, mode)
+
+
+def _is_only_read(lr: Tensor, group: Mapping[str, Any]) -> bool:
+    return lr.is_cpu and lr.numel() == 1 and not (group.get("capturable") or group.get("differentiable"))

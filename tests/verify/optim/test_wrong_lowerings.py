@@ -64,7 +64,7 @@ class Mistake:
 MISTAKES = [
     Mistake("half precision rounded at each operation", "AdamW (loop): oracle, bfloat16",
             loop.Loop._step_widened,
-            "tensor.to(self.compute_dtype)", "tensor"),
+            "map(self._widen, tensors)", "tensors"),
     Mistake("one step count for all", "Adam (loop): oracle, float32", batch.Batch._on_host,
             "(id(setting), *numbers)", "id(setting)"),
     Mistake("one step count for all rows", "Adam (fused-cpu): oracle, float32", HOST,
@@ -74,7 +74,7 @@ MISTAKES = [
     Mistake("complex values squared whole", "Adagrad (loop): oracle, complex64", tensors.real,
             "torch.view_as_real(tensor) if tensor.is_complex() else tensor",
             "torch.view_as_real(tensor)[..., 0] if tensor.is_complex() else tensor"),
-    Mistake("the last piece of a large tensor is lost", "SGD (loop): oracle, float32", tensors.pieces,
+    Mistake("the last piece of a large tensor is lost", "Adagrad (loop): oracle, float32", tensors.pieces,
             "tensor.split(rows, dim)", "tensor.split(rows, dim)[:-1]"),
     Mistake("a count that does not advance", "Adadelta (loop): oracle, float32",
             scalar_state.commit_on_host, "value += 1", "value = 1", "but its count is 1"),

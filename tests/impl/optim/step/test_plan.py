@@ -366,3 +366,65 @@ def test_a_capture_copies_no_count_from_the_host(monkeypatch, on_device):
                 optimizer.step()
     assert optimizer.state[weight]["step"] is count
     assert count.is_meta if on_device else count == 1
+
+
+def test_a_parameter_that_has_no_version_is_refused(build):
+    with torch.inference_mode():
+        weight = torch.nn.Parameter(torch.ones(3))
+    weight.data, weight.grad = weight.detach().clone(), torch.ones(3)
+    optimizer = build("Adam", [weight])
+    with pytest.raises(optim.StepRefused, match="made in inference mode"):
+        optimizer.step()
+    assert (weight.tolist(), optimizer.state) == ([1] * 3, {})
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("flags", [{}, {"foreach": True}, {"fused": True}])
+def test_a_gradient_in_the_middle_of_a_freed_buffer_is_refused(param, flags, steps):
+    optimizer = optim.SGD([weight := param()], lr=1, **flags)
+    weight.grad = torch.ones(6)[3:]
+    for _ in range(steps):
+        optimizer.step()
+    weight.grad.untyped_storage().resize_(0)
+    with pytest.raises(optim.StepRefused, match="freed or shrunk"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["Adam", "Adafactor", "Muon"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_does_not_change_a_step(name, dtype):
+    def run(enabled):
+        torch.manual_seed(0)
+        weights = [torch.randn(24, 24, dtype=x) for x in (torch.float16, torch.bfloat16, torch.float32) * 2]
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        with torch.autocast("cpu", dtype, enabled):
+            getattr(optim, name)(weights, lr=0.1, foreach=True).step()
+        return weights
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+def test_members_are_checked_all_at_once_while_the_same_ones_have_a_gradient(param, monkeypatch):
+    optimizer = stepped(optim.Adam, [weight := param(), other := param()])
+    looks, look = [], member.Member.fitting_tensors
+    monkeypatch.setattr(member.Member, "fitting_tensors", lambda *x: (looks.append(1), look(*x))[1])
+    grad, seen = other.grad, []
+    for other.grad in (grad.clone(), None, None, None, grad):
+        looks.clear()
+        optimizer.step()
+        seen.append(len(looks))
+    assert seen == [0, 1, 1, 0, 2]
+    assert [optimizer.state[x]["step"] for x in (weight, other)] == [8, 5]
+
+
+@pytest.mark.parametrize("flags", [{}, {"fused": True}])
+def test_a_rate_that_is_a_tensor_is_read_and_checked_at_every_step(param, flags):
+    optimizer = optim.SGD([weight := param()], lr=(lr := torch.tensor(1.0)), **flags)
+    for rate in (1, 2, 0, 4, 1):
+        lr.numpy()[...] = rate
+        optimizer.step()
+    lr.fill_(-1)
+    with pytest.raises(ValueError, match="Invalid learning rate"):
+        optimizer.step()
+    assert (weight.tolist(), optimizer.param_groups[0]["lr"] is lr) == ([-7] * 3, True)
