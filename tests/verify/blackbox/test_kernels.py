@@ -138,7 +138,7 @@ def test_a_dtype_for_which_the_kernel_does_not_compile_is_untested(examine, writ
 @pytest.mark.deep
 def test_a_kernel_that_does_not_compile_for_one_element_is_at_fault(examine, write):
     path = write(SUBJECT.format(when_large="grad /= n.to(tl.float32)", large=0))  # Triton makes 1 a constant.
-    assert "runs/one-element" in [x.id for x in faults(examine(f"{path}:Mine", "runs"))]
+    assert "runs/0-d+one-element" in [x.id for x in faults(examine(f"{path}:Mine", "runs"))]
 
 
 @pytest.mark.deep
