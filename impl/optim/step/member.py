@@ -18,7 +18,7 @@ from truestep.impl.optim.backends.fused import Fused
 from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.optim.step import operands, overlap, scalar_state, sharding
 from truestep.impl.optim.step.inputs import ParamState, Setting
-from truestep.impl.tensors import CPU, count_dtype, has_memory
+from truestep.impl.tensors import CPU, count_dtype, extent, has_memory
 
 _data_ptr = Tensor.data_ptr
 
@@ -103,7 +103,7 @@ class Member:
         if all(map(has_memory, dense := [param, *held] if self._sparse else tensors)):
             self._guards = TensorGuards(*dense, dynamic_dims_sizes=None, dynamic_dims_strides=None)
             self._addresses = list(map(_data_ptr, [param, *held]))
-            self._grad_is_empty = not grad.numel()
+            self._grad_extent = 0 if self._sparse else extent(grad)
 
         numbers = [state[key] for key in self.numbers]
         self.cells = None if mode.on_device else scalar_state.cells(numbers)
@@ -152,9 +152,10 @@ class Member:
         if not self._guards.check(*tensors):
             return None
         addresses = list(map(_data_ptr, tensors))
-        grad = tensors[1]  # In memory that has been freed, its address is only its offset.
-        is_backed = addresses.pop(1) > grad.storage_offset() * grad.itemsize or self._grad_is_empty
-        return tensors if is_backed and addresses == self._addresses else None
+        del addresses[1]
+        grad = tensors[1]
+        room = grad.untyped_storage().nbytes() - grad.storage_offset() * grad.itemsize
+        return tensors if room >= self._grad_extent and addresses == self._addresses else None
 
     def serves(
         self, param: Tensor, grad: Tensor, state: ParamState, setting: Setting, traits: Traits

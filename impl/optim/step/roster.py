@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from operator import le
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._C._dynamo.guards import TensorGuards
 
 from truestep.impl.optim.step.inputs import Inputs
 from truestep.impl.optim.step.member import Member
+from truestep.impl.tensors import extent
 
 _data_ptr, _storage_offset = Tensor.data_ptr, Tensor.storage_offset
+_storage, _nbytes = Tensor.untyped_storage, UntypedStorage.nbytes
 
 
 class Roster:
@@ -39,7 +42,7 @@ class Roster:
         written = [*params, *chain(*state)]
         self._guards = TensorGuards(*written, *grads, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._addresses = list(map(_data_ptr, written))
-        self._grad_itemsize = grads[0].itemsize
+        self._grad_extents, self._grad_itemsize = list(map(extent, grads)), grads[0].itemsize
 
     def columns(self, inputs: Inputs) -> list[list[Any]] | None:
         """The parameters, the gradients and each key's tensors. None if the members need a closer look."""
@@ -60,10 +63,14 @@ class Roster:
             written = [*params, *chain(*columns[2:])]
         if not self._guards.check(*written, *grads) or list(map(_data_ptr, written)) != self._addresses:
             return None
-        # In memory that has been freed, a tensor's address is only its offset.
-        if min(map(_data_ptr, grads)) <= max(map(_storage_offset, grads)) * self._grad_itemsize:
-            return None
-        return columns
+        return columns if self._are_backed(grads) else None
+
+    def _are_backed(self, grads: list[Tensor]) -> bool:
+        """Whether no gradient's storage has been freed or shrunk."""
+        needed, offsets = self._grad_extents, list(map(_storage_offset, grads))
+        if any(offsets):
+            needed = [x + offset * self._grad_itemsize for x, offset in zip(needed, offsets, strict=True)]
+        return all(map(le, needed, map(_nbytes, map(_storage, grads))))
 
     def common_numbers(self) -> list[float] | None:
         """The state's numbers, if all members have the same ones and the count can advance.

@@ -378,14 +378,15 @@ def test_a_parameter_that_has_no_version_is_refused(build):
     assert (weight.tolist(), optimizer.state) == ([1] * 3, {})
 
 
+@pytest.mark.parametrize(("offset", "bytes_left"), [(3, 0), (3, 20), (0, 8)])
 @pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("flags", [{}, {"foreach": True}, {"fused": True}])
-def test_a_gradient_in_the_middle_of_a_freed_buffer_is_refused(param, flags, steps):
+def test_a_gradient_whose_buffer_has_shrunk_is_refused(param, flags, steps, offset, bytes_left):
     optimizer = optim.SGD([weight := param()], lr=1, **flags)
-    weight.grad = torch.ones(6)[3:]
+    weight.grad = torch.ones(6)[offset : offset + 3]
     for _ in range(steps):
         optimizer.step()
-    weight.grad.untyped_storage().resize_(0)
+    weight.grad.untyped_storage().resize_(bytes_left)
     with pytest.raises(optim.StepRefused, match="freed or shrunk"):
         optimizer.step()
 
