@@ -135,7 +135,8 @@ class Search:
         self._source.resolve(parent, commit.commit, [])
         found.own_change = self._compare(dataclasses.replace(self._request, profile=True, until_slower=False))
         step = self._record(_step(found.own_change))
-        if step.judgement != "good" or any(map(_is_worse, step.cases)):
+        large = (x for x in step.cases if abs((x.ratio or 1) - 1) > x.case.threshold / 2)
+        if step.judgement != "good" or any(map(_is_worse, large)):
             found.culprit = commit
             if step.judgement == "good":
                 found.notes.append("It adds less than the threshold. With earlier commits, it reaches that.")
@@ -148,8 +149,8 @@ class Search:
         line = line[: line.index(commit) + 1]
         found.candidates = line[max((i + 1 for i, x in enumerate(line) if x.commit in level), default=0) :]
         found.notes.append(
-            f"The threshold is reached at {commit.commit[:8]}, which is not measurably slower than its "
-            "parent. The slowdown is spread over several commits, or noise misled a step. A lower "
+            f"The threshold is reached at {commit.commit[:8]}, which adds under half of it, or nothing "
+            "measurable. The slowdown is spread over several commits, or noise misled a step. A lower "
             "--threshold looks closer."
         )
 

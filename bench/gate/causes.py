@@ -2,10 +2,12 @@
 
 import ast
 import contextlib
+import dataclasses
+import itertools
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -19,6 +21,8 @@ from truestep.verify.core.progress import Progress
 Row: TypeAlias = tuple[str, int, str, float, float]
 """For one call of a benchmark, a function's file, line and name, its own seconds, and those with its
 callees'."""
+
+_Key: TypeAlias = tuple[str, str, int]
 
 _PAIRS = 5
 _PAIR_SECONDS = 0.3
@@ -59,6 +63,8 @@ class _Definition:
     line: int
     last: int
     code: str
+    ordinal: int = 0
+    """Among those of its name, such as a property's getter and setter."""
 
 
 def find(pairing: Pairing, cases: Sequence[Case], progress: Progress) -> dict[str, Cause]:
@@ -98,23 +104,23 @@ def compare(
 ) -> Cause:
     """`added` is how many seconds longer a call takes without the profiler."""
     definitions = {key: _definitions(Path(key[1])) for key in places}
-    known: dict[Side, dict[tuple[str, str], _Definition]] = {side: {} for side in SIDES}
-    own: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * len(profiles))
-    whole: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * len(profiles))
+    known: dict[Side, dict[_Key, _Definition]] = {side: {} for side in SIDES}
+    own: dict[_Key, list[float]] = defaultdict(lambda: [0.0] * len(profiles))
+    whole: dict[_Key, list[float]] = defaultdict(lambda: [0.0] * len(profiles))
     for index, profile in enumerate(profiles):
         for side, sign in zip(SIDES, (-1, 1), strict=True):
             for file, line, name, own_seconds, all_seconds in profile[side]:
                 definition, is_part = _enclosing(definitions[side, file], line, name)
-                known[side][key := (places[side, file], definition.qualified_name)] = definition
+                known[side][key := (places[side, file], definition.qualified_name, definition.ordinal)] = (
+                    definition
+                )
                 own[key][index] += sign * own_seconds
                 whole[key][index] += 0 if is_part else sign * all_seconds
     # The profiler makes every call dearer, so it overstates the growth of code that makes many.
     seen = statistics.median(sum(x[index] for x in own.values()) for index in range(len(profiles)))
     scale = added / seen if seen > added > 0 else 1
 
-    def ranked(
-        growth: Mapping[tuple[str, str], list[float]], keys: Iterable[tuple[str, str]], share: float
-    ) -> list[Function]:
+    def ranked(growth: Mapping[_Key, list[float]], keys: Iterable[_Key], share: float) -> list[Function]:
         found = []
         for key in keys:
             seconds, definition = scale * statistics.median(growth[key]), known["head"][key]
@@ -129,7 +135,7 @@ def compare(
         if key[0] == "base"
         for x in definitions[key]
     }
-    edited = [key for key, x in known["head"].items() if x.code and (*key, x.code) not in before]
+    edited = [key for key, x in known["head"].items() if x.code and (*key[:2], x.code) not in before]
     edited = [key for key in edited if not key[0].startswith(("/", "site-packages"))]
     return Cause(ranked(own, known["head"], _LEAST_SHARE), ranked(whole, edited, _THROUGH_SHARE))
 
@@ -162,6 +168,8 @@ def _definitions(path: Path) -> list[_Definition]:
                 yield from walk(child, inner)
 
     try:
-        return list(walk(ast.parse(path.read_bytes()), ""))
+        found = list(walk(ast.parse(path.read_bytes()), ""))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return []
+    counters: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    return [dataclasses.replace(x, ordinal=next(counters[x.qualified_name])) for x in found]

@@ -6,7 +6,7 @@ _TIME = r"(?:[nuµμm]?s|(?:nano|micro|milli)?sec(?:ond)?s?|min(?:ute)?s?|h|hrs?
 _SIZE = r"(?:bytes?|[kmgt]i?b|(?:kilo|mega|giga)bytes?)"
 _RATE = re.compile(
     rf"(?:/|\b(?:per|an?|each)\b)\s*{_TIME}\b|\b{_TIME}\s*(?:\^|\*\*)?[-−⁻][1¹]"
-    r"|\b(?:[kmg]?hz|[kmgt]?flops|[kmgt]?bps|fps|qps|rps|tps|iops|throughput|speed ?up)\b"
+    r"|\b(?:[kmg]?hz|[kmgt]?bps|fps|qps|rps|tps|iops|throughput|speed ?up)\b"
 )
 _COST = re.compile(rf"(?:{_TIME}|{_SIZE}|cycles|instructions)(?:\s*(?:/|\b(?:per|an?|each)\b).*)?")
 
@@ -19,6 +19,6 @@ def higher_is_better(unit: str | None, stated: bool | None) -> bool | None:
     words = re.sub(r"[_\s-](?!1)", " ", (unit or "").strip().lower())
     if re.match(rf"{_TIME}\s*(?:/|per\b)", words):  # Such as milliseconds of pause in each second.
         return False
-    if _RATE.search(words):
+    if _RATE.search(words) or "FLOPS" in (unit or ""):  # FLOPs are a count.
         return True
     return False if _COST.fullmatch(words) else None

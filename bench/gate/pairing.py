@@ -79,9 +79,9 @@ class Pairing:
                 case.failures["head"] = failure
 
     def try_own_files(self, cases: Sequence[Case]) -> None:
-        """Both sides run one set of files, so a mistake in those fails on both, and one in the head's own may
-        not run at all. It is the head's alone if the base's own files work on the base, and the head's do
-        not."""
+        """Both sides run one set of files, so a mistake or a skip in those shows on both, and one in the
+        head's own may not run at all. It is the head's alone if the base's own files work on the base, and
+        the head's do not."""
 
         def differs(case: Case, side: Side) -> bool:
             own = case.own.get(side)
@@ -94,7 +94,7 @@ class Pairing:
             if isinstance(own := case.own.get("head"), Failed):
                 failures[case.name] = not_imported(own)
         heads = {x.name: failures.get(x.name, x.failures.get("head")) for x in cases}
-        suspects = [x for x in cases if type(heads[x.name]) is Failed]
+        suspects = [x for x in cases if type(heads[x.name]) in (Failed, Skipped)]
         suspects = [x for x in suspects if differs(x, "base") or "base" not in x.failures]
         for case, failure in zip(suspects, self._own_failures("base", suspects), strict=True):
             if failure is None and (head := heads[case.name]):
@@ -145,6 +145,7 @@ class Pairing:
         for side, reply in last.items():
             if "loaded" in reply:
                 self.provenance.check(side, reply["loaded"], reply["importable"])
+                self.provenance.check_reached(side, **reply["reached"])
         return pair, last
 
     def _find_culprit(self, case: Case, workers: Workers, failure: Failed) -> None:

@@ -10,29 +10,10 @@ from truestep.bench.gate.builds import Build
 from truestep.bench.gate.revisions import SIDES, Side
 from truestep.verify.core.errors import CannotRun
 
-_ASIDE = {
-    "test",
-    "tests",
-    "testing",
-    "doc",
-    "docs",
-    "example",
-    "examples",
-    "scripts",
-    "tools",
-    "build",
-    "fixtures",
-}
-_ASIDE |= {
-    "vendor",
-    "vendored",
-    "third_party",
-    "stubs",
-    "site-packages",
-    "bench",
-    "benchmarks",
-    "node_modules",
-}
+_ASIDE = set(
+    "test tests testing doc docs example examples scripts tools build fixtures vendor vendored third_party "  # noqa: SIM905
+    "stubs site-packages bench benchmarks node_modules".split()
+)
 """A module in such a folder may have the name of an installed one, and be another."""
 
 
@@ -42,6 +23,8 @@ class Provenance:
         self._seen: set[tuple[Side, str]] = set()
         self._found_own: set[Side] = set()
         self._sources: dict[tuple[Side, str], Path] = {}
+        self._names: dict[Path, str] = {}
+        """What each source has been imported as."""
 
     @functools.cached_property
     def packages(self) -> list[str]:
@@ -74,20 +57,58 @@ class Provenance:
             self._seen.add((side, file))
             if _top(name) not in self._tops and not self._paths(name):
                 continue
-            path, paths = Path(file).resolve(), self._paths(name)
+            path = Path(file).resolve()
+            paths = [
+                x for x in self._paths(name) if (x.stem == "__init__") == path.name.startswith("__init__.")
+            ]
             if any(path.is_relative_to(folder) for folder in own):
-                if paths:
-                    self._sources[side, file] = self._refuse_stale(side, path, paths)
-                    self._found_own.add(side)
-            elif not path.is_relative_to(suite) and not path.is_relative_to(Path(__file__).resolve().parent):
-                shared.append((name, path, paths))
-        for name, path, paths in shared:
-            if self._must_be_own(side, name, path, paths):
-                cure = "Uninstall that copy" if "site-packages" in path.parts else "Keep that off sys.path"
-                raise CannotRun(
-                    f"The {side} imports {name} from {path}, and not from its own build, so both sides "
-                    f"would run the same code. {cure}, and have the build install the project."
+                sources = [self._refuse_stale(side, path, paths)] if paths else []
+            elif path.is_relative_to(suite):  # A source may have copied the revision's files into it.
+                sources = [x for x in paths if _is_usual(x) and _read(build.checkout / x) == _read(path)]
+                sources = [] if build.work_tree and suite.is_relative_to(build.work_tree) else sources
+            else:
+                sources = []
+                shared += (
+                    [] if path.is_relative_to(Path(__file__).resolve().parent) else [(name, path, paths)]
                 )
+            for source in sources[:1]:
+                self._sources[side, file], self._names[source] = source, name
+                self._found_own.add(side)
+        for name, path, paths in shared:
+            if self._must_be_own(side, name, path, [x for x in paths if self._names.get(x, name) == name]):
+                cure = "Uninstall that copy" if "site-packages" in path.parts else "Keep that off sys.path"
+                raise _refusal(
+                    f"The {side} imports {name} from {path}", f"{cure}, and have the build install it"
+                )
+
+    def check_reached(self, side: Side, files: Iterable[str], folders: Iterable[str]) -> None:
+        """A benchmark has run these `files` by their paths, and has started a Python that imports from these
+        `folders`. Nothing in which the revisions differ may come from the working tree that way."""
+        build = self._builds[side]
+        own = [x.resolve() for x in (build.prefix, build.checkout, build.suite)]
+
+        def in_work_tree(paths: Iterable[str]) -> list[Path]:
+            tree, found = build.work_tree, (Path(x).resolve() for x in set(paths))
+            found = (
+                x for x in found if not any(map(x.is_relative_to, own)) and "site-packages" not in x.parts
+            )
+            return sorted(x.relative_to(tree) for x in found if tree and x.is_relative_to(tree))
+
+        def in_suite(path: Path) -> bool:
+            return build.work_tree is not None and (build.work_tree / path).is_relative_to(build.suite)
+
+        reached = [x for x in in_work_tree(files) if x.suffix != ".py" or self._changed([x])]
+        # A program that neither revision has was compiled in the working tree.
+        reached = [x for x in reached if self._changed([x]) or self._contents(x) == {None}]
+        for folder in in_work_tree(folders):
+            inside = [x for name, paths in self._modules.items() for x in paths if _root(x, name) == folder]
+            inside = [x for x in inside if _is_usual(x.relative_to(folder)) and not in_suite(x)]
+            reached += [folder] if self._changed(inside) else []
+        for path in reached:
+            raise _refusal(
+                f"On the {side}, a benchmark runs code from {build.work_tree and build.work_tree / path}",
+                "Have it use the installed project, from another folder",
+            )
 
     def _must_be_own(self, side: Side, name: str, path: Path, paths: list[Path]) -> bool:
         """Whether a file that both sides can reach stands in for something in which they may differ."""
@@ -98,7 +119,8 @@ class Provenance:
             (_top(x) for x in _suffixes(name) if set(paths) & set(self._modules.get(x, ()))), _top(name)
         )
         family = [x for each in self._tops.get(top, ()) for x in self._modules[each] if _is_usual(x)]
-        if not any(map(_is_usual, paths)) and not (family and "." in name):
+        is_package = any(x.stem == "__init__" for x in family)
+        if not any(map(_is_usual, paths)) and not (is_package and "." in name):
             return False
         return path.suffix != ".py" or side not in self._found_own or self._changed(family)
 
@@ -157,6 +179,15 @@ class Provenance:
                     own = () if path.stem == "__init__" else (path.stem,)
                     modules[".".join((*packages.get(folder, ()), *own))].add(path)
         return {name: sorted(paths) for name, paths in modules.items() if name}
+
+
+def _refusal(what: str, cure: str) -> CannotRun:
+    return CannotRun(f"{what}, and not from its own build, so both sides would run the same code. {cure}.")
+
+
+def _root(path: Path, name: str) -> Path:
+    """The folder from which it is imported under this name."""
+    return _stem(path).parents[name.count(".")]
 
 
 def _top(name: str) -> str:

@@ -121,7 +121,7 @@ def _rows(path: Path, described: Callable[[Path], Mapping[str, Any]]) -> Rows:
                 if reader.recognises(data):
                     rows: Rows = reader.read(data)
                     return rows
-            if path.name in _DESCRIPTIONS and "version" in data:
+            if (path.name in _DESCRIPTIONS and "version" in data) or data.get("command") == "bisect":
                 return []
     except KeyError as error:
         raise _Unreadable(f"it lacks {error}") from None

@@ -5,11 +5,26 @@ A source's script loads this in the project's environment, whose Python may be 3
 
 from __future__ import annotations
 
+import json
+import os
 import re
 from typing import Any
 
 _LITERAL = (str, bytes, int, float, complex, bool, type(None))
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+|\b0x[0-9a-fA-F]{10,}\b")
+_OWN_FOLDERS = sorted(filter(None, json.loads(os.environ.get("TRUESTEP_OWN_FOLDERS", "[]"))), key=len)[::-1]
+
+
+def portable(text: str) -> str:
+    """Without addresses, and without the folders that each side has of its own."""
+    return _relative(_ADDRESS.sub("", text))
+
+
+def _relative(text: str) -> str:
+    for folder in _OWN_FOLDERS:
+        for spelling in (folder, folder.encode("unicode_escape").decode()):
+            text = text.replace(spelling + os.sep, "").replace(spelling, ".")
+    return text
 
 
 def describe(values: list[Any]) -> list[dict[str, Any]]:
@@ -64,7 +79,7 @@ def _label(value: Any) -> str:
     """Its repr, with no address and with sets in order."""
     kind = type(value)
     if kind in _LITERAL:
-        return repr(value)
+        return _relative(repr(value))
     if kind in (set, frozenset) and value:
         listed = ", ".join(sorted(map(_label, value)))
         return f"{{{listed}}}" if kind is set else f"frozenset({{{listed}}})"
@@ -73,7 +88,7 @@ def _label(value: Any) -> str:
     if kind in (tuple, list):
         listed = ", ".join(map(_label, value))
         return f"[{listed}]" if kind is list else f"({listed}{',' * (len(value) == 1)})"
-    return _ADDRESS.sub("", repr(value))
+    return portable(repr(value))
 
 
 def _inside(value: Any) -> str:

@@ -128,11 +128,13 @@ class _Worker:
             self._calls.shared_setup(self._suite, order["address"], self._turns.Turns(exchange))
             return {}
         turns = self._turns.Turns(exchange, order["heap_offset"], order["profiled"])
+        reach = None if order["packages"] is None else self.imports.Reach()
         if not self._calls.measure(self._suite, order["address"], turns):
             return {"skipped": True}
         reply = {"profile": turns.profile()}
-        if (packages := order["packages"]) is not None:
-            reply.update(loaded=self.imports.loaded(), importable=self.imports.importable(packages))
+        if reach:
+            reply.update(loaded=self.imports.loaded(), importable=self.imports.importable(order["packages"]))
+            reply.update(reached=reach.found())
         return reply
 
 
@@ -166,6 +168,7 @@ def _keep_output(path: str) -> None:
 def main(socket: str, script: str, suite: str, checkout: str, tree: str, bytecode: str) -> None:
     sys.dont_write_bytecode = True
     sys.path[:] = [x for x in sys.path if Path(x).resolve() != _HERE]
+    os.environ["TRUESTEP_OWN_FOLDERS"] = json.dumps([suite, checkout, tree, sys.prefix])  # For parameters.py.
     worker = _Worker(socket, script, suite)  # While an error can still be seen.
     if tree:
         worker.imports.prefer_checkout(Path(tree), Path(checkout), Path(suite))

@@ -34,6 +34,9 @@ track_score.higher_is_better = True
 def track_gain(): return toy.COST
 track_gain.unit = "MB/s"
 def track_unknown(): return 1 / toy.COST
+class Both:
+    higher_is_better = True
+    def peakmem_it(self): b"x" * int(4e9 * toy.COST)
 def time_generator(): yield toy.spend(toy.COST)
 """
     size = "\nclass Size:\n    def __repr__(self): return f'Size of {COST}'"
@@ -43,6 +46,7 @@ def time_generator(): yield toy.spend(toy.COST)
     sets = [toy.cases.pop(name) for name in list(toy.cases) if name.startswith("Sets")]
     assert [(x["verdict"], x["ratio"]) for x in sets] == [("pass", pytest.approx(1))] * 4
     assert [x["head"]["value"] for x in sets] == pytest.approx([0.03, 0.03, 0.04, 0.04])
+    assert toy.cases.pop("Both.peakmem_it")["verdict"] == "slower"
     assert {name: (x["verdict"], x["ratio"] and round(x["ratio"], 3)) for name, x in toy.cases.items()} == {
         "time_async": ("slower", 2),
         "time_wrapped": ("slower", 2),
@@ -84,8 +88,35 @@ def test_a_benchmark_that_the_head_breaks_is_red_with_its_traceback_and_output(t
 def test_benchmarks_that_reach_into_the_working_tree_get_each_revisions_copy(toy):
     reach = f"import sys; sys.path.insert(0, {str(toy.root)!r}); import toy\n{ONE}"
     toy.commit(package="COST = 0.01", files={"benchmarks/b.py": reach, "install.py": ""})
-    toy.write(package="COST = 0.02")
-    assert (toy.gate("HEAD"), toy.verdicts) == (1, {"time_it": "slower"})
+    added = {"extra.py": "", "benchmarks/c.py": f"{reach.replace('import toy', 'import toy, extra')}"}
+    toy.write(added, package="COST = 0.02")
+    assert (toy.gate("HEAD"), toy.verdicts) == (1, {"time_it": "slower", "c.time_it": "undecided"})
+    assert toy.cases["c.time_it"]["presence"] == "new"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "subprocess.run([sys.executable, '-BSm', 'toy'], cwd=ROOT)",
+        pytest.param("subprocess.run([sys.executable, '-BS', ROOT / 'toy.py'])", marks=pytest.mark.deep),
+        pytest.param("runpy.run_path(ROOT / 'toy.py')", marks=pytest.mark.deep),
+    ],
+)
+def test_benchmarks_that_run_the_working_tree_by_its_path_are_refused(toy, call):
+    suite = "import pathlib, runpy, subprocess, sys\nROOT = pathlib.Path(__file__).parents[1]\n"
+    toy.commit(package="COST = 1", suite=f"{suite}def track_it(): {call}; return 1")
+    toy.write(package="COST = 2")
+    assert toy.gate("HEAD") == 2
+    assert "runs code from" in toy.error
+
+
+def test_a_benchmark_that_the_head_newly_skips_is_no_pass_and_paths_are_no_new_parameters(toy):
+    kept = "def track_file(path): return 1\ntrack_file.params = [__file__]\n"
+    toy.commit(package="", suite=kept + "def track_it(): return 1")
+    toy.commit(suite=kept + "def track_it(): return float('nan')")
+    assert toy.gate("HEAD~1") == 3
+    assert toy.verdicts == {"track_file('b.py')": "pass", "track_it": "undecided"}
+    assert toy.cases["track_it"]["reason"] == "on the head it is skipped"
 
 
 def test_a_run_in_which_both_sides_import_one_copy_is_refused(toy, tmp_path):

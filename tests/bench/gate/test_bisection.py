@@ -91,9 +91,10 @@ def test_a_commit_that_cannot_be_judged_beside_the_slow_one_leaves_a_range(histo
     assert cause in bisect.headline(history.found)
 
 
-def test_a_creep_is_not_blamed_on_the_commit_that_reaches_the_threshold(history):
+@pytest.mark.parametrize("factor", [1.01, 1.022])
+def test_a_creep_is_not_blamed_on_the_commit_that_reaches_the_threshold(history, factor):
     good = history.commit(1)
-    history.commit(*[1.01] * 8)
+    history.commit(*[factor] * 8)
     found = history.bisect(good)
     assert found["commit"] is None
     assert len(found["candidates"]) > 1

@@ -14,6 +14,8 @@ class B:
     def run(self): pass
 
 def noisy(): pass
+class B:
+    def run(self): pass
 """
 
 
@@ -24,7 +26,10 @@ def test_functions_are_matched_by_name_and_ranked_by_the_growth_of_their_own_tim
 
     def rows(path, shift, genexpr, method, noisy):
         timed = [(5, "run", 1, 1 + genexpr), (7, "<genexpr>", genexpr, genexpr), (10, "run", method, method)]
-        return [(str(path), line + shift, *x) for line, *x in (*timed, (12, "noisy", noisy, noisy))]
+        return [
+            (str(path), line + shift, *x)
+            for line, *x in (*timed, (12, "noisy", noisy, noisy), (14, "run", 1, 1))
+        ]
 
     profiles = [
         {"base": rows(base, 0, 2, 5, 9), "head": rows(head, 10, 8, 7, noisy)} for noisy in (9, 60, 8, 9, 9)

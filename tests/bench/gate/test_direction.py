@@ -13,7 +13,7 @@ RATES = [
     "GFLOPS",
 ]
 COSTS = ["seconds", "bytes", "ms", "µs/op", "MiB", "seconds per step", "ms/s", "bytes/sample", "s/s"]
-UNKNOWN = [None, "", "unit", "percent", "accuracy", "queries", "tokens/step", "ops", "items/sample"]
+UNKNOWN = [None, "", "unit", "percent", "accuracy", "GFLOPs", "queries", "tokens/step", "ops", "items/sample"]
 
 
 @pytest.mark.parametrize(("units", "expected"), [(RATES, True), (COSTS, False), (UNKNOWN, None)])

@@ -1,5 +1,6 @@
 """Each side's code is traced to its own build."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -18,6 +19,7 @@ SHARED = {
     "sibling/__init__.py": "unchanged",
     "examples/yaml.py": "an example",
     "helper.py": "help",
+    "plugins/backends/numpy.py": "an adapter",
 }
 
 
@@ -60,6 +62,8 @@ def project(tmp_path):
         ("sibling", "outer/site-packages/sibling/__init__.py", "a release", None),
         ("yaml", "outer/site-packages/yaml.py", "the real one", None),
         ("numpy.core", "outer/site-packages/numpy/core.py", "the head's", None),
+        ("numpy", "outer/site-packages/numpy/__init__.py", "the real one", None),
+        ("numpy._core", "outer/site-packages/numpy/_core.so", "the real one", None),
         ("helper", "tree/helper.py", "help", None),
     ],
 )
@@ -102,3 +106,18 @@ def test_a_benchmark_that_imports_in_another_process_is_held_to_what_that_would_
         project.provenance.check("head", {}, {"sibling": outer})
     project.provenance.check("base", {}, {**project.own, "sibling": outer})
     assert not project.provenance.proven
+
+
+@pytest.mark.parametrize(
+    ("files", "folders", "refused"),
+    [
+        (["src/pkg/core.py"], [], True),
+        (["build/program"], [], True),
+        ([], ["src"], True),
+        (["helper.py", "benchmarks/run.py", "untracked.py"], [".", "benchmarks", "examples"], False),
+    ],
+)
+def test_changed_code_may_not_be_run_from_the_working_tree_by_its_path(project, files, folders, refused):
+    paths = ([str(project.root / "tree" / x) for x in each] for each in (files, folders))
+    with pytest.raises(CannotRun, match="runs code from") if refused else contextlib.nullcontext():
+        project.provenance.check_reached("base", *paths)

@@ -71,6 +71,7 @@ def test_a_pattern_is_refused_only_where_the_files_show_that_it_matches_nothing(
         ("tests/speed/test_a.py", "tests/data/big.json", "toy/core.py"),
         ("benchmarks/bench_a.py", "tests/helpers.py", "toy/core.py"),
         ("toy/tests/test_a.py", "toy/tests/helpers.py", "toy/core.py"),
+        ("ab_test/tests/test_a.py", "ab_test/tests/helpers.py", "ab_test/core.py"),
         ("toy/test_a.py", "toy/conftest.py", "toy/core.py"),
         ("toy/testing/test_a.py", "conftest.py", "toy/testing/core.py"),
         ("toy_bench/test_a.py", "pytest.ini", "toy_bench/core.py"),

@@ -384,3 +384,24 @@ def test_config_chooses_pytest_beside_asv_and_the_check_runs_on_the_head(project
     project.write({"toy.py": FAST.replace("return size", "return 0")})
     assert project.gate("main", "--config", "pyproject.toml") == 1
     assert "assert 0 == 1" in project.result["check"]["output"]
+
+
+def test_paths_in_parameters_in_pythonpath_and_to_data_lead_to_each_sides_own(project, monkeypatch):
+    module = """
+import pathlib, clock
+COST = float((pathlib.Path(__file__).resolve().parents[1] / "config/cost").read_text())
+def work(path): clock.spend(COST * len(open(path).read()))
+"""
+    test = """
+import pathlib, pytest, toy
+FILES = set(pathlib.Path(__file__).parent.glob("*.txt"))
+@pytest.mark.parametrize("path", [*FILES, str(min(FILES))])
+def test_work(benchmark, path): benchmark(toy.work, path)
+"""
+    data = {f"tests/{name}.txt": name for name in ("a", "bbb", "ccccccc")}
+    project.commit({"code/toy.py": module, "config/cost": "0.01", "tests/test_a.py": test, **data})
+    project.write({"config/cost": "0.02"})
+    monkeypatch.setenv("PYTHONPATH", "code")
+    assert project.gate("HEAD") == 1
+    assert [x["ratio"] for x in project.cases.values()] == pytest.approx([2] * 4)
+    assert "test_work[tests/a.txt]" in project.cases

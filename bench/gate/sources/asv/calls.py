@@ -74,7 +74,7 @@ def _describe(module: str, path: list[str], benchmark: Any) -> dict[str, Any]:
     stated = (getattr(source, "higher_is_better", None) for source in benchmark._attr_sources)
     direction = next((bool(x) for x in stated if x is not None), None)
     record = {key: x for key, x in vars(benchmark).items() if isinstance(x, plain) and key[0] != "_"}
-    if direction is not None and benchmark.type != "time":
+    if direction is not None and type(benchmark).__name__ == "TrackBenchmark":
         record["higher_is_better"] = direction
     else:
         record.pop("higher_is_better", None)

@@ -1,6 +1,7 @@
 """pytest benchmarks behind the gate's source interface."""
 
 import contextlib
+import os
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
@@ -33,6 +34,11 @@ class PytestSource:
         self.settings = self._config.settings
         self._projects = projects.find(outline)
         self._names = {name for x in self._projects if (name := requirements.project_name(self._tree / x))}
+        # Other folders would reach into an environment that is meant to be the gate's own.
+        listed = [Path(x).resolve() for x in os.environ.get("PYTHONPATH", "").split(os.pathsep) if x]
+        self._python_path = [x.relative_to(self._tree) for x in listed if x.is_relative_to(self._tree)]
+        existing = (environment or "").startswith("existing")
+        self._outside = [x for x in listed if existing and not x.is_relative_to(self._tree)]
         self._declared = requirements.Declared(outline, self._projects)
         self._environments = Environments(self._config, environment, self._projects)
 
@@ -57,7 +63,9 @@ class PytestSource:
         for side, each in environments.sides.items():
             installed, paths = suites.installed_files(each.checkout, each.env.own_packages)
             paths += [x / "src" for x in each.unbuilt if (each.checkout / x / "src").is_dir()]
-            paths = list(dict.fromkeys([*paths, *self._projects, PurePath()]))
+            paths = list(
+                dict.fromkeys([*paths, *self._python_path, *self._projects, PurePath(), *self._outside])
+            )
             suite = self.settings.store / side / "suite"
             suites.lay_out(suite, each.checkout, installed, shared, paths)
             outline = Outline(each.checkout, self._outline.given)

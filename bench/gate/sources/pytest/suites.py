@@ -1,7 +1,7 @@
 """Lays out the folder in which a side runs pytest.
 
-It looks like the repository. The tests are copies of the working tree's. Every other file is a link into the
-side's build: to the installed file if there is one, and else to the checkout's. So a side gets its own
+It looks like the repository. The tests are copies of the working tree's. Every other file comes from the
+side's build: the installed file if there is one, and else the checkout's. So a side gets its own
 revision's code however pytest, a conftest.py or a test arranges `sys.path`.
 """
 
@@ -22,6 +22,7 @@ from truestep.bench.gate.sources.pytest import config
 from truestep.bench.gate.sources.pytest.outline import TEST_FOLDER, Outline
 
 _CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".cu", ".rs")
+_PLAINLY_TESTS = ("tests", "test", "testsuite", "benchmarks")
 _NOT_COPIED = re.compile(r"\.git|__pycache__|\.(benchmarks|hypothesis|tox|nox|\w+_cache)|node_modules")
 
 
@@ -60,7 +61,9 @@ def tests_of(outline: Outline, packages: Collection[str]) -> Tests:
     for test in outline.tests:
         above = list(reversed(test.path.parents))
         files |= {x / name for x in above for name in ("conftest.py", *config.PYTEST_FILES)}
-        for folder in above[1:]:
+        # A package may have a name such as ab_test, so a folder that is plainly for tests counts first.
+        plain = [x for x in above[1:] if x.name in _PLAINLY_TESTS]
+        for folder in [*plain[:1], *above[1:]]:
             if _is_for_tests(outline.root, folder, test.path, packages):
                 folders.add(folder)
                 # Benchmarks often borrow from the ordinary tests beside them.
@@ -147,7 +150,7 @@ def lay_out(
             target = Path(os.path.realpath(source))
             inside = target.is_relative_to(root.resolve())
             place.symlink_to(suite / target.relative_to(root.resolve()) if inside else target)
-        elif path in copies:
+        elif path in copies or path.suffix == ".py":  # A module finds its data from its resolved path.
             shutil.copy(source, place)
         else:
             place.symlink_to(source)

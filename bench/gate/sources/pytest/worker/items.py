@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 _parameters = runpy.run_path(str(Path(__file__).parents[2] / "parameters.py"))
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+|\b0x[0-9a-fA-F]{10,}\b")
 _SHOWN_IN_ID = (str, bytes, int, float, complex, bool, type(None))
 _LIKENESSES = (
     ("label", "inside", "id"),
@@ -29,7 +28,7 @@ def describe(session: Any, addresses: Any = None) -> list[tuple[dict[str, Any], 
     for file, item in session.benchmarks:
         function, bracket, rest = item.nodeid.partition("::")[2].partition("[")
         if not wanted or (file, function) in wanted:
-            functions.setdefault((file, function), []).append((_ADDRESS.sub("", bracket + rest), item))
+            functions.setdefault((file, function), []).append((_parameters["portable"](bracket + rest), item))
     found = []
     for (file, function), cases in functions.items():
         ids = [name for name, _ in cases]
