@@ -66,8 +66,8 @@ class RuleOptimizer(CheckedOptimizer):
     _takes_sparse: ClassVar[bool] = False
 
     _interpret_triton = False
-    """Whether fused=True runs the Triton kernel, interpreted, on CPU tensors. For verification, and set
-    before the first step."""
+    """Whether fused=True runs the Triton kernel on CPU tensors: emulated in the verifier, and interpreted
+    elsewhere. Set before the first step."""
 
     _step_supports_amp_scaling = _UnscalesInStep()
 
@@ -78,7 +78,7 @@ class RuleOptimizer(CheckedOptimizer):
     def _choose_backend(self, group: Group) -> BackendChoice:
         choice = choose_backend({param.device for param in group["params"]}, **options.flags(group))
         if self._interpret_triton and choice.name == "fused-cpu":
-            return BackendChoice("fused-triton", "interpreted on the CPU, for verification")
+            return BackendChoice("fused-triton", "run on the CPU, for verification")
         return choice
 
     def kernel_source(self, group: int = 0) -> str:

@@ -31,11 +31,15 @@ def blaming(what: str, *, may_decline: bool = False) -> Iterator[None]:
     """
     try:
         yield
-    except (KernelUnavailable, MemoryError, Violation):
+    except (CannotRun, KernelUnavailable, MemoryError, Violation):
         raise
     except Exception as error:
+        import torch  # The command line starts without it.
+
         if is_full_disk(error):
             raise
+        if isinstance(error, torch.OutOfMemoryError):
+            raise CannotRun(f"The GPU ran out of memory ({what}): {error}") from error
         if may_decline and isinstance(error, NotImplementedError):
             from hypothesis.errors import UnsatisfiedAssumption  # Not in every pytest run of every user.
 

@@ -1,20 +1,28 @@
 """Turns a TARGET into the code that imports it, and finds the optimizers in a module."""
 
+import contextlib
 import importlib.util
 import inspect
 import pkgutil
 import re
 import sys
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+import torch.utils._device
 from torch.optim import Optimizer
 
 from truestep.impl.spelling import did_you_mean
 from truestep.verify.core.errors import CannotRun
+
+_RESET_DEFAULTS = "import torch\ntorch.set_default_device(None)\ntorch.set_default_dtype(torch.float32)"
+_setting_defaults: set[str] = set()
+"""The sources whose import has been seen to change torch's default device or dtype."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,11 @@ class Target:
         return self.source.endswith(".py")
 
     def import_code(self, alias: str) -> str:
-        """Code that binds the target to `alias`, wherever it is run from."""
+        """Code that binds the target to `alias`, wherever it is run from, and leaves torch's defaults."""
+        code = self._binding_code(alias)
+        return f"{code}\n{_RESET_DEFAULTS}" if self.source in _setting_defaults else code
+
+    def _binding_code(self, alias: str) -> str:
         lines, module = [], self.source
         if self.is_file:
             path = Path(self.source).expanduser().resolve()
@@ -90,7 +102,8 @@ def expand(target: Target) -> list[Target]:
         for info in pkgutil.walk_packages(module.__path__, f"{module.__name__}.", onerror=lambda name: None):
             if "._" not in info.name:
                 try:
-                    found += _optimizers(importlib.import_module(info.name), info.name, own_only=True)
+                    with _keeping_defaults(info.name):
+                        found += _optimizers(importlib.import_module(info.name), info.name, own_only=True)
                 except Exception:
                     found.append(Target(info.name))  # To be reported as untested, with the cause.
     if not found:
@@ -140,7 +153,8 @@ def load(target: Target) -> ModuleType:
         raise CannotRun(f"There is no file {target.source}.{did_you_mean(target.source, nearby)}")
     namespace: dict[str, Any] = {"sys": sys, "importlib": importlib}
     try:
-        exec(Target(target.source).import_code("found"), namespace)
+        with _keeping_defaults(target.source):
+            exec(Target(target.source)._binding_code("found"), namespace)
     except BaseException as error:
         if isinstance(error, ModuleNotFoundError) and f"{target.source}.".startswith(f"{error.name}."):
             raise CannotRun(_no_module(str(error.name))) from None
@@ -150,6 +164,24 @@ def load(target: Target) -> ModuleType:
         raise CannotRun(f"Importing {target.source} failed: {type(error).__name__}: {error}{place}") from None
     module: ModuleType = namespace["found"]
     return module
+
+
+@contextlib.contextmanager
+def _keeping_defaults(source: str) -> Iterator[None]:
+    """A training script may set these at its top, and they would apply to truestep's own tensors."""
+
+    def defaults() -> tuple[torch.device | None, torch.dtype]:
+        # torch.get_default_device would make a tensor there, even if this machine has no such device.
+        return torch.utils._device.CURRENT_DEVICE, torch.get_default_dtype()
+
+    device, dtype = defaults()
+    try:
+        yield
+    finally:
+        if defaults() != (device, dtype):
+            _setting_defaults.add(source)
+            torch.set_default_device(device)
+            torch.set_default_dtype(dtype)
 
 
 def _no_module(name: str) -> str:

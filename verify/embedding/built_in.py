@@ -109,11 +109,12 @@ def _check_target(result: Result, request: Request, tell: Callable[[Result], Non
     named = targets.Target.parse(text := result.target)
     if not named.name:
         raise CannotRun(f"--embedding {text} is a module. Name the class, as {text}:Class, or write fbgemm.")
-    subject, imports = "build", f"import importlib.util\nimport sys\n\n{named.import_code('build')}"
-    if named.source == fbgemm.__name__:
+    if is_fbgemm := named.source == fbgemm.__name__:
         fbgemm.load()
-        subject, imports = repr("fbgemm"), ""
     (named,) = targets.expand(named)
+    subject, imports = "build", f"import importlib.util\nimport sys\n\n{named.import_code('build')}"
+    if is_fbgemm:
+        subject, imports = repr("fbgemm"), ""
     cls = getattr(targets.load(named), named.name)
     check = EmbeddingCheck(cls, device=request.device, seed=request.seed, depth=request.depth)
     check._script = functools.partial(report.script, subject, imports=imports, device=request.device)
