@@ -184,7 +184,7 @@ RELATIONS: tuple[type[Relation], ...] = (
 def examine(target: Target, request: Request, tell: Callable[[Result], None], announce: Announce) -> None:
     """`tell` gets the result so far after every property, since the process may not live to the next."""
     warnings.simplefilter("ignore")
-    with ptx.for_subjects_on(request.device):
+    with ptx.for_subjects_on(request.device, or_interpreting=True):
         _examine(target, request, tell, announce)
 
 
@@ -216,7 +216,7 @@ def _examine(target: Target, request: Request, tell: Callable[[Result], None], a
             tally.inapplicable = max(map(str, reasons), key=len, default="it was left out")
         subject.coverage = reach.coverage()
         subject.tallies[name] = tally
-        for obstacle in runner.executor.not_emulated:  # Whatever else holds, it can no longer pass.
+        for obstacle in runner.executor.obstacles():  # Whatever else holds, it can no longer pass.
             finder.report(Finding("untested", "kernels", sentence(obstacle)))
             if "kernels" in subject.tallies:
                 subject.tallies["kernels"] = replace(

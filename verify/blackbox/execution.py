@@ -128,6 +128,22 @@ class Executor:
 
         self.names["results"] = remembering
 
+    def obstacles(self) -> list[str]:
+        """Why kernels have not been checked."""
+        interpreted = launches.log.interpreted
+        instead = "Other properties were checked in Triton's interpreter, which cannot show bfloat16"
+        return [
+            *(f"{reason}. {instead}" for reason in interpreted),
+            *(reason for reason in self.not_emulated if reason not in interpreted),
+        ]
+
+    @property
+    def launch_context(self) -> str:
+        """The code of the context in which a reproducer launches kernels, if it needs one."""
+        if launches.log.interpreted:
+            return "emulating(or_interpreting=True)"
+        return "emulating()" if self.launches else ""
+
     def load(self, imports: str) -> None:
         if imports not in self._imported:
             exec(_compiled(imports), self.names)
@@ -240,7 +256,8 @@ def _raised(error: Exception, source: str) -> Raised:
     deliberate = bool(re.match(r"(if .*: *)?(raise|assert)\b", line) and (str(error) or "cuda" in line))
     message = " ".join(re.sub(r"\b0x[0-9a-f]+|\x1b\[[\d;]*m", "", str(error)).split())
     message = "".join(x if x.isprintable() else repr(x)[1:-1] for x in message)
-    unsupported = isinstance(error, NotImplementedError | ImportError) or bool(_UNSUPPORTED.search(message))
+    lacking = NotImplementedError | ImportError | torch.OutOfMemoryError
+    unsupported = isinstance(error, lacking) or bool(_UNSUPPORTED.search(message))
     return Raised(
         f"{type(error).__name__}: {textwrap.shorten(message, 200, placeholder=' …')}".rstrip(": "),
         site,

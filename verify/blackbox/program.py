@@ -273,14 +273,14 @@ def _joined(parts: list[str]) -> str:
 
 
 def script(
-    summary: str, experiment: Experiment, driver: Driver, verdict: str, *, seeded: bool, emulated: bool
+    summary: str, experiment: Experiment, driver: Driver, verdict: str, *, seeded: bool, context: str
 ) -> str:
     """The whole experiment as a file that stands alone. `summary` heads it, and `verdict` ends it."""
     case, runs = experiment.case, {"expected_run": experiment.expected, "actual_run": experiment.actual}
     functions = [
         function(name, body(run, case, driver, seeded=seeded), run.about) for name, run in runs.items() if run
     ]
-    verdict = block("with emulating()", verdict) if emulated else verdict
+    verdict = block(f"with {context}", verdict) if context else verdict
     main = "\n\n\n".join([*functions, f"{inputs(case, driver)}\n\n{verdict.strip()}"])
     helpers = [code.strip() for name, code in HELPERS.items() if re.search(rf"\b{name}\(", main)]
     setup = [
@@ -288,8 +288,8 @@ def script(
         _joined([driver.imports, experiment.imports]),
         "torch.use_deterministic_algorithms(True, warn_only=True)  # Uninitialised memory reads as NaN.",
     ]
-    if emulated:
-        setup[1:2] = [_EMULATE, block("with emulating()", setup[1])]
+    if context:
+        setup[1:2] = [_EMULATE, block(f"with {context}", setup[1])]
     if experiment.float64_default:
         setup.append("torch.set_default_dtype(torch.float64)")
     code = "\n\n\n".join(["\n\n".join(setup), *helpers, main])

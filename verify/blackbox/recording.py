@@ -27,7 +27,7 @@ Change: TypeAlias = dict[str, Any]
 """`what` has changed, and the change's size as a `share` of the recorded update, or None."""
 
 
-@ptx.for_subjects_on("cpu")
+@ptx.for_subjects_on("cpu", or_interpreting=True)
 def record(
     target: Target, request: Request, tell: Callable[[Recorded | NotRecorded], None], announce: Announce
 ) -> None:
@@ -60,7 +60,7 @@ def record(
     tell(Recorded(case.shapes, driver.delay, driver.size, given, checksum, _defaults(runner), runs))
 
 
-@ptx.for_subjects_on("cpu")
+@ptx.for_subjects_on("cpu", or_interpreting=True)
 def compare(
     target: Target, request: Request, old: Recorded, tell: Callable[[list[Change]], None], announce: Announce
 ) -> None:

@@ -34,7 +34,7 @@ class Attempt:
     experiment: Experiment
     driver: Driver
     seeded: bool
-    emulated: bool
+    launch_context: str
 
 
 Announce: TypeAlias = Callable[[Attempt], None]
@@ -171,7 +171,7 @@ class Runner:
     def script(self, summary: str, experiment: Experiment, verdict: str) -> str:
         seeded = self.is_random(experiment)
         return program.script(
-            summary, experiment, self.driver, verdict, seeded=seeded, emulated=self.executor.launches > 0
+            summary, experiment, self.driver, verdict, seeded=seeded, context=self.executor.launch_context
         )
 
     def _run(
@@ -187,7 +187,7 @@ class Runner:
         if alone.case.backend and self.is_slow_to_emulate(alone.case, for_kernels=True):  # A probe.
             return Raised(SLOW_TO_EMULATE, NOT_EMULATED, True, False, False, unsupported=True)
         try:
-            self._announce(Attempt(alone, self.driver, wanted.seeded, self.executor.launches > 0))
+            self._announce(Attempt(alone, self.driver, wanted.seeded, self.executor.launch_context))
         except Avoided:
             return Raised(
                 Avoided.MESSAGE, "", refusal=True, in_constructor=False, in_subject=False, unsupported=True

@@ -115,7 +115,7 @@ def _death(death: Ended, limits: Limits) -> Finding:
         attempt.driver,
         program.merely_running(experiment),
         seeded=attempt.seeded,
-        emulated=attempt.emulated,
+        context=attempt.launch_context,
     )
     script = program.supervised(source, limits.seconds + 20, limits.memory_bytes)
     return Finding(

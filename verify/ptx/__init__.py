@@ -20,15 +20,16 @@ _INTERPRET = "TRITON_INTERPRET"
 
 
 @contextlib.contextmanager
-def emulating() -> Iterator[None]:
+def emulating(*, or_interpreting: bool = False) -> Iterator[None]:
     """Inside, Triton kernels are compiled for sm_90 and emulated on the CPU tensors that they are given.
 
     A launch raises `KernelFault` or `NotEmulated`. If the code inside catches that, it is raised at the end.
+    With `or_interpreting`, a kernel that cannot be emulated runs unchecked in Triton's interpreter if it can.
     """
     if launches.log.is_open or not (replacements := _replacements()):
         yield
         return
-    launches.log.is_open = True
+    launches.log.is_open, launches.log.may_interpret = True, or_interpreting
     try:
         # Triton no longer reads the variable, but code that allows CPU tensors only for the interpreter does.
         with _replacing(replacements), _interpreter_variable("1"):
@@ -38,14 +39,15 @@ def emulating() -> Iterator[None]:
             raise
     finally:
         launches.log.is_open, failure = False, launches.log.take_failure()
+        launches.log.interpreted.clear()
     if failure:
         raise failure
 
 
 @contextlib.contextmanager
-def for_subjects_on(device: str) -> Iterator[None]:
+def for_subjects_on(device: str, *, or_interpreting: bool = False) -> Iterator[None]:
     """Emulates on the CPU only. A failed launch is left to the code inside, which reads `launches.log`."""
-    with emulating() if device == "cpu" else contextlib.nullcontext():
+    with emulating(or_interpreting=or_interpreting) if device == "cpu" else contextlib.nullcontext():
         try:
             yield
         finally:

@@ -17,7 +17,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import get_cache_manager
 
-from truestep.verify.ptx import launches, tensors
+from truestep.verify.ptx import interpreter, launches, tensors
 from truestep.verify.ptx.errors import KernelFault, NotEmulated
 from truestep.verify.ptx.machine import Kernel
 
@@ -34,10 +34,24 @@ class _Launcher:
 
     def __init__(self, source: Any, metadata: Any) -> None:
         self._metadata, self._file = metadata, source.fn.fn.__code__.co_filename
-        self._signature = dict(source.signature)
+        self._function, self._signature = source.fn, dict(source.signature)
         self._parameters = [
             (name, kind) for name, kind, _ in _flattened(self._signature, list(self._signature.values()))
         ]
+
+    @functools.cached_property
+    def _ptx(self) -> str:
+        (path,) = Path(get_cache_manager(self._metadata.hash).cache_dir).glob("*.ptx")
+        ptx = path.read_text("utf-8")
+        if f'"{self._file}"' not in ptx:  # The cache gives the PTX of an equal kernel in another file.
+            ptx = re.sub(r'(\.file\s+1\s+)"[^"]*"', lambda found: f'{found[1]}"{self._file}"', ptx)
+        return ptx
+
+    @functools.cached_property
+    def _types(self) -> str:
+        """Those of the parameters, and the PTX's suffixes."""
+        instructions = re.findall(r"^\s*(?:cvt|mma|wgmma)\.\S+", self._ptx, re.MULTILINE)
+        return " ".join({*map(str, self._signature.values()), *instructions})
 
     @functools.cached_property
     def _kernel(self) -> Kernel | str:
@@ -45,14 +59,10 @@ class _Launcher:
         metadata = self._metadata
         if metadata.num_ctas > 1:
             return f"the kernel {metadata.name} cannot be emulated: it runs in clusters of blocks"
-        (path,) = Path(get_cache_manager(metadata.hash).cache_dir).glob("*.ptx")
-        ptx = path.read_text("utf-8")
-        if f'"{self._file}"' not in ptx:  # The cache gives the PTX of an equal kernel in another file.
-            ptx = re.sub(r'(\.file\s+1\s+)"[^"]*"', lambda found: f'{found[1]}"{self._file}"', ptx)
         names = [name for name, _ in self._parameters]
         pointers = [i for i, (_, kind) in enumerate(self._parameters) if kind.startswith("*")]
         try:
-            return Kernel(ptx, names, pointers, metadata.num_warps, metadata.shared)
+            return Kernel(self._ptx, names, pointers, metadata.num_warps, metadata.shared)
         except NotEmulated as error:
             return str(error)
 
@@ -64,7 +74,7 @@ class _Launcher:
         launches.log.count += 1
         try:
             if isinstance(kernel := self._kernel, str):
-                raise NotEmulated(kernel)
+                return self._interpret(grid, rest[6:], reason=kernel)
             launches.log.longest = max(launches.log.longest, len(kernel))
             values, extents = [], {}
             for i, (_, kind, argument) in enumerate(_flattened(self._signature, rest[6:])):
@@ -75,6 +85,12 @@ class _Launcher:
         except (KernelFault, NotEmulated) as error:
             launches.log.failure = launches.log.failure or error
             raise
+
+    def _interpret(self, grid: tuple[int, int, int], arguments: Sequence[Any], reason: str) -> None:
+        named = dict(zip(self._signature, arguments, strict=True))
+        if not (launches.log.may_interpret and interpreter.run(self._function, self._types, grid, named)):
+            raise NotEmulated(reason)
+        launches.log.interpreted[reason] = None
 
 
 def _flattened(signature: dict[str, Any], arguments: Sequence[Any]) -> Iterator[tuple[str, str, Any]]:

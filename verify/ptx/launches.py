@@ -1,6 +1,6 @@
 """What the emulator has run in this process. A subject may catch the errors that a launch raises."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from truestep.verify.ptx.errors import KernelFault, NotEmulated
 
@@ -14,6 +14,9 @@ class Log:
     """The operations of the longest kernel, since this was last set to 0."""
     failure: KernelFault | NotEmulated | None = None
     """The first since one was last taken."""
+    may_interpret: bool = False
+    interpreted: dict[str, None] = field(default_factory=dict)
+    """The reasons why launches went to Triton's interpreter, in the order in which they came up."""
 
     def take_failure(self) -> KernelFault | NotEmulated | None:
         failure, self.failure = self.failure, None

@@ -1,11 +1,18 @@
 """Optimizers that launch Triton kernels, as the black-box verifier sees them."""
 
+import sys
+import types
+from pathlib import Path
+
 import pytest
 import torch
 
 from truestep.impl.optim import from_rule
 from truestep.impl.runtime import triton_runtime
+from truestep.verify import ptx
 from truestep.verify.blackbox import recording, runner
+from truestep.verify.blackbox.reach.tracer import LineTracer
+from truestep.verify.core import targets
 from truestep.verify.core.request import Request
 from truestep.verify.core.targets import Target
 
@@ -147,3 +154,49 @@ def test_runs_that_are_slow_to_emulate_are_left_to_the_kernels_own_check(examine
     result = examine(f"{SOUND}:MasksItsLastBlock", "layout")
     assert runner.SLOW_TO_EMULATE in [x.summary for x in result.findings if x.kind == "untested"]
     assert faults(examine(f"{FAULTY}:LosesPartialSums", "kernels", first_fault=True))
+
+
+MULTIPLIES = """side = tl.arange(0, 16)
+        square = (side[:, None] + side[None, :]) * tl.max(grad.to(tl.float32))
+        grad += (1e-6 * tl.sum(tl.dot(square, square).sum(0))).to(grad.dtype)"""
+
+
+def test_a_kernel_with_a_matrix_product_is_interpreted_and_cannot_pass(examine, write):
+    result = examine(
+        f"{write(SUBJECT.format(when_large=MULTIPLIES, large=0))}:Mine", "repeatable", quick=True
+    )
+    assert result.verdict == "untested"
+    assert result.verdict_on("repeatable")[0] == "pass"
+    assert any("mma.sync" in x.summary and "interpreter" in x.summary for x in result.findings)
+
+
+@pytest.mark.deep
+def test_a_fault_of_an_interpreted_kernel_has_a_reproducer(examine, status_of, write):
+    code = SUBJECT.format(when_large=MULTIPLIES, large=0)
+    contiguous = "p.is_contiguous() and p.grad.is_contiguous()"
+    result = examine(f"{write(code.replace(contiguous, 'True'))}:Mine", "layout", first_fault=True)
+    script = faults(result)[0].script
+    assert status_of(script) == 1
+    copying = "p.data, p.grad = p.data.contiguous(), p.grad.contiguous(); assert True"
+    write(code.replace(f"assert {contiguous}", copying))
+    assert status_of(script) == 0
+
+
+@pytest.mark.deep
+def test_bfloat16_is_not_left_to_the_interpreter(write):
+    with ptx.emulating(or_interpreting=True):
+        cls = targets.load(Target(write(SUBJECT.format(when_large=MULTIPLIES, large=0)))).Mine
+    param = torch.ones(8, dtype=torch.bfloat16)
+    param.grad = torch.ones_like(param)
+    with pytest.raises(ptx.NotEmulated, match=r"mma\.sync"), ptx.emulating(or_interpreting=True):
+        cls([param]).step()
+
+
+def test_the_emulator_is_not_the_subjects_code_even_inside_its_folder(monkeypatch):
+    module = types.ModuleType("beside_the_checkout")
+    module.__file__ = str(Path(ptx.__file__).parents[4] / "mine.py")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    tracer = LineTracer()
+    tracer.follow(type("Mine", (), {"__module__": module.__name__}))
+    assert tracer.owns(module.__file__)
+    assert not tracer.owns(ptx.__file__)

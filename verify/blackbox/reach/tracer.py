@@ -18,6 +18,8 @@ from typing import Any, Self, TypeAlias
 
 from torch.optim import Optimizer, lr_scheduler
 
+import truestep
+
 Positions: TypeAlias = set[tuple[int, int]]
 """Each is the ID of a function's code, and a line or an offset in it."""
 _Trace: TypeAlias = Callable[[FrameType, str, Any], Any]
@@ -25,6 +27,7 @@ _Trace: TypeAlias = Callable[[FrameType, str, Any], Any]
 _SHARED_PACKAGES = ("torch", "truestep")
 """Every step runs code of these. Only the folder of a class in them is the subject's own."""
 _TORCHS_OWN = (inspect.getfile(Optimizer), inspect.getfile(lr_scheduler))
+_TRUESTEP = Path(truestep.__file__).parent
 _STEP_METHODS = ("step", "first_step", "second_step")
 
 
@@ -75,8 +78,10 @@ class LineTracer:
         if filename not in self._owned:
             path = Path(filename)
             self._owned[filename] = filename not in _TORCHS_OWN and any(
-                # A virtual environment may lie inside the subject's folder.
-                path.is_relative_to(place) and "site-packages" not in path.relative_to(place).parts
+                # A virtual environment or a checkout of truestep may lie inside the subject's folder.
+                path.is_relative_to(place)
+                and "site-packages" not in path.relative_to(place).parts
+                and (place.is_relative_to(_TRUESTEP) or not path.is_relative_to(_TRUESTEP))
                 for place in self._places
             )
         return self._owned[filename]

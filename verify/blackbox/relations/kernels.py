@@ -43,8 +43,9 @@ class Kernels(Relation):
         return Experiment(case, self.runner.plain(case), only="^$")
 
     def observations(self) -> Iterator[Finding]:
+        extent = ", as far as they can be" * bool(self.runner.executor.obstacles())
         yield self.trait(
-            "Its Triton kernels were compiled for sm_90 and emulated on the CPU. No GPU ran them"
+            f"Its Triton kernels were compiled for sm_90 and emulated on the CPU{extent}. No GPU ran them"
         )
 
 
