@@ -5,6 +5,7 @@ import json
 import math
 import re
 import statistics
+import textwrap
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -175,7 +176,9 @@ def _medians(case: Case, side: Side) -> dict[str, Any] | None:
 
 def _title(outcome: Outcome) -> str:
     def named(revision: Revision) -> str:
-        subject = f": {revision.subject[:60]}" if revision.subject else ""
+        subject = f": {textwrap.shorten(revision.subject, 60, placeholder='…')}" if revision.subject else ""
+        if revision.commit.startswith(revision.name):
+            return f"{revision.commit[:8]} ({subject[2:]})"
         return f"{revision.name} ({revision.commit[:8]}{subject})"
 
     return f"{named(outcome.builds.revisions.head)} against {named(outcome.builds.revisions.base)}"
@@ -209,12 +212,16 @@ def _row(found: CaseOutcome) -> list[str]:
         else case.name,
         *(text.quantity(side["value"] if side else None, case.unit) for side in (base, head)),
         text.change(found.ratio),
-        "" if found.low is None else f"{text.change(found.low)} to {text.change(found.high)}",
+        _interval(found.low, found.high) if found.low and found.high else "",
         f"{100 * case.threshold:g}%",
         cpu,
         faults,
         str(len(case.pairs) or ""),
     ]
+
+
+def _interval(low: float, high: float) -> str:
+    return f"{low:.3g}× to {high:.3g}×" if high >= 2 else f"{text.change(low)} to {text.change(high)}"
 
 
 def _reasons(outcome: Outcome) -> list[str]:

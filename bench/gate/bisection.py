@@ -159,8 +159,9 @@ class Search:
         try:
             return self._record(_step(self._compare(self._request)))
         except BuildFailed as failure:
+            cause = str(failure).partition("failed: ")[2].partition("\n")[0].rstrip(".")
             whose = "it" if failure.side == "head" else good[:8]
-            return self._record(Step(revision, good, "broken", f"{whose} does not build"))
+            return self._record(Step(revision, good, "broken", f"{whose} does not build: {cause}"))
         except NothingToMeasure as error:
             return self._record(Step(revision, good, "broken", str(error).splitlines()[0]))
 

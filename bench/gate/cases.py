@@ -25,8 +25,9 @@ from truestep.verify.core.errors import CannotRun
 Presence: TypeAlias = Literal["both", "new", "gone", "neither"]
 _LARGEST_SHARE = 1e6
 _CURE = (
-    "If a package is missing or too new, use an environment in which the benchmarks run, with `--environment "
-    "existing:PYTHON`, or pin it in a file and set PIP_CONSTRAINT to that file's absolute path."
+    'Add a missing package to "matrix" in asv.conf.json, or to `requirements` under [tool.truestep]. Or use '
+    "an environment in which the benchmarks run, with `--environment existing:PYTHON`. To hold back a "
+    "package that is too new, pin it in a file and set PIP_CONSTRAINT to that file's absolute path."
 )
 
 

@@ -122,7 +122,20 @@ class Provenance:
         is_package = any(x.stem == "__init__" for x in family)
         if not any(map(_is_usual, paths)) and not (is_package and "." in name):
             return False
-        return path.suffix != ".py" or side not in self._found_own or self._changed(family)
+        if side not in self._found_own or self._changed(family):
+            return True
+        return path.suffix != ".py" and not (family and self._is_unchanged_project(side, family[0]))
+
+    def _is_unchanged_project(self, side: Side, path: Path) -> bool:
+        """Whether it belongs to a project below the repository's top, none of whose files differs."""
+        checkouts = [build.checkout for build in self._builds.values()]
+        for folder in path.parents[:-1]:
+            if any(
+                (self._builds[side].checkout / folder / x).exists() for x in ("pyproject.toml", "setup.py")
+            ):
+                files = {x.relative_to(top) for top in checkouts for x in (top / folder).rglob("*")}
+                return not self._changed(files)
+        return False
 
     def _refuse_stale(self, side: Side, path: Path, paths: list[Path]) -> Path:
         """Gives the file's source. A build may rewrite one, as it does to record a version. But then it does

@@ -53,7 +53,7 @@ def builder_of(cls: Any, fixed: Mapping[str, Any], factory: Target | None = None
 
 
 def is_timed(backend: str, device: str) -> bool:
-    """An interpreted kernel's time says nothing, and a differentiable step's depends on its graph."""
+    """An emulated kernel's time says nothing, and a differentiable step's depends on its graph."""
     left_out = ["differentiable", "capturable", *(["triton"] if device == "cpu" else [])]
     return not any(word in backend for word in left_out)
 

@@ -80,11 +80,14 @@ def _source(options: Namespace) -> Source:
 
 def _reports(options: Namespace, name: str) -> tuple[Path, Path]:
     out = options.out.absolute()
+    is_new = not out.exists()
     as_json = (options.json or out / f"{name}.json").absolute()
     as_markdown = (options.markdown or out / f"{name}.md").absolute()
     outputs.check_writable(
         as_json, as_markdown, *([out / "asv" / "benchmarks.json"] if name == "gate" else [])
     )
+    if is_new and out.is_dir() and out.name == "truestep-out":  # So that `git status` stays as it was.
+        outputs.write(out / ".gitignore", "*\n")
     return as_json, as_markdown
 
 

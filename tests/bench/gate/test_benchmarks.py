@@ -160,3 +160,14 @@ def wait(): [time.sleep(0.02) for _ in "x"]
     assert (first["function"], first["file"], first["line"]) == ("wait", "toy.py", line)
     assert [x["qualified_name"] for x in changed] == ["Parser.parse"]
     assert all(f"wait  toy.py:{line}" in page for page in (toy.printed, (toy.out / "gate.md").read_text()))
+
+
+def test_a_suite_without_init_and_a_build_script_that_is_gone_do_not_stop_it(toy):
+    config = toy.config.replace('"build_command": []', '"build_command": ["python make_version.py"]')
+    (toy.root / "benchmarks/__init__.py").unlink()
+    toy.commit(package="COST = 0.01", suite=ONE, files={"asv.conf.json": config})
+    toy.write(package="COST = 0.02")
+    before = toy.git("status", "--short")
+    assert cli.main(["gate", *toy.command("HEAD")[3:]]) == 1
+    assert toy.git("status", "--short").replace("?? results/\n", "") == before
+    assert "there is no such script" in (toy.root / "truestep-out/gate.md").read_text()

@@ -75,4 +75,4 @@ def test_a_mistyped_pattern_is_refused_unless_a_parameter_may_match_it(tmp_path)
     for pattern in ("time_prase", "plain.tiem_parse"):
         with pytest.raises(CannotRun, match=r"No benchmark matches .* Did you mean (plain\.)?time_parse"):
             outline.check_patterns(tmp_path, [pattern])
-    assert outline.check_patterns(tmp_path, ["Pahts"])[0].endswith("a computed one may. Did you mean Paths?")
+    assert outline.check_patterns(tmp_path, ["Pahts"])[0].endswith("compute. Did you mean Paths?")

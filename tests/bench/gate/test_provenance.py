@@ -19,6 +19,8 @@ SHARED = {
     "sibling/__init__.py": "unchanged",
     "examples/yaml.py": "an example",
     "helper.py": "help",
+    "native/setup.py": "",
+    "native/fast/__init__.py": "",
     "plugins/backends/numpy.py": "an adapter",
 }
 
@@ -64,6 +66,7 @@ def project(tmp_path):
         ("numpy.core", "outer/site-packages/numpy/core.py", "the head's", None),
         ("numpy", "outer/site-packages/numpy/__init__.py", "the real one", None),
         ("numpy._core", "outer/site-packages/numpy/_core.so", "the real one", None),
+        ("fast._rust", "outer/site-packages/fast/_rust.so", "a release", None),
         ("helper", "tree/helper.py", "help", None),
     ],
 )

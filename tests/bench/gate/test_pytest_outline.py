@@ -60,7 +60,7 @@ def test_a_pattern_is_refused_only_where_the_files_show_that_it_matches_nothing(
     with pytest.raises(CannotRun, match="No benchmark matches 'lrage'"):
         found.check_patterns(["lrage"])
     computed = outline({"test_a.py": "@pytest.mark.parametrize('kind', KINDS)\n" + TEST})
-    assert "computed" in computed.check_patterns(["lrage"])[0]
+    assert "compute" in computed.check_patterns(["lrage"])[0]
     with pytest.raises(CannotRun, match="Did you mean test_work"):
         computed.check_patterns(["test_wrok"])
 

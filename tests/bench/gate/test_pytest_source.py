@@ -405,3 +405,20 @@ def test_work(benchmark, path): benchmark(toy.work, path)
     assert project.gate("HEAD") == 1
     assert [x["ratio"] for x in project.cases.values()] == pytest.approx([2] * 4)
     assert "test_work[tests/a.txt]" in project.cases
+
+
+@pytest.mark.deep
+def test_an_unchanged_project_beside_it_that_does_not_build_is_installed_as_released(
+    project, tmp_path, monkeypatch
+):
+    wheel(tmp_path / "index", "native", "1", "SIZE = 1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "index"))
+    unbuildable = '[build-system]\nrequires = []\nbuild-backend = "absent"\n[project]\nname = "native"\n'
+    project.commit(
+        {**PACKAGE, "native/pyproject.toml": unbuildable, "tests/test_a.py": f"import native\n{TEST}"}
+    )
+    project.write({"core.in": SLOW})
+    assert (project.gate("HEAD"), project.verdicts) == (1, {"test_work": "slower"})
+    assert "so its release was used" in project.printed
+    project.write({"native/lib.rs": "changed"})
+    assert project.gate("HEAD") == 2

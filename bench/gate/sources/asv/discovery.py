@@ -17,7 +17,6 @@ from truestep.bench.gate.revisions import Side
 from truestep.bench.gate.settings import Settings
 from truestep.bench.gate.sources import parameters
 from truestep.bench.gate.sources.asv import outline
-from truestep.verify.core.errors import CannotRun
 from truestep.verify.core.progress import Progress
 
 
@@ -29,8 +28,6 @@ def discover(
     progress: Progress,
 ) -> Discovery:
     suite, builds = settings.suite, environment.builds
-    if not (suite / "__init__.py").is_file():
-        raise CannotRun(f"There is no benchmark suite in {suite}: it has no __init__.py.")
     own: dict[Side, Path | None] = dict.fromkeys(builds)
     for side, build in builds.items():
         if build.work_tree and suite.is_relative_to(build.work_tree):
@@ -41,7 +38,7 @@ def discover(
         dict.fromkeys((folder, side) for side in sorted(builds)[::-1] for folder in (None, own[side]))
     )
     left_out = outline.left_out({folder or suite for folder, _ in keys}, patterns)
-    present = [(folder, side) for folder, side in keys if ((folder or suite) / "__init__.py").is_file()]
+    present = [(folder, side) for folder, side in keys if outline.python_files(folder or suite)]
     searches = [listing.Search(builds[side], side, left_out, folder) for folder, side in present]
     replies = listing.run(searches, settings.import_timeout, progress)
     names: dict[str, Any] = {}

@@ -114,6 +114,12 @@ class Installation:
         # `pip wheel` fetches each dependency's wheel, which is of use only if they are installed from there.
         alone = not any("{build_cache_dir}" in x for x in install)
         for command in build:
+            script = re.fullmatch(r"python3? ([\w./-]+\.py)(?: .*)?", command)
+            if script and not (self._source / script[1]).exists() and script[1] != "setup.py":
+                self._notes.append(
+                    f"`{command}` in build_command was passed over, as there is no such script."
+                )
+                continue
             fetches = _pip(command)[0] == "wheel" and "--no-deps" not in command
             self._run(f"{command} --no-deps" if alone and fetches else command)
         for command in install:
@@ -189,7 +195,7 @@ class Installation:
                 Path(places["wheel_file"]), re.findall(r"[\w.-]+", of_wheel[1] or "")
             )
         elif words:
-            self._say(re.sub(r"^(\S+=\S+ )*", "", command))
+            self._say(re.sub(r"^(\S+=\S+ )*|(?: -[\w-]+)? \S*\{.*", "", command))
             # The other side is being built on the same cores.
             self._env.setting(variables).run(words, where, 2 * self._conf.install_timeout, statuses)
 

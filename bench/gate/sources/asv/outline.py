@@ -53,7 +53,7 @@ def check_patterns(suite: Path, patterns: Sequence[str]) -> list[str]:
             if not _possible(modules, pattern):
                 raise CannotRun(f"No benchmark matches {pattern!r}.{hint} --list prints the names.")
             warnings.append(
-                f"No name in the benchmark files matches {pattern!r}, but a computed one may.{hint}"
+                f"Looking for {pattern!r} among the names and parameters that the benchmarks compute.{hint}"
             )
     return warnings
 

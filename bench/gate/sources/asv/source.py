@@ -28,6 +28,8 @@ class AsvSource:
         self._grounds: list[Ground] = []
 
     def check_patterns(self, patterns: Sequence[str]) -> list[str]:
+        if not outline.python_files(self.settings.suite):
+            raise CannotRun(f'There is no Python file in {self.settings.suite}, which "benchmark_dir" names.')
         return outline.check_patterns(self.settings.suite, patterns)
 
     def resolve(self, base: str | None, head: str | None, outputs: Sequence[Path]) -> Revisions:

@@ -37,6 +37,9 @@ class Installed:
     wheels: Sequence[Path]
     unbuilt: Sequence[PurePath]
     """The projects that run from the checkout."""
+    released: Sequence[PurePath]
+    """Those that cannot be built here and are the same in both revisions. They count as any other
+    dependency."""
 
 
 class Environments:
@@ -72,12 +75,24 @@ class Environments:
             self._bare = virtualenvs.shared(self._config.shared, self._python, [], existing=self._existing)
         except CommandFailed as error:
             raise CannotRun(f"Making an environment failed: {builds.shortened(str(error))}") from None
+        commits = (revisions.base.commit, revisions.head.commit)
+        self._unchanged = [
+            x for x in self._folders[1:] if not git(revisions.repository, "diff-tree", *commits, "--", str(x))
+        ]
         self.sides = builds.at_once(sides, self._install, progress)
+        released = [x.released for x in self.sides.values()]
+        for folder in sorted({*released[0], *released[-1]}):
+            if not all(folder in each for each in released):
+                raise CannotRun(
+                    f"{folder} is the same in both revisions, yet builds for only one. Try again."
+                )
+            self.notes.append(f"{folder} does not build here and has not changed, so its release was used.")
 
     def _install(self, side: Side, say: Say) -> Installed:
         folder = self._config.settings.store / side
         checkout, wheels, env = folder / "project", folder / "wheels", Virtualenv(folder / "env")
         recipe = [self._revisions.sides[side].commit, builds.stamp(self._bare.prefix), self._folders]
+        recipe += [self._unchanged]
         if not builds.is_made(folder, recipe) or git(checkout, "diff-files", "--name-only"):
             say("checking out")
             builds.clear(folder)
@@ -86,7 +101,12 @@ class Environments:
                 virtualenvs.overlay(env.prefix, self._bare)
                 for place, project in enumerate(self._folders):
                     say("building")
-                    self._build(env, checkout / project, wheels / str(place))
+                    try:
+                        self._build(env, checkout / project, wheels / str(place))
+                    except CommandFailed:
+                        if project not in self._unchanged:
+                            raise
+                        (folder / f"released-{place}").touch()
                 if built := sorted(wheels.glob("*/*.whl")):
                     say("installing")
                     env.install("--no-deps", "--no-index", "--ignore-installed", *built)
@@ -97,7 +117,9 @@ class Environments:
             git(checkout, "reset", "--hard", "--quiet")
             builds.mark_made(folder, recipe)
         unbuilt = [x for place, x in enumerate(self._folders) if not any(wheels.glob(f"{place}/*.whl"))]
-        return Installed(env, checkout, sorted(wheels.glob("*/*.whl")), unbuilt)
+        released = [x for place, x in enumerate(self._folders) if (folder / f"released-{place}").exists()]
+        unbuilt = [x for x in unbuilt if x not in released]
+        return Installed(env, checkout, sorted(wheels.glob("*/*.whl")), unbuilt, released)
 
     def _build(self, env: Virtualenv, project: Path, wheels: Path) -> None:
         if not projects.has_metadata(project):
@@ -153,6 +175,7 @@ class Environments:
         each = self.sides[side]
         found = [x for wheel in each.wheels for x in virtualenvs.dependencies(wheel, self._python)]
         found += [x for folder in each.unbuilt for x in requirements.for_running(each.checkout / folder)]
+        found += [name for x in each.released if (name := requirements.project_name(each.checkout / x))]
         return sorted(set(found))
 
     def _layer(
@@ -180,7 +203,9 @@ class Environments:
                     failures.append(error)
                     continue
                 if place:
-                    self.notes.append(f"Not all that is declared could be installed: {_reason(failures[0])}")
+                    self.notes.append(
+                        f"Some test dependencies were left out, since pip says: {_reason(failures[0])}"
+                    )
                 return layer, choices[place:] or [[]]
         try:
             self._shared(self._bare, least)
@@ -201,7 +226,9 @@ class Environments:
     def _to_install(self, side: Side, wanted: Sequence[str], behind: Virtualenv) -> list[str]:
         """Nothing that the side has built. An existing environment keeps the versions that it has."""
         each = self.sides[side]
-        there = {requirements.project_name(each.checkout / x) for x in self._folders}
+        there = {
+            requirements.project_name(each.checkout / x) for x in self._folders if x not in each.released
+        }
         there |= {name_of(x.name.partition("-")[0]) for x in each.wheels}
         there |= {*virtualenvs.versions(behind.packages)} if self._existing else set()
         return sorted({x for x in wanted if name_of(x) not in there})

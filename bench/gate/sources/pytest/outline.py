@@ -194,7 +194,9 @@ class Outline:
             hint = did_you_mean(pattern.strip("^$"), sorted(words)[:20_000])
             if not self._possible(pattern):
                 raise CannotRun(f"No benchmark matches {pattern!r}.{hint} --list prints the names.")
-            found.append(f"No test's name matches {pattern!r}, but a computed name or parameter may.{hint}")
+            found.append(
+                f"Looking for {pattern!r} among the names and parameters that the tests compute.{hint}"
+            )
         return found
 
     def _possible(self, pattern: str) -> list[TestFile]:

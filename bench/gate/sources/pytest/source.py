@@ -66,6 +66,7 @@ class PytestSource:
             paths = list(
                 dict.fromkeys([*paths, *self._python_path, *self._projects, PurePath(), *self._outside])
             )
+            paths = [x for x in paths if x not in each.released]
             suite = self.settings.store / side / "suite"
             suites.lay_out(suite, each.checkout, installed, shared, paths)
             outline = Outline(each.checkout, self._outline.given)

@@ -1,4 +1,4 @@
-"""The two kernels, bit for bit. Triton's runs in its interpreter."""
+"""The two kernels, bit for bit. Triton's is emulated."""
 
 import os
 import platform
