@@ -18,7 +18,7 @@ from truestep.verify.core.results import Finding, Result
 from truestep.verify.core.tasks import OWN_ALLOWANCE, Task
 from truestep.verify.embedding import fbgemm, machine_code, options, strategies
 from truestep.verify.embedding.case import Case
-from truestep.verify.embedding.check import EVIDENCE, PROPERTIES, EmbeddingCheck
+from truestep.verify.embedding.check import EVIDENCE, PROPERTIES, EmbeddingCheck, check_case
 from truestep.verify.embedding.driver import Build
 from truestep.verify.optim.machine_code import CAPABILITIES, warm_up
 from truestep.verify.oracle.embedding import Settings
@@ -147,6 +147,6 @@ def reproduce(name: str, example: Any, backend: str | None, device: str, other: 
     subject = other or functools.partial(build, str(backend))
     fields, *capability = example if name == "machine-code" else (example,)
     case = Case(**{**fields, "settings": Settings(**fields["settings"])})
-    test = machine_code.compiles_well if capability else PROPERTIES[name]
+    test = machine_code.compiles_well if capability else functools.partial(check_case, name)
     with ptx.for_subjects_on(device):
         return report.reproduce(test, subject, device, case, *capability)

@@ -19,6 +19,7 @@ from truestep.verify.core.results import Finding, Result, Tally
 from truestep.verify.embedding import options, properties, rounding, strategies
 from truestep.verify.embedding.case import Case
 from truestep.verify.embedding.driver import Build
+from truestep.verify.ptx import KernelFault, launches
 
 PROPERTIES: Mapping[str, Callable[[Build, str, Case, Evidence], None]] = {
     "oracle": properties.matches_oracle,
@@ -85,7 +86,7 @@ class EmbeddingCheck:
                 tell(result)
 
     def _test(self, name: str, case: Case, evidence: Evidence) -> None:
-        test = functools.partial(PROPERTIES[name], self._build, self._device, case)
+        test = functools.partial(check_case, name, self._build, self._device, case)
         if self._limits is None:
             test(evidence)
         else:
@@ -196,6 +197,17 @@ class EmbeddingCheck:
     @staticmethod
     def _optimizers(avoided: set[frozenset[str]]) -> list[str]:
         return [name for name in options.OPTIMIZERS if not any(x <= {name} for x in avoided)]
+
+
+def check_case(name: str, build: Build, device: str, case: Case, evidence: Evidence) -> None:
+    """One property on one case. An emulated launch that fails decides, even if its error was caught."""
+    try:
+        PROPERTIES[name](build, device, case, evidence)
+    finally:
+        failure = launches.log.take_failure()
+        asserted = isinstance(failure, KernelFault) and failure.hazard == "assertion"
+        if failure and not (asserted and name == "bad-input"):  # That is how a kernel refuses.
+            raise failure
 
 
 def _isolated(test: Callable[[Evidence], None], evidence: Evidence, limits: worker.Limits) -> None:
