@@ -18,8 +18,6 @@ from typing import Any, Self, TypeAlias
 
 from torch.optim import Optimizer, lr_scheduler
 
-import truestep
-
 Positions: TypeAlias = set[tuple[int, int]]
 """Each is the ID of a function's code, and a line or an offset in it."""
 _Trace: TypeAlias = Callable[[FrameType, str, Any], Any]
@@ -27,7 +25,7 @@ _Trace: TypeAlias = Callable[[FrameType, str, Any], Any]
 _SHARED_PACKAGES = ("torch", "truestep")
 """Every step runs code of these. Only the folder of a class in them is the subject's own."""
 _TORCHS_OWN = (inspect.getfile(Optimizer), inspect.getfile(lr_scheduler))
-_TRUESTEP = Path(truestep.__file__).parent
+_TRUESTEP = Path(__file__).parents[3]
 _STEP_METHODS = ("step", "first_step", "second_step")
 
 
