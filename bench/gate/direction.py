@@ -17,6 +17,8 @@ def higher_is_better(unit: str | None, stated: bool | None) -> bool | None:
     if stated is not None:
         return stated
     words = re.sub(r"[_\s-](?!1)", " ", (unit or "").strip().lower())
+    if said := re.search(r"\b(higher|more|lower|less) is better", words):
+        return said[1] in ("higher", "more")
     if re.match(rf"{_TIME}\s*(?:/|per\b)", words):  # Such as milliseconds of pause in each second.
         return False
     if _RATE.search(words) or "FLOPS" in (unit or ""):  # FLOPs are a count.

@@ -88,7 +88,10 @@ class Rounds:
     ) -> None:
         forks: dict[str, list[pairs.Pair]] = defaultdict(list)
         began = time.monotonic()
-        announce("importing the benchmarks")
+        if not self._costs.pairs or self._costs.start_up > sum(self._costs.pairs.values()):
+            announce(
+                "importing the benchmarks"
+            )  # A log has a line only now and then: it names what takes long.
         with pairing.workers(cases) as workers:
             self._costs.start_up = time.monotonic() - began
             for case in self._turns(cases):

@@ -19,9 +19,9 @@ def extent(argument: Any) -> Extent:
     """From a tensor's first element to its last, so that of a view is not the whole buffer's."""
     start = argument.data_ptr()
     tensor = argument if isinstance(argument, Tensor) else argument.base  # As `triton.reinterpret` gives.
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_meta):
         raise NotEmulated(f"a kernel that is given a tensor on {tensor.device.type} cannot be emulated")
-    if tensor.numel() and not start:
+    if tensor.numel() and (tensor.is_meta or not start):
         raise TypeError(f"A kernel is given a {type(tensor).__name__}, which has no memory of its own.")
     if tensor.is_contiguous() or not tensor.numel():
         return start, start + tensor.nbytes
@@ -62,6 +62,9 @@ class LiveStorages:
         tensors = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
         with torch._C.DisableTorchFunction():
             storages = [x.untyped_storage() for x in tensors if _has_host_memory(x)]
+        storages = [
+            x for x in storages if isinstance(x.nbytes(), int)
+        ]  # That of a program's variable is symbolic.
         for storage in sorted(storages, key=lambda x: x.nbytes()):
             if start := storage.data_ptr():
                 if start not in self._storages:

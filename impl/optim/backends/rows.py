@@ -41,7 +41,9 @@ class Rows(Loop):
         rows, steps = scalars.rows, self.steps_by_row(scalars)
         rate = None if isinstance(rows, Tensor) else self._rate
         for row, (param, grad, *state) in zip(scalars.which, zip(*lists.values(), strict=True), strict=True):
-            if rate is not None and grad.sparse_dim() == 1 and param.is_contiguous():
+            # torch's sparse addition counts a parameter's offset in its storage twice.
+            plain = param.is_contiguous() and not param.storage_offset()
+            if rate is not None and grad.sparse_dim() == 1 and plain:
                 param.add_(grad, alpha=rows[row][rate])
             else:  # A rule is not linear in general, so the entries for one element are added up first.
                 self._step_listed(steps[row], param, grad.coalesce(), state)

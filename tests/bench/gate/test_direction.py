@@ -12,7 +12,18 @@ RATES = [
     "s^-1",
     "GFLOPS",
 ]
-COSTS = ["seconds", "bytes", "ms", "µs/op", "MiB", "seconds per step", "ms/s", "bytes/sample", "s/s"]
+COSTS = [
+    "seconds",
+    "bytes",
+    "ms",
+    "µs/op",
+    "MiB",
+    "seconds per step",
+    "ms/s",
+    "bytes/sample",
+    "s/s",
+    "Seconds (lower is better)",
+]
 UNKNOWN = [None, "", "unit", "percent", "accuracy", "GFLOPs", "queries", "tokens/step", "ops", "items/sample"]
 
 

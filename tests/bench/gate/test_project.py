@@ -23,7 +23,7 @@ ONE = "def time_it(): toy.spend(toy.COST)"
         (
             ["HEAD"],
             {"asv.conf.json": '{"version": 1, "repo": ".", "benchmark_dir": "x"}'},
-            "no benchmark suite",
+            "no Python file",
         ),
         (["HEAD", "--config", "gone.json"], {}, "Cannot read gone.json"),
         (["HEAD", "--environment", "nonsense"], {}, "cannot make the environment nonsense"),

@@ -319,7 +319,9 @@ def test_work(benchmark, path): benchmark(toy.work, path)
     monkeypatch.setenv("PYTHONPATH", "code")
     assert project.gate("HEAD") == 1
     assert [x["ratio"] for x in project.cases.values()] == pytest.approx([2] * 4)
-    assert "test_work[tests/a.txt]" in project.cases
+    assert sorted(x["base"]["value"] for x in project.cases.values()) == pytest.approx(
+        [0.01, 0.01, 0.03, 0.07]
+    )
 
 
 @pytest.mark.deep

@@ -44,6 +44,10 @@ OPTIMIZERS = """
         def fused(self, mean):
             raise RuntimeError("needs CUDA")
 
+    class Raises(Signs):
+        def fused(self, mean):
+            raise RuntimeError("no such thing")
+
     class Clears(Signs):
         def step(self):
             super().step()
@@ -101,7 +105,8 @@ def bench(tmp_path, monkeypatch, capsys):
         ("Scratch", "float32", 0, "pass"),
         ("Tail", "float32", 1, "fault"),
         ("OnePercent", "float32", 1, "fault"),
-        ("GpuOnly", "float32", 3, "untested"),
+        ("GpuOnly", "float32", 0, "untested"),
+        ("Raises", "float32", 3, "untested"),
         ("Clears", "float32", 3, "untested"),
     ],
 )

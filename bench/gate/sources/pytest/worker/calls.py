@@ -47,6 +47,8 @@ def preload(suite: str, addresses: list[Any], ready: Callable[[], None]) -> None
         session.listed = _items["describe"](session, addresses)
         ready()
 
+    for name in [x for x in os.environ if x.startswith("PYTEST_XDIST_")]:  # If a test has started the gate.
+        del os.environ[name]
     sys.path[:0] = [str(Path(suite, x)) for x in _layout(suite)["paths"]]
     if addresses and all(x["session"] == addresses[0]["session"] for x in addresses):
         with contextlib.suppress(Exception, SystemExit):  # A child meets the error again, and reports it.
