@@ -1,6 +1,7 @@
 """The gate's end of a worker and of its children."""
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -16,7 +17,7 @@ import psutil
 
 from truestep.bench.gate.builds import Build, shortened
 from truestep.bench.gate.revisions import Side
-from truestep.bench.gate.worker.main import MACHINERY
+from truestep.bench.gate.worker.main import ADDR_NO_RANDOMIZE, MACHINERY
 from truestep.verify.core.errors import CannotRun
 
 _SCRIPT = Path(__file__).parent / "worker" / "main.py"
@@ -53,11 +54,12 @@ class Worker:
         self,
         build: Build,
         side: Side,
-        hash_seed: int,
+        seed: int,
         suite: Path | None = None,
         bytecode: Path | None = None,
     ) -> None:
-        """`suite` takes the place of the build's. `bytecode` is a folder that this build's workers share."""
+        """Two with one `seed` have the same hashes and addresses. `suite` takes the place of the build's.
+        `bytecode` is a folder that this build's workers share."""
         self.side = side
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gate")))
@@ -70,9 +72,11 @@ class Worker:
             self._folder = folder
             places = (build.calls, suite or build.suite, build.checkout, build.work_tree, bytecode)
             arguments = [str(x or "") for x in (_SCRIPT, address, *places)]
-            self._process = stack.enter_context(
-                build.python(arguments, folder, {"PYTHONHASHSEED": str(hash_seed)})
-            )
+            # The environment lies on the stack, so its length moves that.
+            variables = {"PYTHONHASHSEED": str(seed), "TRUESTEP_STACK_OFFSET": "-" * (seed % 8191)}
+            with _addresses_not_randomised():
+                process = build.python([*arguments, str(seed)], folder, variables)
+            self._process = stack.enter_context(process)
             stack.callback(_signal, self._process.pid, signal.SIGKILL)
             self._stack = stack.pop_all()
 
@@ -223,6 +227,22 @@ class Child:
             _signal(self._pid, signal.SIGKILL)
             self._status = self._worker.reap()
         return self._status
+
+
+@contextlib.contextmanager
+def _addresses_not_randomised() -> Iterator[None]:
+    """For the programs that this thread starts, as under `setarch -R`. A container may not allow it.
+
+    Where its libraries happen to lie changes a process's speed by a few percent. A worker shifts them by its
+    seed, so that they still vary from round to round, but alike on both sides.
+    """
+    personality = ctypes.CDLL(None).personality
+    before = personality(0xFFFFFFFF)
+    personality(before | ADDR_NO_RANDOMIZE)
+    try:
+        yield
+    finally:
+        personality(before)
 
 
 def _send(connection: Connection, **order: Any) -> None:

@@ -42,7 +42,7 @@ class Pairing:
         that."""
         for key in [key for key in self._setups if key[2] not in self._costly]:
             shutil.rmtree(self._setups.pop(key), ignore_errors=True)
-        cases, seed = cases if self._preload else [], self._hash_seed()
+        cases, seed = cases if self._preload else [], self._seed()
         with contextlib.ExitStack() as stack:
             workers = {x: stack.enter_context(self._start(x, seed)) for x in self._rng.sample(SIDES, 2)}
             for side, worker in workers.items():
@@ -108,20 +108,18 @@ class Pairing:
         if not benchmarks:
             return []
         for addresses in ([x.address for x in benchmarks] if self._preload else [], []):
-            with self._start(side, self._hash_seed(), benchmarks[0].suite) as worker:
+            with self._start(side, self._seed(), benchmarks[0].suite) as worker:
                 worker.preload(addresses)
                 if worker.forks_safely(self.settings.import_timeout) or not addresses:
                     return [self._alone(x, worker) for x in benchmarks]
         raise AssertionError
 
-    def _hash_seed(self) -> int:
-        """Both sides get one, so that their sets and dictionaries are alike, and each round another."""
+    def _seed(self) -> int:
+        """Both sides get one, so that their hashes and addresses are alike, and each round another."""
         return self._rng.randrange(1, 2**32)
 
-    def _start(self, side: Side, hash_seed: int, suite: Path | None = None) -> Worker:
-        return Worker(
-            self.environment.builds[side], side, hash_seed, suite, self._scratch / f"bytecode-{side}"
-        )
+    def _start(self, side: Side, seed: int, suite: Path | None = None) -> Worker:
+        return Worker(self.environment.builds[side], side, seed, suite, self._scratch / f"bytecode-{side}")
 
     def _together(
         self, case: Case, workers: Workers, seconds: float, profiled: bool

@@ -62,9 +62,6 @@ class LiveStorages:
         tensors = itertools.compress(objects, map(kinds.__contains__, map(type, objects)))
         with torch._C.DisableTorchFunction():
             storages = [x.untyped_storage() for x in tensors if _has_host_memory(x)]
-        storages = [
-            x for x in storages if isinstance(x.nbytes(), int)
-        ]  # That of a program's variable is symbolic.
         for storage in sorted(storages, key=lambda x: x.nbytes()):
             if start := storage.data_ptr():
                 if start not in self._storages:
@@ -76,4 +73,5 @@ def _has_host_memory(tensor: Tensor) -> bool:
     keys = torch._C._dispatch_keys(tensor)
     wrappers = (torch._C.DispatchKey.Python, torch._C.DispatchKey.Functionalize)
     is_plain = keys.has(torch._C.DispatchKey.CPU) and not any(map(keys.has, wrappers))
-    return is_plain and torch._C._has_storage(tensor)
+    # The `.data` of a wrapper subclass looks plain, but its storage has no address.
+    return is_plain and torch._C._has_storage(tensor) and torch._C._data_address(tensor) != 0

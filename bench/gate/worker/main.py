@@ -18,11 +18,14 @@ measure(suite, address, turns)
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import importlib.util
 import json
+import mmap
 import os
+import random
 import re
 import signal
 import sys
@@ -31,6 +34,8 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any
 
+ADDR_NO_RANDOMIZE = 0x40000
+_BALLAST: list[bytes] = []
 _HERE = Path(__file__).resolve().parent
 MACHINERY = re.compile(
     r"/bench/gate/(worker|sources)/|/(asv_runner|_pytest|pluggy|importlib)/|<frozen importlib"
@@ -165,7 +170,23 @@ def _keep_output(path: str) -> None:
     faulthandler.register(signal.SIGUSR1, stack, all_threads=False)
 
 
-def main(socket: str, script: str, suite: str, checkout: str, tree: str, bytecode: str) -> None:
+def _shift_addresses(seed: int) -> None:
+    """Moves whatever is loaded or allocated from now on. The programs that a benchmark
+    starts get the system's own randomisation back."""
+    libc = ctypes.CDLL(None)
+    libc.personality(libc.personality(0xFFFFFFFF) & ~ADDR_NO_RANDOMIZE)
+    size = ctypes.c_size_t(4096 * (1 + seed % 2**18))
+    libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, ctypes.c_size_t(0))
+    draw = random.Random(seed).randrange
+    for _ in range(draw(60)):
+        libc.malloc(draw(100_000))
+    _BALLAST.extend(
+        bytes(size) for size in range(2, 480, 16) for _ in range(draw(300))
+    )  # In Python's own pools.
+
+
+def main(socket: str, script: str, suite: str, checkout: str, tree: str, bytecode: str, seed: str) -> None:
+    _shift_addresses(int(seed))
     sys.dont_write_bytecode = True
     sys.path[:] = [x for x in sys.path if Path(x).resolve() != _HERE]
     os.environ["TRUESTEP_OWN_FOLDERS"] = json.dumps([suite, checkout, tree, sys.prefix])  # For parameters.py.

@@ -1,10 +1,13 @@
 import ctypes
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 
-from truestep.bench.gate import pairs, rounds
+from truestep.bench.gate import link, pairs, rounds
+from truestep.bench.gate.builds import Build
 from truestep.bench.gate.cases import Case
 from truestep.bench.gate.worker import turns
 
@@ -85,3 +88,31 @@ def test_buffers_are_aligned_by_the_offset_and_not_by_the_gaps_in_the_heap(pytho
         return json.loads(python("-S", "-c", HEAP, turns.__file__, gaps, offset).stdout)
 
     assert places("these", 48) == places("those", 48) == [(x + 48) % 4096 for x in places("these", 0)]
+
+
+ADDRESSES = """
+def preload(suite, addresses, ready): ready()
+def discover(suite, request, announce):
+    import ctypes, _decimal
+    return [id(_decimal.Decimal), hash("text"), ctypes.CDLL(None).personality(0xFFFFFFFF) & 0x40000]
+"""
+
+
+def test_workers_with_one_seed_have_the_same_addresses_and_hashes(tmp_path):
+    if subprocess.run(["setarch", "-R", "true"], capture_output=True).returncode:
+        pytest.skip("This container does not let address randomisation be turned off.")
+
+    def python(arguments, folder, defaults):
+        return subprocess.Popen([sys.executable, "-S", *arguments], cwd=folder, env=defaults, process_group=0)
+
+    def seen(seed):
+        with link.Worker(Build(python, tmp_path, tmp_path, tmp_path, calls, None), "base", seed) as worker:
+            worker.preload([])
+            worker.forks_safely(60)
+            with worker.child(60, tmp_path, task="discover", request=None) as child:
+                return child.reply()["found"]
+
+    (calls := tmp_path / "calls.py").write_text(ADDRESSES)
+    first, again, other = map(seen, (11_111, 11_111, 99_999))
+    assert first == again
+    assert (first[0] != other[0], first[1] != other[1], first[2]) == (True, True, 0)
