@@ -74,4 +74,5 @@ def _has_host_memory(tensor: Tensor) -> bool:
     wrappers = (torch._C.DispatchKey.Python, torch._C.DispatchKey.Functionalize)
     is_plain = keys.has(torch._C.DispatchKey.CPU) and not any(map(keys.has, wrappers))
     # The `.data` of a wrapper subclass looks plain, but its storage has no address.
-    return is_plain and torch._C._has_storage(tensor) and torch._C._data_address(tensor) != 0
+    address = torch._C._data_address  # type: ignore[attr-defined]
+    return is_plain and torch._C._has_storage(tensor) and bool(address(tensor))
