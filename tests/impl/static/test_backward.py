@@ -36,8 +36,8 @@ def test_higher_orders_are_autograds(function, orders, startup):
 
 @pytest.mark.parametrize(("norm", "batch"), [(nn.GroupNorm(1, 2), None), (nn.BatchNorm2d(2), 4)])
 def test_a_gradient_penalty_passes_a_norm_on_images(norm, batch, startup):
-    if batch is None and torch.__version__ < "2.13":
-        pytest.skip("torch's second derivative of a convolution needs a fixed batch size")
+    if batch is None and not torch.__version__.startswith("2.13."):
+        pytest.skip("this torch's second derivative of these layers needs a fixed batch size")
     model = nn.Sequential(nn.Conv2d(1, 2, 2), norm, nn.Tanh()).double()
     with static.program_guard(main := static.Program(), startup):
         x = static.data("x", [batch, 1, 3, 3], "float64", stop_gradient=False)
