@@ -115,8 +115,6 @@ def keep_something_in_the_state(optimizer, param, n):
 
 @action
 def reset_the_state(optimizer, param, n):
-    if isinstance(optimizer, torch.optim.Adagrad) and torch.__version__ < "2.13":
-        return  # torch's own makes its state only when it is built.
     if n % 4 == 0:
         optimizer.state.pop(param, None)
     elif n % 4 == 1:

@@ -65,6 +65,8 @@ def test_a_reference_that_only_the_nudge_breaks_still_judges():
                 p.data -= self.defaults["lr"] * (p.grad / p.grad.abs())
 
     tensors = shared("float16")
+    for grad in tensors.grads:  # Some releases of torch draw an exact zero.
+        grad[grad == 0] = 1
     assert 0 < torch.cat(tensors.grads).abs().min() < 2**-12, "no gradient's square underflows"
     check = functools.partial(Agreement(tensors, Divides, "the loop").check, count_calls=False)
     check(Divides)

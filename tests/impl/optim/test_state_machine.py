@@ -151,6 +151,8 @@ class Trainer(RuleBasedStateMachine):
 @pytest.mark.parametrize("examples", [3, pytest.param(150, marks=pytest.mark.deep)])
 @pytest.mark.parametrize("name", OPTIONS)
 def test_whatever_a_trainer_does_gives_torchs_result(name, examples):
+    if name == "Adagrad" and torch.__version__ < "2.13":
+        pytest.skip("this torch's own Adagrad makes its state only when it is built")
     chosen = settings(
         max_examples=examples, stateful_step_count=12, deadline=None, suppress_health_check=list(HealthCheck)
     )

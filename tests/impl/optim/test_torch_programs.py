@@ -127,6 +127,9 @@ def test_a_shared_count_that_cannot_go_on_is_refused(cls):
 
 @on_every_backend([*DENSE, "SparseAdam"])
 def test_setstate_resets_or_replaces_the_state(name, flags):
+    if name == "Adagrad" and torch.__version__ < "2.13":
+        pytest.skip("this torch's own Adagrad makes its state only when it is built")
+
     def program(cls, options):
         train(optimizer := cls([matrix()], **options))
         optimizer.__setstate__({"state": defaultdict(dict)})
@@ -142,6 +145,9 @@ def test_setstate_resets_or_replaces_the_state(name, flags):
 
 @on_every_backend([*DENSE, "SparseAdam"])
 def test_a_subclass_keeps_its_own_options_and_attributes(name, flags):
+    if name == "Adagrad" and torch.__version__ < "2.13":
+        pytest.skip("this torch's own Adagrad makes its state only when it is built")
+
     def program(cls, options):
         class Sharp(cls):
             def __init__(self, params, **given):
