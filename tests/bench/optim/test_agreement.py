@@ -64,10 +64,9 @@ def test_a_reference_that_only_the_nudge_breaks_still_judges():
             for p in self.param_groups[0]["params"]:
                 p.data -= self.defaults["lr"] * (p.grad / p.grad.abs())
 
-    tensors = shared("float16")
-    for grad in tensors.grads:  # Some releases of torch draw an exact zero.
-        grad[grad == 0] = 1
-    assert 0 < torch.cat(tensors.grads).abs().min() < 2**-12, "no gradient's square underflows"
+    # A gradient's square must underflow, and none may be zero. The draws differ between releases of torch.
+    drawn = (shared("float16", seed=seed) for seed in range(20))
+    tensors = next(x for x in drawn if 0 < torch.cat(x.grads).abs().min() < 2**-12)
     check = functools.partial(Agreement(tensors, Divides, "the loop").check, count_calls=False)
     check(Divides)
     with pytest.raises(Violation, match="where the loop has"):
