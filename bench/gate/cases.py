@@ -155,11 +155,12 @@ def select(
         raise NothingToMeasure(f"No benchmark can be imported: {trouble}\n{_CURE}")
     names = sorted(case.name for case in everything)
     thresholds = [(_literal_if_pasted(x, names), percent) for x, percent in settings.thresholds]
+    settings = dataclasses.replace(settings, thresholds=thresholds)
     for case in everything:
-        case.threshold = dataclasses.replace(settings, thresholds=thresholds).threshold(case.name)
+        case.threshold = settings.threshold(case.name)
     patterns = [_literal_if_pasted(x, names) for x in patterns]
     # A threshold may be meant for cases that were not looked for.
-    for pattern in patterns or [x for x, _ in settings.thresholds]:
+    for pattern in patterns or [x for x, _ in thresholds]:
         if not any(_chosen(pattern, case) for case in everything):
             hint = did_you_mean(pattern, names[:5000]) or f" One of the names is {names[0]}"
             cause = f"\nIt may be in a module that cannot be imported: {trouble}" if trouble else ""
