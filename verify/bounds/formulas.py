@@ -21,7 +21,6 @@ from truestep.verify.bounds.bounded import (
     _sign_floor,
     _times,
     _together,
-    scalar,
 )
 from truestep.verify.bounds.precision import (
     _OWN_UNDERFLOW,
@@ -100,7 +99,7 @@ def product(*factors: Operand, over: Sequence[Operand] = ()) -> Bounded:
 
 
 @np.errstate(all="ignore")
-def average(old: Bounded, new: Bounded, decay: float, *, square: bool = False) -> Bounded:
+def average(old: Bounded, new: Bounded, decay: Operand, *, square: bool = False) -> Bounded:
     """`decay * old + (1 - decay) * x` for a decay in [0, 1], where x is `new` or its square.
 
     With w = 1 - decay, this covers the weighted sum, `old + w * (x - old)`, and, from w = 1/2 up as in
@@ -109,7 +108,7 @@ def average(old: Bounded, new: Bounded, decay: float, *, square: bool = False) -
     """
     model = _model(old)
     x = new * new if square else new
-    _, keep, weight = _together(old, decay, 1 - scalar(decay))
+    _, keep, weight = _together(old, decay, 1 - _lift(decay))
     kept, added = keep.value * old.value, weight.value * x.value
     most_keep, most_weight = np.abs(keep.value) + keep.error, np.abs(weight.value) + weight.error
 
@@ -206,11 +205,12 @@ def by_sign(argument: Bounded, *, negative: Bounded, zero: Bounded, positive: Bo
 
 @np.errstate(all="ignore")
 def sign_of_product(a: Bounded, b: Bounded) -> Bounded:
-    """The sign of `a * b` for stored values. Underflow may turn it to zero, but nothing reverses it."""
+    """The sign of `a * b` where both signs are certain. Underflow may make it zero, but not reverse it."""
     value = np.sign(a.value) * np.sign(b.value)
-    vanishes = np.abs(a.value * b.value) <= _model(a)._underflow
+    vanishes = _least(a) * _least(b) <= _model(a)._underflow
     error = np.where(vanishes, np.abs(value), 0.0)
-    return Bounded(value, np.where((a.error == 0) & (b.error == 0), error, math.inf), a.precision)
+    first, second = ((x.error == 0) | (x.error < np.abs(x.value)) for x in (a, b))
+    return Bounded(value, np.where(first & second, error, math.inf), a.precision)
 
 
 def _compound(unit: float, operations: int) -> float:

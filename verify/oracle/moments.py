@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from truestep.verify.bounds import Bounded, average, by_sign, either, exact, power, product, scalar
 from truestep.verify.oracle.inputs import SINGLE, Inputs
 
@@ -33,6 +35,23 @@ def adamw(x: Inputs) -> dict[str, Bounded]:
     """Loshchilov and Hutter, "Decoupled Weight Decay Regularization" (2019), algorithm 2. As torch documents
     it, the decay is scaled by the learning rate."""
     return adam(x, decoupled=True)
+
+
+def sparse_adam(x: Inputs) -> dict[str, Bounded]:
+    """Adam on the elements that a sparse gradient lists, and no change to the others. It has the form at the
+    end of Kingma and Ba's section 2, where eps is added before the bias is corrected."""
+    (beta1, beta2), old = x.options["betas"], {key: x.held(key) for key in ("exp_avg", "exp_avg_sq")}
+    first = average(old["exp_avg"], x.grad, beta1)
+    second = average(old["exp_avg_sq"], x.grad, beta2, square=True)
+    rate = x.option("lr") * (1 - power(beta2, x.count)).sqrt() / (1 - power(beta1, x.count))
+    param = x.param - product(rate, first, over=[second.sqrt() + x.option("eps")])
+    listed = exact(np.ones_like(x.param.value) if x.listed is None else x.listed, x.precision)
+    return {
+        key: by_sign(listed, negative=before, zero=before, positive=after)
+        for (key, before), after in zip(
+            {"param": x.param, **old}.items(), (param, first, second), strict=True
+        )
+    }
 
 
 def adamax(x: Inputs) -> dict[str, Bounded]:

@@ -361,7 +361,7 @@ def test_results_have_the_shape_of_the_parameter(name, shape):
 @pytest.mark.parametrize(
     ("name", "state", "count", "message"),
     [
-        ("lamb", {}, 1, "no oracle"),
+        ("shampoo", {}, 1, "no oracle"),
         ("asgd", {"mu": np.array([1.0, 0.5])}, 2, "single number"),
         ("sgd", {}, 0, "from 1"),
         ("adagrad", {"sum": np.ones(1)}, 2, "sum has"),
