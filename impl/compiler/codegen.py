@@ -14,14 +14,14 @@ import torch
 
 from truestep.impl.compiler import stages, templates
 from truestep.impl.compiler.graph import COMPARISONS, REDUCTIONS, SYMBOLS, Node
+from truestep.impl.compiler.program import Program
 from truestep.impl.compiler.terms import formula
-from truestep.impl.compiler.tracing import Program
 from truestep.impl.errors import StepRefused
 
 _C_WORDS = "auto break case char const continue default do double enum extern float goto inline int linux "
 _C_WORDS += "long register restrict short signed sizeof static struct switch typedef union unix unsigned "
 _C_WORDS += "void volatile"
-_INFIX = SYMBOLS.keys() - {"pow"}
+_INFIX = SYMBOLS.keys() - {"pow", "mod"}
 
 Functions = Mapping[str, str]
 """A format string for each operation that a language does not write as an infix operator."""
@@ -115,7 +115,10 @@ class Code:
         self._taken = set(reserved)
         self._refuse_missing_functions()
 
-        self.pointers = {column: self._identifier(f"{column}_ptr") for column in program.columns}
+        self.pointers = {
+            column: self._identifier(f"{column}_ptr") for column in [*program.columns, *program.totals]
+        }
+        """By column. A tensor that is stored in two is loaded and stored under the first."""
         inputs = [node for node in program.nodes if node.op == "input"]
         self.names = {node: self._identifier(str(node.name)) for node in inputs}
         self.names |= {x: self._identifier(x.name or f"s{i}") for i, x in enumerate(program.scalars)}
@@ -135,10 +138,13 @@ class Code:
             for node in self.program.scalars
         ]
 
+    def pointer(self, key: str) -> str:
+        return self.pointers[self.program.parts.get(key, [key])[0]]
+
     @property
     def loads(self) -> list[tuple[str, str]]:
         """Each input's name and pointer."""
-        return [(x.name, self.pointers[x.text]) for x in self.statements.values() if x.op == "input"]
+        return [(x.name, self.pointer(x.text)) for x in self.statements.values() if x.op == "input"]
 
     @property
     def arithmetic(self) -> list[Statement]:
@@ -147,7 +153,7 @@ class Code:
     @property
     def stores(self) -> list[tuple[str, str]]:
         """Each output's name and pointer."""
-        return [(self.names[node], self.pointers[key]) for key, node in self.program.outputs.items()]
+        return [(self.names[node], self.pointer(key)) for key, node in self.program.outputs.items()]
 
     @property
     def stages(self) -> list[Stage]:

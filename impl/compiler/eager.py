@@ -1,5 +1,6 @@
 """A rule's operations as ordinary torch calls, on tensors and numbers."""
 
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.impl.compiler.graph import COMPARISONS, Node
-from truestep.impl.compiler.tracing import Program
+from truestep.impl.compiler.program import Program
 
 
 def _bound(with_tensor: Callable[..., Tensor], with_number: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -21,13 +22,17 @@ def _bound(with_tensor: Callable[..., Tensor], with_number: Callable[..., Tensor
 
 
 OPERATIONS: Mapping[str, Callable[..., Any]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "pow", *COMPARISONS)},
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "mod", "neg", "pow", *COMPARISONS)},
     **{op: getattr(torch, op) for op in ("abs", "sign", "sqrt", "exp", "log", "tanh")},
     "div": operator.truediv,
     "maximum": _bound(torch.maximum, torch.clamp_min),
     "minimum": _bound(torch.minimum, torch.clamp_max),
     "sum_over_row": lambda x: x.sum(1, keepdim=True),
     "mean_over_row": lambda x: x.mean(1, keepdim=True),
+    "sum": lambda x: x.double().sum(),
+    "sum_of_squares": lambda x: x.double().square().sum(),
+    "amax": lambda x: x.double().amax() if x.numel() else x.double().sum() - math.inf,
+    "numel": lambda x: torch.full((), x.numel(), dtype=torch.float64, device=x.device),
 }
 
 
@@ -53,7 +58,8 @@ def run(
 ) -> dict[str, Tensor]:
     """Evaluate the program on real tensors, out of place."""
     values: dict[Node, Any] = dict(zip(program.scalars, scalars, strict=True))
-    dtype, device = inputs["param"].dtype, inputs["param"].device
+    like = next(iter(inputs.values()))
+    dtype, device = like.dtype, like.device
     for node in program.nodes:
         if node.op == "input":
             values[node] = inputs[str(node.name)]

@@ -1,10 +1,12 @@
 """The symbolic values that a rule is called with, and the operations that it may use on them.
 
 Terms made of options alone are *scalar*: they are worked out in float64 on every step, so a new learning
-rate needs no new kernel.
+rate needs no new kernel. A reduction, and what is made of reductions and scalars, is *per tensor*. All else
+has a value for each element.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -12,9 +14,11 @@ from typing import Any, TypeAlias
 Operand: TypeAlias = "Node | float"
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", **COMPARISONS}
+SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "pow": "**", **COMPARISONS}
 REDUCTIONS = ("sum_over_row", "mean_over_row")
 """Only the embeddings' rules use these."""
+TENSOR_REDUCTIONS = ("sum", "sum_of_squares", "amax")
+"""Over a whole tensor, in float64."""
 
 
 def _method(op: str, *, reflected: bool = False) -> Callable[..., "Node"]:
@@ -34,11 +38,14 @@ class Node:
     is_tensor: bool = False
     constant: float = 0.0
     nonzero: bool | None = None
+    per_tensor: bool = False
+    """For a tensor node, whether it has one value for the whole parameter."""
 
     __add__, __radd__ = _method("add"), _method("add", reflected=True)
     __sub__, __rsub__ = _method("sub"), _method("sub", reflected=True)
     __mul__, __rmul__ = _method("mul"), _method("mul", reflected=True)
     __truediv__, __rtruediv__ = _method("div"), _method("div", reflected=True)
+    __mod__, __rmod__ = _method("mod"), _method("mod", reflected=True)
     __neg__, __abs__, __rpow__ = _method("neg"), _method("abs"), _method("pow", reflected=True)
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
     __hash__ = object.__hash__
@@ -72,6 +79,32 @@ class Node:
         above = self if min is None else self.maximum(min)
         return above if max is None else above.minimum(max)
 
+    def numel(self) -> "Node | float":
+        return apply("numel", self) if self.is_elementwise else 1
+
+    def sum(self) -> "Node":
+        return apply("sum", self) if self.is_elementwise else self
+
+    def mean(self) -> "Node":
+        return self.sum() / self.numel()
+
+    def amax(self) -> "Node":
+        return apply("amax", self) if self.is_elementwise else self
+
+    def amin(self) -> "Node":
+        return -(-self).amax()
+
+    def norm(self, p: float | str = 2) -> "Node":
+        if p not in (1, 2, "fro", math.inf):
+            raise TypeError(f"A rule can take the norms 1, 2 and inf, and not {p!r}.")
+        if p in (2, "fro") and self.is_elementwise:
+            return apply("sum_of_squares", self).sqrt()
+        return abs(self).sum() if p == 1 else abs(self).amax()
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.is_tensor and not self.per_tensor
+
     def __bool__(self) -> bool:
         if self.nonzero is None:
             raise TypeError(
@@ -96,12 +129,14 @@ class Node:
         return found
 
 
-_METHODS = "abs clamp exp lerp log maximum minimum pow rsqrt sign sqrt square tanh".split()  # noqa: SIM905
+_METHODS = (  # noqa: SIM905
+    "abs amax amin clamp exp lerp log maximum mean minimum norm numel pow rsqrt sign sqrt square sum tanh"
+).split()
 
 
 def _lacking(name: str) -> TypeError:
     return TypeError(
-        f"A rule cannot use {name}. It works element by element and out of place, with + - * / **, "
+        f"A rule cannot use {name}. It works out of place, with + - * / **, "
         f"comparisons, torch.where and {', '.join(_METHODS)}."
     )
 
@@ -130,6 +165,8 @@ def apply(op: str, *operands: Operand) -> Node:
     args = (*map(_node, operands[:first]), *map(number, operands[first:]))
     _name_after_variables(args)
     node = Node(op, args, is_tensor=any(arg.is_tensor for arg in args))
+    reduces = op in (*TENSOR_REDUCTIONS, "numel")
+    node.per_tensor = node.is_tensor and (reduces or not any(arg.is_elementwise for arg in args))
     if (
         op in ("eq", "ne")
         and args[0].nonzero is not None

@@ -1,7 +1,8 @@
 """Stochastic rounding, as the reference does it. Both kernels make the same bits.
 
-An element's noise is a hash of the seed, the number of the update, the table, the row and the column. So it
-does not depend on the order in which rows are visited, on threads, or on what else is in the batch.
+In an embedding, an element's noise is a hash of the seed, the number of the update, the table, the row and
+the column. So it does not depend on the order in which rows are visited, on threads, or on what else is in
+the batch.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 """Those of Chris Wellons's lowbias32 mixer, whose shifts are 16, 15 and 16."""
 STRIDE = 0x9E3779B9
 """Between the counters of neighbouring columns: 2**32 over the golden ratio."""
-_WORD = 0xFFFFFFFF
+WORD = 0xFFFFFFFF
 
 
 def table_keys(seed: int, update: int, tables: int) -> list[int]:
@@ -24,19 +25,25 @@ def table_keys(seed: int, update: int, tables: int) -> list[int]:
 
 def dithered(values: Tensor, dtype: torch.dtype, key: int, rows: Tensor) -> Tensor:
     """The float32 `values` of `rows`, each moved to a neighbour in `dtype` so that its mean is unchanged."""
-    row_keys = _mixed(_mixed((rows & _WORD) ^ key) ^ (rows >> 32) ^ key)
+    row_keys = mixed(mixed((rows & WORD) ^ key) ^ (rows >> 32) ^ key)
     columns = torch.arange(values.shape[1], device=values.device)
-    noise = _mixed((row_keys[:, None] + columns * STRIDE) & _WORD)
+    return with_noise(values, dtype, mixed((row_keys[:, None] + columns * STRIDE) & WORD).int())
+
+
+def with_noise(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    """The same, given 32 bits of noise for each value, as int32."""
     # float16's subnormals are as far apart as its smallest normal numbers, so they are rounded among those.
     dropped, lift = (16, 0.0) if dtype == torch.bfloat16 else (13, 2.0**-14)
     size = values.abs()
     lifted_by = (size < lift) * torch.full((), lift, dtype=torch.float32, device="cpu")
-    bits = ((size + lifted_by).view(torch.int32) + (noise >> 32 - dropped).int()) & -(1 << dropped)
+    bits = ((size + lifted_by).view(torch.int32) + (noise >> 32 - dropped & (1 << dropped) - 1)) & -(
+        1 << dropped
+    )
     return torch.where(values.isnan(), values, (bits.view(torch.float32) - lifted_by).copysign(values))
 
 
-def _mixed(x: Tensor) -> Tensor:
+def mixed(x: Tensor) -> Tensor:
     """On 32-bit words held in int64, since torch has no arithmetic in uint32."""
-    x = ((x ^ x >> 16) * MULTIPLIERS[0]) & _WORD
-    x = ((x ^ x >> 15) * (MULTIPLIERS[1] - 2**32)) & _WORD
+    x = ((x ^ x >> 16) * MULTIPLIERS[0]) & WORD
+    x = ((x ^ x >> 15) * (MULTIPLIERS[1] - 2**32)) & WORD
     return x ^ x >> 16

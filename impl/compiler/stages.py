@@ -5,7 +5,7 @@ them for some elements, and uses their results for earlier ones.
 """
 
 from truestep.impl.compiler.graph import Node
-from truestep.impl.compiler.tracing import Program
+from truestep.impl.compiler.program import Program
 
 _SLOW = ("div", "sqrt")
 

@@ -9,7 +9,8 @@ from types import CellType, CodeType, FunctionType
 import torch
 
 from truestep.impl.compiler.graph import Node, in_order
-from truestep.impl.compiler.tracing import Program, Rule, trace
+from truestep.impl.compiler.program import Program
+from truestep.impl.compiler.tracing import Rule, trace
 
 _IMMUTABLE = frozenset([bool, int, float, str, type(None)])
 _EMPTY_CELL = CellType()

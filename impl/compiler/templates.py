@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import torch
 
-from truestep.impl.compiler import graph, rounding
+from truestep.impl.compiler import encodings, graph, rounding
 from truestep.impl.tensors import COMPUTE_DTYPE
 
 _SHARED = Path(__file__).parent
@@ -16,6 +16,7 @@ _CONSTANTS = {
     "reductions": graph.REDUCTIONS,
     "multipliers": rounding.MULTIPLIERS,
     "stride": rounding.STRIDE,
+    "encodings": encodings,
 }
 _COMMENT = re.compile(r"/\*.*?\*/|\{#.*?#\}|# [^\n]*", re.DOTALL)
 

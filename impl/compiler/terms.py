@@ -14,7 +14,7 @@ from truestep.impl.compiler.graph import COMPARISONS, SYMBOLS, Node, in_order
 from truestep.impl.tensors import count_dtype
 
 _ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", *COMPARISONS)},
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "mod", "neg", "abs", *COMPARISONS)},
     **{op: getattr(math, op) for op in ("pow", "sqrt", "exp", "log", "tanh")},
     "div": operator.truediv,
     "sign": lambda x: float((x > 0) - (x < 0)),

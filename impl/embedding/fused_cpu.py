@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from truestep.impl.compiler import codegen, templates
-from truestep.impl.compiler.tracing import Program
+from truestep.impl.compiler.program import Program
 from truestep.impl.embedding import rules
 from truestep.impl.embedding.backend import Update, Work
 from truestep.impl.embedding.lookups import SEGMENT, Integers

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from truestep.impl.compiler import codegen, templates
-from truestep.impl.compiler.tracing import Program
+from truestep.impl.compiler.program import Program
 from truestep.impl.embedding import rules
 from truestep.impl.embedding.backend import Update, Work
 from truestep.impl.runtime import triton_runtime

@@ -7,7 +7,8 @@ reduce over the row.
 from collections.abc import Mapping
 
 from truestep.impl.compiler.graph import REDUCTIONS, Node, apply, sqrt, where
-from truestep.impl.compiler.tracing import Options, Program, Rule, State
+from truestep.impl.compiler.program import Program
+from truestep.impl.compiler.tracing import Options, Rule, State
 
 ROW_STATE = "row_sum"
 """The one state key that holds a number for each row, and not for each element."""

@@ -10,6 +10,7 @@ import torch
 
 from truestep.impl.arguments import one_of, whole
 from truestep.impl.compiler import terms, tracing
+from truestep.impl.compiler.program import Program
 from truestep.impl.embedding.rules import RULES
 from truestep.impl.optim.options import SCHEDULER_ROUNDING
 
@@ -53,7 +54,7 @@ class Settings:
         return [self.tables[table][1] for table in self.feature_table_map]
 
     @property
-    def program(self) -> tracing.Program:
+    def program(self) -> Program:
         switches = {"lr": True, "eps": True, "decoupled": self.weight_decay_mode == "decoupled"}
         switches |= {"weight_decay": bool(self.weight_decay), "max_norm": bool(self.max_norm)}
         return tracing.trace(RULES[self.optimizer], tuple(switches.items()), frozenset())

@@ -11,6 +11,7 @@ from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
 
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.adafactor import Adafactor
+from truestep.impl.optim.adam_variants import AdEMAMix, CautiousAdamW, Lamb, StableAdamW
 from truestep.impl.optim.choice import BackendChoice, choose_backend
 from truestep.impl.optim.classes import (
     ASGD,
@@ -28,12 +29,14 @@ from truestep.impl.optim.classes import (
 )
 from truestep.impl.optim.muon import Muon
 from truestep.impl.optim.own_rule import from_rule
+from truestep.impl.optim.schedule_free import ScheduleFreeAdamW
 from truestep.impl.optim.sparse_adam import SparseAdam
 
 __all__ = [
     "ASGD",
     "LBFGS",
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -41,6 +44,8 @@ __all__ = [
     "AdamW",
     "Adamax",
     "BackendChoice",
+    "CautiousAdamW",
+    "Lamb",
     "Lion",
     "Muon",
     "NAdam",
@@ -48,7 +53,9 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "Rprop",
+    "ScheduleFreeAdamW",
     "SparseAdam",
+    "StableAdamW",
     "StepRefused",
     "choose_backend",
     "from_rule",

@@ -5,32 +5,35 @@ A step reads each group's options and hands them to its plan, which prepares the
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from truestep.impl.compiler.tracing import GRAD_SCALE, Program, Rule, trace
+from truestep.impl.compiler.program import Program
+from truestep.impl.compiler.tracing import GRAD_CLIP, GRAD_SCALE
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim import options
 from truestep.impl.optim.backends.base import Backend
 from truestep.impl.optim.backends.differentiable import Differentiable
 from truestep.impl.optim.backends.foreach import Foreach
-from truestep.impl.optim.backends.fused import Fused
 from truestep.impl.optim.backends.fused_cpu import FusedCpu
 from truestep.impl.optim.backends.fused_triton import FusedTriton
 from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.optim.backends.rows import Rows
-from truestep.impl.optim.checked_optimizer import CheckedOptimizer, Group, describe
-from truestep.impl.optim.checkpoints import Layout
+from truestep.impl.optim.checked_optimizer import Group, describe
 from truestep.impl.optim.choice import FUSED_BY_DEVICE, BackendChoice, choose_backend
 from truestep.impl.optim.step.batch import grad_mode
+from truestep.impl.optim.step.clipping import Clipping
 from truestep.impl.optim.step.inputs import Inputs, Mode, Setting
 from truestep.impl.optim.step.member import Traits
 from truestep.impl.optim.step.plan import Plan, PlanCache
 from truestep.impl.optim.step.settings import Settings
-from truestep.impl.tensors import capturing
+from truestep.impl.optim.stored_optimizer import StoredOptimizer
+from truestep.impl.tensors import CPU, capturing
 
 BACKENDS: Mapping[str, type[Backend]] = {
     "loop": Loop,
@@ -40,6 +43,7 @@ BACKENDS: Mapping[str, type[Backend]] = {
     "fused-triton": FusedTriton,
 }
 
+_max_grad_norm = attrgetter("max_grad_norm")
 _Class = TypeVar("_Class", bound=type["RuleOptimizer"])
 
 
@@ -57,12 +61,17 @@ class _UnscalesInStep:
         return all(x.get("fused") for x in groups) and not any(x is not None and x.is_sparse for x in grads)
 
 
-class RuleOptimizer(CheckedOptimizer):
+class RuleOptimizer(StoredOptimizer):
     """An optimizer that steps by `_rule` on whichever back end a group's flags choose."""
 
-    _rule: ClassVar[Rule]
-    _counts_steps: ClassVar[bool] = True
+    grad_norm: Tensor | None = None
+    """With `max_grad_norm`, the norm of the last step's gradients before clipping. If it is not finite, that
+    step changed nothing."""
+
+    _clipping_eps: ClassVar[float] = 1e-6
+    """What is added to the norm, as in `torch.nn.utils.clip_grad_norm_`."""
     _counts_in_ints: ClassVar[bool] = False
+    _keeps_float64_numbers: ClassVar[bool] = False
     _takes_sparse: ClassVar[bool] = False
 
     _interpret_triton = False
@@ -84,36 +93,38 @@ class RuleOptimizer(CheckedOptimizer):
     def kernel_source(self, group: int = 0) -> str:
         """The code of the fused kernels that last stepped `param_groups[group]`, or "" if none did."""
         batches = [x for x in plan.batches if group in x.groups] if (plan := self._plans.plan) else []
-        fused = [batch.backend for batch in batches if isinstance(batch.backend, Fused)]
-        return "\n".join(dict.fromkeys(kernel.source(kernel.program, kernel.dtype) for kernel in fused))
+        sources = (source() for batch in batches for source in batch.backend.kernels)
+        return "\n".join(dict.fromkeys(sources))
 
     def _skips_zero_gradients(self, values: Mapping[str, Any]) -> bool:
         """Whether elements that a sparse gradient does not list stay as they are, with these options."""
         return False
 
-    def _state_dtypes(
-        self, values: Mapping[str, Any], param: torch.dtype, grad: torch.dtype
-    ) -> Mapping[str, torch.dtype]:
-        """The state that torch's class makes from the gradient, and not from the parameter."""
-        return {}
-
     def _prepare_and_step(self) -> None:
         scale, skip = self._loss_scale_and_skip()
         if skip is not None and not (isinstance(skip, Tensor) and self._skips_on_device()):
             if skip:
+                if any(self._max_grad_norm_of(group) for group in self.param_groups):
+                    self.grad_norm = torch.full((), math.inf, dtype=torch.float32, device=CPU)
                 return
             skip = None
         cache = self._plans
         with cache.lock:
             captured = capturing()
             inputs = Inputs(self.param_groups, self._settings(scale, skip, captured), self.state, skip)
+            clipping = Clipping(self._clipping_eps) if any(map(_max_grad_norm, inputs.settings)) else None
             plan = None if captured else cache.plan  # A graph owns the memory of the plan that it captures.
-            if plan is None or (calls := plan.prepare_again(inputs)) is None:
+            makes_state = False
+            if plan is None or (calls := plan.prepare_again(inputs, clipping)) is None:
                 traits_of = functools.partial(self._traits, inputs)
                 plan = Plan(inputs, traits_of, plan, self._refuse_double_writes, captured=captured)
-                if plan.makes_state and skip is not None and skip.item():  # A skipped step leaves no state.
+                calls, makes_state = plan.prepare_first(inputs, clipping), plan.makes_state
+            if clipping:
+                self.grad_norm = clipping.norm
+                if clipping.skips:
                     return
-                calls = plan.prepare_first(inputs)
+            if makes_state and inputs.skip is not None and inputs.skip.item():  # It must leave no state.
+                return
             self._check_plan(plan)
             if not captured:
                 cache.plan = plan
@@ -147,7 +158,11 @@ class RuleOptimizer(CheckedOptimizer):
         with grad_mode(tracked := bool(group.get("differentiable"))):
             values, on_device = self._options_for_step(group, captured, may_skip=skip is not None)
         flags = group.get("foreach"), group.get("fused")
-        return Setting(values, Mode(options.nonzero(values), on_device, tracked, flags))
+        if limit := self._max_grad_norm_of(group):
+            values[GRAD_CLIP] = 1.0  # Until the norm is known.
+            on_device |= tracked
+        mode = Mode(options.nonzero(values), on_device, tracked, flags, self._checked_storage(group, values))
+        return Setting(values, mode, limit)
 
     def _traits(self, inputs: Inputs, index: int) -> Traits:
         group, values = self.param_groups[index], inputs.settings[index].values
@@ -156,6 +171,7 @@ class RuleOptimizer(CheckedOptimizer):
             type(self)._rule,
             self._counts_steps,
             self._counts_in_ints,
+            self._keeps_float64_numbers,
             self._takes_sparse,
             functools.partial(self._state_dtypes, values),
             name,
@@ -182,31 +198,20 @@ class RuleOptimizer(CheckedOptimizer):
             on_device = learned or bool(self._first_program(values).numbers)
         return values, on_device
 
-    def _backend_for(self, name: str, values: Mapping[str, Any], grad: Tensor) -> type[Backend]:
-        if grad.is_sparse and name != "differentiable" and self._skips_zero_gradients(values):
+    def _backend_for(
+        self, name: str, values: Mapping[str, Any], grad: Tensor, program: Program
+    ) -> type[Backend]:
+        by_rows = grad.is_sparse and name != "differentiable" and not program.encodings
+        if by_rows and self._skips_zero_gradients(values):
             return Rows
         return BACKENDS[name if name in BACKENDS else FUSED_BY_DEVICE[grad.device.type]]
 
-    def _first_program(self, values: Mapping[str, Any]) -> Program:
-        """The rule as traced with these options, for a parameter that has no state yet."""
-        return trace(type(self)._rule, options.nonzero(values), frozenset())
-
-    def _state_layouts(self, group: Group) -> Callable[[Tensor, torch.dtype], Layout]:
-        values = self._read_options(group, on_device=capturing(), checked=False)
-        program = self._first_program(values)
-        numbers = ["step"] * self._counts_steps + [*program.numbers]
-        return lambda param, grad_dtype: Layout(
-            numbers,
-            dict.fromkeys(program.state_keys, tuple(param.shape)),
-            self._state_dtypes(values, param.dtype, grad_dtype),
-        )
-
 
 def _with_scale(setting: Setting, scale: Any) -> Setting:
-    values, mode = setting
+    values, mode, limit = setting
     stays = mode.on_device and isinstance(scale, Tensor)
     added = {GRAD_SCALE: scale.reshape(()).double() if stays else float(scale)}
-    return Setting({**values, **added}, mode._replace(switches=mode.switches + options.nonzero(added)))
+    return Setting({**values, **added}, mode._replace(switches=mode.switches + options.nonzero(added)), limit)
 
 
 def with_own_options(cls: _Class) -> _Class:

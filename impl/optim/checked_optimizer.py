@@ -175,7 +175,7 @@ class CheckedOptimizer(Optimizer):
             layout_of = self._state_layouts(self.param_groups[index])
             for param in params:
                 layout, state = layout_of(param, param.dtype), self.state.get(param, {})
-                for key in (*layout.numbers, *layout.shapes):
+                for key in (*layout.numbers, *layout.shapes, *layout.others):
                     if not isinstance(tensor := state.get(key), Tensor):
                         continue
                     own = index, param, f"the state {key!r} of "
@@ -198,22 +198,30 @@ class CheckedOptimizer(Optimizer):
             if not self._has_own_options(own):
                 continue
             checkpoints.fit_group(group, own, {**switches, **self._options_added_later})
+            self._fit_loaded_group(group, own)
             self._read_options(group, checked=False)
             layout_of = self._state_layouts(group)
             for param, key in zip(group["params"], saved["params"], strict=True):
-                if not (state := states.get(param)):
+                if not (saved_state := checkpoint["state"].get(key)):
                     continue
                 layout = layout_of(param, (param.is_leaf and param.grad_dtype) or param.dtype)
                 numbers_on = param.device if group.get("capturable") else CPU
-                checkpoints.fit_state(state, checkpoint["state"].get(key, {}), layout, param, numbers_on)
-                present = {key: value for key, value in state.items() if value is not None}
-                if problem := operands.state_problem(
-                    param, present, layout.numbers, [*layout.shapes], layout.shapes
-                ):
+                checkpoints.fit_state(states[param], saved_state, layout, param, numbers_on)
+                if problem := self._fit_loaded_state(group, param, states[param], layout):
                     raise ValueError(
                         f"The checkpoint does not fit {describe(index, group, param)}: {problem}. To start "
                         f'that parameter afresh, delete checkpoint["state"][{key!r}].'
                     )
+
+    def _fit_loaded_group(self, group: Group, own: Group) -> None:
+        """`group` is the checkpoint's, and is about to replace `own`."""
+
+    def _fit_loaded_state(
+        self, group: Group, param: Tensor, state: dict[str, Any], layout: Layout
+    ) -> str | None:
+        """Gives what keeps it from fitting, if anything."""
+        present = {key: value for key, value in state.items() if value is not None}
+        return operands.state_problem(param, present, layout.numbers, [*layout.shapes], layout.shapes)
 
 
 _LOADING = "_checkpoint_being_loaded"
@@ -225,7 +233,7 @@ def _note_checkpoint(optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[s
         sizes = (len(group["params"]) for group in optimizer.param_groups)
         checkpoint = {**checkpoint, "param_groups": list(map(checkpoints.without_repeats, saved, sizes))}
     setattr(optimizer, _LOADING, checkpoint)
-    return checkpoint
+    return {**checkpoint, "state": checkpoints.without_encoded(checkpoint["state"])}
 
 
 def _is_torchs(cls: type) -> bool:

@@ -1,6 +1,6 @@
 """Fits a checkpoint's groups and state to an optimizer, once torch has matched them with its parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep.impl.optim import options
-from truestep.impl.optim.step import operands, scalar_state
+from truestep.impl.optim.step import operands, scalar_state, storage
 from truestep.impl.tensors import is_shared
 
 
@@ -21,6 +21,8 @@ class Layout:
     """Of the tensors."""
     dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
     """Of the tensors that need not start in the parameter's."""
+    others: Sequence[str] = ()
+    """The keys of tensors that a rule or a format may add, which are checked apart."""
 
 
 def without_repeats(saved: dict[str, Any], size: int) -> dict[str, Any]:
@@ -43,6 +45,16 @@ def fit_group(group: dict[str, Any], own: Mapping[str, Any], added_later: Mappin
         group.setdefault(name, value)
 
 
+def without_encoded(states: Mapping[Any, Any]) -> dict[Any, Any]:
+    """For torch's part of the loading, which would convert them all to their parameters' dtypes at once."""
+    return {
+        key: {name: x for name, x in state.items() if not storage.is_encoded(name, x)}
+        if isinstance(state, dict) and any(map(storage.is_encoded, state, state.values()))
+        else state
+        for key, state in states.items()
+    }
+
+
 def fit_state(
     state: dict[str, Any], saved: Mapping[str, Any], layout: Layout, param: Tensor, numbers_on: torch.device
 ) -> None:
@@ -51,6 +63,10 @@ def fit_state(
     One in shared memory stays the same tensor, as in torch. torch has rounded `state` to the parameter's
     dtype, so whatever is kept in another comes from `saved`.
     """
+    for key, value in saved.items():
+        if storage.is_encoded(key, value) or (key in layout.others and isinstance(value, Tensor)):
+            stays = is_shared(value) and param.is_cpu
+            state[key] = value if stays else value.to(param.device, copy=True).contiguous()
     for key in state.keys() & layout.numbers:
         value = saved[key] if isinstance(saved.get(key), Tensor) else state[key]
         if is_shared(value) and scalar_state.can_stay(key, value, numbers_on):

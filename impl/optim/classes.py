@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from truestep.impl.compiler.program import codes_and_scales
 from truestep.impl.optim import options, rules
 from truestep.impl.optim.base import RuleOptimizer, with_own_options
 from truestep.impl.optim.checked_optimizer import defaults_from
@@ -38,6 +39,9 @@ class Adadelta(RuleOptimizer, torch.optim.Adadelta):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -62,6 +66,9 @@ class Adagrad(RuleOptimizer, torch.optim.Adagrad):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -71,17 +78,17 @@ class Adagrad(RuleOptimizer, torch.optim.Adagrad):
         if not self._has_own_options(param_group):
             return
         values = self._read_options(param_group)
-        program = self._first_program(values)
+        program, stored_as = self._first_program(values), self._checked_storage(param_group, values)
         for param in param_group["params"]:
             if (param.is_floating_point() or param.is_complex()) and not self.state.get(param):
                 count = new_number("step", 0, CPU)
-                self.state[param] = {"step": count, **initial_state(program, param, values, {})}
+                self.state[param] = {"step": count, **initial_state(program, param, values, {}, stored_as)}
 
     def share_memory(self) -> None:
         """Move the accumulators to shared memory."""
         for state in self.state.values():
-            if "sum" in state:
-                state["sum"].share_memory_()
+            for key in state.keys() & {"sum", *codes_and_scales("sum")}:
+                state[key].share_memory_()
 
     def _skips_zero_gradients(self, values: Mapping[str, Any]) -> bool:
         return options.are_off(values, "weight_decay")
@@ -108,6 +115,9 @@ class Adam(RuleOptimizer, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -129,6 +139,9 @@ class AdamW(Adam, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, **defaults_from(locals()), decoupled_weight_decay=True)
 
@@ -157,6 +170,9 @@ class Adamax(RuleOptimizer, torch.optim.Adamax):
         differentiable: bool = False,
         capturable: bool = False,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -182,6 +198,9 @@ class ASGD(RuleOptimizer, torch.optim.ASGD):
         capturable: bool = False,
         *,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -204,6 +223,9 @@ class Lion(RuleOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -229,6 +251,9 @@ class NAdam(RuleOptimizer, torch.optim.NAdam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -253,6 +278,9 @@ class RAdam(RuleOptimizer, torch.optim.RAdam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -279,6 +307,9 @@ class RMSprop(RuleOptimizer, torch.optim.RMSprop):
         differentiable: bool = False,
         *,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -301,6 +332,9 @@ class Rprop(RuleOptimizer, torch.optim.Rprop):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -340,6 +374,9 @@ class SGD(RuleOptimizer, torch.optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 

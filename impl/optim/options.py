@@ -8,7 +8,12 @@ from typing import Any, SupportsFloat, TypeAlias
 import torch
 from torch import Tensor
 
+from truestep.impl.compiler.program import Switches
+
 BACKEND_FLAGS: Mapping[str, bool | None] = {"foreach": None, "fused": None, "differentiable": False}
+
+STEP_OPTIONS: Mapping[str, Any] = {"state_format": None, "rounding": "nearest", "max_grad_norm": None}
+"""What every rule takes. A group has one only if it was given, so that it otherwise has torch's keys."""
 
 
 @dataclass(frozen=True)
@@ -135,10 +140,20 @@ def _number(
     return float(plain) if kept is None else kept
 
 
+def max_grad_norm(value: Any) -> float | None:
+    allowed = Range("max_grad_norm", high_allowed=True, optional=True)
+    limit = read({"max_grad_norm": value}, ["max_grad_norm"], {"max_grad_norm": allowed})["max_grad_norm"]
+    if limit == 0:
+        raise ValueError(
+            "Invalid max_grad_norm: 0. It would zero every gradient. For no clipping, pass None."
+        )
+    return None if limit is None else float(limit)
+
+
 def are_plain(values: Iterable[object]) -> bool:
-    """Whether all are numbers, switches or tuples of those, which cannot change in place."""
+    """Whether all are numbers, switches, strings or tuples of those, which cannot change in place."""
     for value in values:
-        if type(value) in _PLAIN_TYPES or isinstance(value, float | int):
+        if type(value) in _PLAIN_TYPES or isinstance(value, float | int | str):
             continue
         if type(value) is not tuple or not are_plain(value):
             return False
@@ -149,9 +164,11 @@ def flags(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: group.get(name, unset) for name, unset in BACKEND_FLAGS.items()}
 
 
-def nonzero(options: Mapping[str, Any]) -> tuple[tuple[str, bool], ...]:
+def nonzero(options: Mapping[str, Any]) -> Switches:
     """Which options are on. A tensor always is: it has a derivative even at zero, or cannot be read."""
-    return tuple([(name, type(x) not in _PLAIN_TYPES or bool(x)) for name, x in options.items()])
+    return tuple(
+        [(name, None if x is None else type(x) not in _PLAIN_TYPES or bool(x)) for name, x in options.items()]
+    )
 
 
 def are_off(options: Mapping[str, Any], *names: str) -> bool:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from truestep.impl.compiler.graph import Node
+from truestep.impl.compiler.program import Program, Switches
 from truestep.impl.compiler.staleness import is_stale
-from truestep.impl.compiler.tracing import GRAD_SCALE, Options, Program, Rule, State, item_name, trace
+from truestep.impl.compiler.tracing import GRAD_SCALE, Options, Rule, State, item_name, trace
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim import options
 from truestep.impl.optim.base import RuleOptimizer
@@ -72,7 +73,7 @@ def from_rule(**defaults: float | tuple[float, ...]) -> Callable[[Rule], type[An
     return decorate
 
 
-def _check_state_keys(rule: Rule, switches: tuple[tuple[str, bool], ...]) -> None:
+def _check_state_keys(rule: Rule, switches: Switches) -> None:
     """Refuse state that would keep its first value for ever, as after a slip in the spelling of its key.
 
     A rule may leave a key alone under some options, or on some steps, if it returns it under others, and does
@@ -84,7 +85,9 @@ def _check_state_keys(rule: Rule, switches: tuple[tuple[str, bool], ...]) -> Non
     few = [x for count in range(3) for x in itertools.combinations(names, count)]
     for switched in [*few, [name for name, on in switches if not on]]:
         with contextlib.suppress(Exception):  # It is raised again if a step has these options.
-            variants.append(_over_steps(rule, tuple((x, on != (x in switched)) for x, on in switches)))
+            variants.append(
+                _over_steps(rule, tuple((x, not on if x in switched else on) for x, on in switches))
+            )
     read = {key for variant in variants for x in variant for key in (*x.initial, *x.absent)}
     returned = list(map(_returned, variants))
     for variant, own in zip(variants, returned, strict=True):
@@ -99,10 +102,17 @@ def _check_state_keys(rule: Rule, switches: tuple[tuple[str, bool], ...]) -> Non
                 )
 
 
-def _over_steps(rule: Rule, switches: tuple[tuple[str, bool], ...]) -> list[Program]:
+def _over_steps(rule: Rule, switches: Switches) -> list[Program]:
     """The rule with no state, and then with all that it made or looked for."""
     first = trace(rule, switches, frozenset())
-    return [first, trace(rule, switches, frozenset([*first.state_keys, *first.numbers, *first.absent]))]
+    return [
+        first,
+        trace(
+            rule,
+            switches,
+            frozenset([*first.state_keys, *first.per_tensor_keys, *first.numbers, *first.absent]),
+        ),
+    ]
 
 
 def _returned(programs: list[Program]) -> set[str]:
@@ -116,6 +126,11 @@ def _signature(defaults: Mapping[str, Any]) -> inspect.Signature:
             *(kind(name, kind.POSITIONAL_OR_KEYWORD) for name in ("self", "params")),
             *(kind(name, kind.POSITIONAL_OR_KEYWORD, default=x) for name, x in defaults.items()),
             *(kind(name, kind.KEYWORD_ONLY, default=x) for name, x in _FLAGS.items()),
+            *(
+                kind(name, kind.KEYWORD_ONLY, default=x)
+                for name, x in options.STEP_OPTIONS.items()
+                if name not in defaults  # A rule's own option of that name stands in its place.
+            ),
         ]
     )
 

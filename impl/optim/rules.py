@@ -1,6 +1,6 @@
 """Each optimizer's arithmetic, written once. All five back ends are lowered from these functions.
 
-A rule is elementwise and knows nothing of devices, dtypes or lists. It returns the new state and the new
+A rule knows nothing of devices, dtypes or lists. It returns the new state and the new
 parameter, in the order in which back ends compute them.
 """
 
@@ -30,6 +30,19 @@ def _moments(param: Node, grad: Node, state: State, h: Options) -> tuple[Node, N
         param = _decayed(param, h)
     exp_avg = h.beta1 * state["exp_avg"] + (1 - h.beta1) * grad
     return param, grad, exp_avg, h.beta2 * state["exp_avg_sq"] + (1 - h.beta2) * grad * grad
+
+
+def _averages(grad: Node, state: State, beta1: Node, beta2: Node) -> dict[str, Node]:
+    return {
+        "exp_avg": beta1 * state["exp_avg"] + (1 - beta1) * grad,
+        "exp_avg_sq": beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad,
+    }
+
+
+def _corrected_root(exp_avg_sq: Node, h: Options) -> Node:
+    correction = 1 / sqrt(1 - h.beta2**h.step)
+    root: Node = sqrt(exp_avg_sq) * correction + h.eps
+    return root
 
 
 def adadelta(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
@@ -72,6 +85,20 @@ def adamax(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]
     return {"exp_avg": exp_avg, "exp_inf": exp_inf, "param": param - rate * exp_avg / exp_inf}
 
 
+def ademamix(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Pagliardini, Ablin and Grangier 2024, arXiv:2409.03137, with its schedules for alpha and beta3."""
+    grad = _descent_gradient(param, grad, h, l2=False)
+    alpha = h.alpha * (h.step / h.t_alpha).minimum(1) if h.t_alpha else h.alpha
+    beta3 = h.beta3
+    if h.t_beta3 and h.beta3:  # The half-life grows linearly, from beta1's to beta3's.
+        share, first = (h.step / h.t_beta3).minimum(1), 1 / h.beta1.log() if h.beta1 else 0
+        beta3 = (1 / ((1 - share) * first + share / h.beta3.log())).exp().minimum(h.beta3)
+    new = _averages(grad, state, h.beta1, h.beta2)
+    slow = new["exp_avg_slow"] = beta3 * state["exp_avg_slow"] + (1 - beta3) * grad
+    mixed = h.lr / (1 - h.beta1**h.step) * new["exp_avg"] + h.lr * alpha * slow
+    return {**new, "param": _decayed(param, h) - mixed / _corrected_root(new["exp_avg_sq"], h)}
+
+
 def asgd(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
     """Polyak and Juditsky 1992. As in torch, a step uses the eta and mu that the one before it left."""
     grad = _descent_gradient(param, grad, h)
@@ -83,6 +110,32 @@ def asgd(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
         "param": param,
         "ax": state["ax"].lerp(param, mu),
     }
+
+
+def cautious_adamw(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Liang et al. 2024, arXiv:2411.16085, with timm's floor on the share of the elements that move."""
+    grad = _descent_gradient(param, grad, h, l2=False)
+    new = _averages(grad, state, h.beta1, h.beta2)
+    agrees = where(new["exp_avg"].sign() * grad > 0, 1, 0)  # The product of the two could underflow.
+    rate = h.lr / (1 - h.beta1**h.step) / maximum(agrees.mean(), 1e-3)
+    update = new["exp_avg"] * agrees / _corrected_root(new["exp_avg_sq"], h)
+    return {**new, "param": _decayed(param, h) - rate * update}
+
+
+def lamb(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """You et al. 2019, arXiv:1904.00962, algorithm 2. As in timm, a group without decay takes Adam's step."""
+    grad = _descent_gradient(param, grad, h, l2=False)
+    new = _averages(grad, state, h.beta1, h.beta2)
+    update = 1 / (1 - h.beta1**h.step) * new["exp_avg"] / _corrected_root(new["exp_avg_sq"], h)
+    if h.weight_decay:
+        update = update + h.weight_decay * param
+    rate = h.lr
+    if h.weight_decay or h.always_adapt:
+        param_norm, update_norm = param.norm(), update.norm()
+        defined = param_norm.minimum(update_norm) > 0
+        trust = where(defined, param_norm, 1) / where(defined, update_norm, 1)
+        rate = h.lr * (trust.minimum(1) if h.trust_clip else trust)
+    return {**new, "param": param - rate * update}
 
 
 def lion(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
@@ -153,6 +206,31 @@ def rprop(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
     return {"step_size": step_size, "prev": prev, "param": param - prev.sign() * step_size}
 
 
+def schedule_free_adamw(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Defazio et al. 2024, arXiv:2405.15682, algorithm 1. The parameter is y, and x is not stored.
+
+    As in its authors' package, the average is weighted by the largest rate so far.
+    """
+    grad = _descent_gradient(param, grad, h, l2=False)
+    lr = h.lr * (h.step / h.warmup_steps).minimum(1) if h.warmup_steps else h.lr
+    lr_max = maximum(state.scalar("lr_max", 0), lr)
+    weight = h.step**h.r * lr_max**h.weight_lr_power
+    weight_sum = state.scalar("weight_sum", 0) + weight
+    share = weight / where(weight_sum > 0, weight_sum, 1)
+    z = state.get("z", param)
+    exp_avg_sq = h.beta2 * state["exp_avg_sq"] + (1 - h.beta2) * grad * grad
+    update = grad / _corrected_root(exp_avg_sq, h)
+    if h.weight_decay:
+        update = update + h.weight_decay * param
+    return {
+        "lr_max": lr_max,
+        "weight_sum": weight_sum,
+        "exp_avg_sq": exp_avg_sq,
+        "param": param.lerp(z, share) - lr * (1 - h.beta1 * (1 - share)) * update,
+        "z": z - lr * update,
+    }
+
+
 def sparse_adam(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
     """Adam as in section 2 of its paper, with eps added before the bias correction."""
     grad = _descent_gradient(param, grad, h, l2=False)
@@ -175,3 +253,15 @@ def sgd(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
         velocity = h.momentum * state["momentum_buffer"] + (1 - h.dampening) * grad
     direction = grad + h.momentum * velocity if h.nesterov else velocity
     return {"momentum_buffer": velocity, "param": param - h.lr * direction}
+
+
+def stable_adamw(param: Node, grad: Node, state: State, h: Options) -> dict[str, Node]:
+    """Wortsman et al. 2023, arXiv:2304.13013, algorithm 2. The bias correction is in the betas."""
+    grad = _descent_gradient(param, grad, h, l2=False)
+    beta1, beta2 = ((beta - beta**h.step) / (1 - beta**h.step) for beta in (h.beta1, h.beta2))
+    new = _averages(grad, state, beta1, beta2)
+    mean_square = (grad * grad / maximum(new["exp_avg_sq"], h.eps * h.eps)).mean()
+    rate = h.lr / sqrt(maximum(mean_square, 1))
+    if h.weight_decay:
+        param = param * (1 - rate * h.weight_decay)
+    return {**new, "param": param - rate * new["exp_avg"] / (sqrt(new["exp_avg_sq"]) + h.eps)}

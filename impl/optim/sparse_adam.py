@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from truestep.impl.compiler.program import Program
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim import rules
 from truestep.impl.optim.backends.base import Backend
@@ -14,6 +15,7 @@ from truestep.impl.optim.backends.rows import Rows
 from truestep.impl.optim.base import RuleOptimizer, with_own_options
 from truestep.impl.optim.checked_optimizer import Group, defaults_from
 from truestep.impl.optim.choice import BackendChoice
+from truestep.impl.optim.step.storage import Storage
 from truestep.impl.tensors import is_shared
 
 
@@ -32,6 +34,10 @@ class SparseAdam(RuleOptimizer, torch.optim.SparseAdam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         maximize: bool = False,
+        *,
+        state_format: str | None = None,
+        rounding: str = "nearest",
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(params, defaults_from(locals()))
 
@@ -46,13 +52,25 @@ class SparseAdam(RuleOptimizer, torch.optim.SparseAdam):
     def _choose_backend(self, group: Group) -> BackendChoice:
         return BackendChoice("loop", "the gradients are sparse")
 
+    def _checked_storage(self, group: Mapping[str, Any], values: Mapping[str, Any]) -> Storage:
+        found = super()._checked_storage(group, values)
+        if found not in (Storage(), Storage("float32")):
+            raise ValueError(
+                'SparseAdam steps only the listed elements, so it takes only state_format="float32" and '
+                'rounding="nearest". Use Adam with dense gradients.'
+            )
+        return found
+
     def _check_new_param(self, param: Tensor) -> None:
+        super()._check_new_param(param)
         if param.layout != torch.strided:
             raise ValueError("SparseAdam requires dense parameter tensors. Only their gradients are sparse.")
         if param.is_complex():
             raise ValueError("SparseAdam does not support complex parameters. Use Adam.")
 
-    def _backend_for(self, name: str, values: Mapping[str, Any], grad: Tensor) -> type[Backend]:
+    def _backend_for(
+        self, name: str, values: Mapping[str, Any], grad: Tensor, program: Program
+    ) -> type[Backend]:
         if not grad.is_sparse:
             raise StepRefused(
                 "SparseAdam does not support dense gradients. Use Adam, or an embedding with sparse=True."

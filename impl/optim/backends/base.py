@@ -1,14 +1,16 @@
 """The interface of a back end: step these lists with these scalars."""
 
 import abc
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from truestep.impl.compiler.graph import Node
-from truestep.impl.compiler.tracing import Program
+from truestep.impl.compiler.program import Program
+from truestep.impl.optim.step.sharding import Shard
 from truestep.impl.tensors import compute_dtype
 
 Lists: TypeAlias = Mapping[str, Sequence[Tensor]]
@@ -24,8 +26,14 @@ class Description(NamedTuple):
     length: int
     """In reals."""
     addresses: tuple[int, ...] = ()
-    """This and the rest are for the kernels only."""
+    """This and `flat` are for the kernels only."""
     flat: bool = False
+    shard: Shard | None = None
+
+    @property
+    def first_block(self) -> int:
+        """Its number in the whole parameter, of which this may be a shard."""
+        return (self.shard and self.shard.first_block) or 0
 
 
 class Scalars(NamedTuple):
@@ -39,8 +47,7 @@ class Scalars(NamedTuple):
     present: Sequence[int]
     """For each tensor, its place among the back end's entries. The others have no gradient in this step."""
     skip: Tensor | None = None
-    """Whether to change nothing, which only the device knows. For the Triton kernel, and the loop
-    where it stands in for that."""
+    """Whether to change nothing, which only the device knows. It comes with rows that are on the device."""
 
 
 class Backend(abc.ABC):
@@ -51,7 +58,10 @@ class Backend(abc.ABC):
     """Otherwise the caller makes sparse gradients dense."""
 
     mixes_dtypes: ClassVar[bool] = False
-    """Whether the lists may differ in dtype. Otherwise the caller gives such lists to the loop."""
+    """Whether the lists may differ in dtype. Otherwise the caller gives such lists to the loop, unless the
+    group has a storage format."""
+
+    follows_autograd: ClassVar[bool] = False
 
     scalars: Sequence[Node]
     """The terms that the caller evaluates for `step`."""
@@ -59,10 +69,12 @@ class Backend(abc.ABC):
     def __init__(self, program: Program, entries: Sequence[Description]) -> None:
         self.program = program
         self.scalars = program.scalars
-        self.compute_dtype = compute_dtype(entries[0].dtypes)
+        self.compute_dtype = compute_dtype(x for x in entries[0].dtypes if x != torch.uint8)
+        self.kernels: Sequence[Callable[[], str]] = ()
+        """Each gives the source of a kernel that a step runs."""
 
     @staticmethod
-    def describe(tensors: Sequence[Tensor]) -> Description:
+    def describe(program: Program, tensors: Sequence[Tensor]) -> Description:
         """One entry, whose tensors are in the order of a program's columns."""
         param = tensors[0]
         length = param.numel() * (2 if param.is_complex() else 1)
@@ -74,3 +86,18 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def step(self, lists: Lists, scalars: Scalars) -> None: ...
+
+    def reduce(self, lists: Lists, scalars: Scalars) -> Tensor:
+        """For a program that has `totals`: a float64 row for each, with a column for each tensor."""
+        raise NotImplementedError(f"{type(self).__name__} takes no pass that only reads.")
+
+
+def totals_by_tensor(program: Program, partials: Tensor, lengths: Tensor) -> Tensor:
+    """Combine the results of blocks in their order. `lengths` says how many each tensor has."""
+    return torch.stack(
+        [
+            torch.segment_reduce(row, kind, lengths=lengths, unsafe=True, initial=initial)
+            for row, op in zip(partials, program.totals.values(), strict=True)
+            for kind, initial in [("max", -math.inf) if op == "amax" else ("sum", 0.0)]
+        ]
+    )

@@ -6,6 +6,7 @@ from torch import Tensor
 from truestep.impl.compiler import eager
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.base import Backend, Lists, Scalars
+from truestep.impl.optim.step.sharding import whole
 from truestep.impl.tensors import real
 
 
@@ -24,6 +25,7 @@ OPERATIONS = {**eager.OPERATIONS, "sqrt": _sqrt}
 
 class Differentiable(Backend):
     mixes_dtypes = True
+    follows_autograd = True
 
     def prepare(self, lists: Lists) -> Lists:
         for name in self.program.outputs:
@@ -45,3 +47,15 @@ class Differentiable(Backend):
             }
             for name, value in eager.run(self.program, inputs, scalars.rows[row], OPERATIONS).items():
                 real(tensors[name]).copy_(value)
+
+    def reduce(self, lists: Lists, scalars: Scalars) -> Tensor:
+        columns = []
+        for row, *entry in zip(scalars.which, *lists.values(), strict=True):
+            inputs = {
+                name: real(x).to(self.compute_dtype, copy=True) for name, x in zip(lists, entry, strict=True)
+            }
+            values = eager.run(self.program, inputs, scalars.rows[row], OPERATIONS)
+            columns.append(
+                torch.stack([whole(OPERATIONS[op](values[x])) for x, op in self.program.totals.items()])
+            )
+        return torch.stack(columns, dim=1)

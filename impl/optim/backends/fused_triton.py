@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from truestep.impl.compiler import codegen
-from truestep.impl.compiler.tracing import Program
+from truestep.impl.compiler.program import Program
 from truestep.impl.optim.backends.base import Description
-from truestep.impl.optim.backends.fused import Fused, Launch, Table, row_type
+from truestep.impl.optim.backends.fused import Fused, Launch, Table, operands, row_type
 from truestep.impl.runtime import triton_runtime, uploads
 
 SIGNATURE = {"table": "*i64", "owners": "*i32"}
@@ -27,14 +27,14 @@ class FusedTriton(Fused):
         uploads.reserve(self, self.device, len(self.table) * row_bytes)
 
     @staticmethod
-    def source(program: Program, dtype: torch.dtype) -> str:
-        return _rendered(program, dtype, interpreted=False)
+    def source(program: Program, *dtypes: torch.dtype) -> str:
+        return _rendered(program, dtypes, interpreted=False)
 
     def bind(self, table: Table) -> Launch:
         interpreted = triton_runtime.interprets(self.device)
-        source = self.source(self.program, self.dtype)
+        source = self.source(self.program, *self.dtypes)
         if interpreted:
-            source = _rendered(self.program, self.dtype, interpreted)
+            source = _rendered(self.program, tuple(self.dtypes), interpreted)
         triton_runtime.load(source, interpreted)
         words = torch.from_numpy(table.view(np.int64).reshape(len(table), -1))
         # Each block's row is looked up on the device, so that what a graph uploads does not grow with sizes.
@@ -42,22 +42,37 @@ class FusedTriton(Fused):
         blocks = torch.arange(int(ends[-1]), device=self.device)
         boundaries = uploads.upload(torch.from_numpy(ends), self.device)
         owners = torch.bucketize(blocks, boundaries, right=True, out_int32=True)
+        partials = None
+        if totals := len(self.program.totals):
+            partials = torch.empty((totals, len(owners)), dtype=torch.float64, device=self.device)
         if self.device.type != "cpu":  # Compiles and loads now, so that a failure comes before any change.
-            triton_runtime.launch(source, self.device, 0, torch.empty_like(words, device=self.device), owners)
-        return functools.partial(_launch, source, words, owners, len(self.program.columns))
+            table_like = torch.empty_like(words, device=self.device)
+            triton_runtime.launch(source, self.device, 0, table_like, owners, *_given(partials))
+        return functools.partial(_launch, source, words, owners, len(self.program.columns), partials)
+
+
+def signature(source: str) -> dict[str, str]:
+    """The types of a kernel's arguments."""
+    return SIGNATURE | {"partials": "*fp64"} if "(table, owners, partials)" in source else SIGNATURE
 
 
 @functools.cache
-def _rendered(program: Program, dtype: torch.dtype, interpreted: bool) -> str:
+def _rendered(program: Program, dtypes: tuple[torch.dtype, ...], interpreted: bool) -> str:
+    plain = len(dtypes) == 1 and not (program.encodings or program.totals)
     return codegen.render(
-        Path(__file__).with_name("kernel.triton.jinja"),
+        Path(__file__).with_name("kernel.triton.jinja" if plain else "blockwise.triton.jinja"),
         program,
-        dtype,
+        dtypes[0],
         kernel=triton_runtime.KERNEL,
         block=FusedTriton.block,
         interpreted=interpreted,
-        row_words=row_type(program, dtype).itemsize // 8,
+        row_words=row_type(program, dtypes[0]).itemsize // 8,
+        operands=operands(program, dtypes),
     )
+
+
+def _given(partials: Tensor | None) -> list[Tensor]:
+    return [] if partials is None else [partials]
 
 
 def _launch(
@@ -65,9 +80,10 @@ def _launch(
     words: Tensor,
     owners: Tensor,
     addresses: int,
+    partials: Tensor | None,
     scalars: Tensor | None = None,
     skip: Tensor | None = None,
-) -> None:
+) -> Tensor | None:
     """A row of `words` has that many `addresses`, and then the length, the first block and the scalars."""
     words = uploads.upload(words, owners.device)
     if scalars is not None:
@@ -75,6 +91,9 @@ def _launch(
         words.view(scalars.dtype)[:, first : first + scalars.shape[1]] = scalars
     if skip is not None:  # Of a tensor with no length, every lane is masked.
         words[:, addresses].masked_fill_(skip, 0)
-    triton_runtime.launch(source, owners.device, len(owners), words, owners)
+    if len(owners):
+        triton_runtime.launch(source, owners.device, len(owners), words, owners, *_given(partials))
     if owners.is_cuda:  # The plan may be dropped while a stream other than the one that made it is reading.
-        owners.record_stream(torch.cuda.current_stream(owners.device))
+        for tensor in (owners, *_given(partials)):
+            tensor.record_stream(torch.cuda.current_stream(owners.device))
+    return partials

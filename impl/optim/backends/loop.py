@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep.impl.compiler import eager
-from truestep.impl.compiler.tracing import Program
+from truestep.impl.compiler.program import Program
 from truestep.impl.optim.backends.base import Backend, Description, Lists, Scalars
 from truestep.impl.optim.backends.foreach_schedule import Call, schedule
 from truestep.impl.tensors import CPU, pieces, real

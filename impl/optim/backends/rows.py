@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from truestep.impl.compiler.tracing import Program
+from truestep.impl.compiler.program import Program
 from truestep.impl.errors import StepRefused
-from truestep.impl.optim.backends.base import Description, Lists, Scalars
+from truestep.impl.optim.backends.base import Backend, Description, Lists, Scalars
 from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.tensors import real
 
@@ -68,3 +68,18 @@ class Rows(Loop):
                 tensor.index_copy_(0, index, part)
             else:
                 torch.index_put_(tensor.unsqueeze(0), where, part)
+
+
+class SparseSquares(Backend):
+    """Stands in for the pass that gives the gradients' norm."""
+
+    def step(self, lists: Lists, scalars: Scalars) -> None:
+        raise NotImplementedError("This pass only reads.")
+
+    def reduce(self, lists: Lists, scalars: Scalars) -> Tensor:
+        squares = []
+        for grad in lists["grad"]:
+            wide = torch.promote_types(grad.dtype, self.compute_dtype)
+            values = real(grad.to(wide).coalesce()._values()).double().flatten()
+            squares.append((values * values).cumsum(0)[-1:].sum())  # A plain sum is split among threads.
+        return torch.stack(squares).unsqueeze(0)

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from truestep.impl.optim.backends.base import Lists, Scalars
+from truestep.impl.compiler.passes import GRAD_SQUARES
+from truestep.impl.optim.backends.base import Backend, Lists, Scalars
+from truestep.impl.optim.backends.lowering import lower
 from truestep.impl.optim.step import scalar_state
 from truestep.impl.optim.step.inputs import Inputs, ParamState, PlanOutdated
 from truestep.impl.optim.step.member import Member
@@ -24,6 +26,15 @@ def grad_mode(tracked: bool) -> contextlib.AbstractContextManager[None]:
     return torch.enable_grad() if tracked else _AS_IT_IS
 
 
+class Checked(NamedTuple):
+    """A part of a step whose tensors have been checked."""
+
+    squares: Callable[[], Tensor]
+    """The sum of the squares of each gradient, over all ranks."""
+    finish: Callable[[], Callable[[], None]]
+    """Works out the scalars, and gives the step, past everything that could refuse it."""
+
+
 class Batch:
     """Members of one program, device and dtype. A step takes those that have a gradient.
 
@@ -33,7 +44,7 @@ class Batch:
     def __init__(self, members: Sequence[Member], positions: Sequence[int], groups: Sequence[int]) -> None:
         self.members, self.positions, self.groups = members, positions, groups
         first = members[0]
-        self.backend = first.lower(first.program, [member.description for member in members])
+        self.backend = lower(first.lower, first.program, [member.description for member in members])
         self.terms = scalar_terms(
             first.program, tuple(self.backend.scalars), first.numbers, self.backend.compute_dtype
         )
@@ -44,13 +55,24 @@ class Batch:
         self._last_present: list[int] = []
         self._roster: Roster | None = None
 
-    def prepare(self, inputs: Inputs, *, trusted: bool) -> Callable[[], None] | None:
-        """The step, past everything that could refuse it, or None if no member has a gradient.
+    @functools.cached_property
+    def norm_backend(self) -> Backend:
+        """The pass that only reads the gradients."""
+        described = (member.description for member in self.members)
+        entries = [x._replace(dtypes=x.dtypes[:2], addresses=x.addresses[:2]) for x in described]
+        return lower(self.members[0].lower, GRAD_SQUARES, entries)
+
+    def check(self, inputs: Inputs, *, trusted: bool) -> Checked | None:
+        """None if no member has a gradient.
 
         With `trusted`, the members have just been checked against these very inputs.
         """
-        if self._roster and (call := self._prepare_all_at_once(self._roster, inputs)):
-            return call
+        if (roster := self._roster) and (columns := roster.columns(inputs)) is not None:
+            lists = self.backend.prepare(dict(zip(self._columns, columns, strict=False)))
+            squares = functools.partial(self._squares, lists, roster.present)
+            return Checked(
+                squares, functools.partial(self._finish_all_at_once, roster, inputs, lists, columns)
+            )
         params, grads, by_id = inputs.params, inputs.grads, inputs.states_by_id()
         present, states, entries = [], [], []
         for i, position in enumerate(self.positions):
@@ -72,18 +94,30 @@ class Batch:
             self._last_present, self._roster = present, None
         elif self._plain and not self._roster:
             self._roster = Roster(self.members, self.positions, present, entries)
+        with grad_mode(self._mode.tracked):
+            lists = self.backend.prepare(dict(zip(self._columns, zip(*entries, strict=False), strict=False)))
+        finish = functools.partial(self._finish, inputs, present, states, lists, entries)
+        return Checked(functools.partial(self._squares, lists, present), finish)
+
+    def _squares(self, lists: Lists, present: list[int]) -> Tensor:
+        pairs = {name: lists[name] for name in GRAD_SQUARES.columns}
+        totals = self.norm_backend.reduce(pairs, Scalars([()], [0] * len(present), present))
+        if shard := self.members[0].description.shard:
+            totals = shard.all_reduce(totals, ["sum"])
+        return totals[0]
+
+    def _finish(
+        self, inputs: Inputs, present: list[int], states: list[ParamState], lists: Lists, held: object
+    ) -> Callable[[], None]:
         work_out = self._on_device if self._mode.on_device else self._on_host
         with grad_mode(self._mode.tracked):
             scalars, commit = work_out(inputs, present, states)
-            lists = self.backend.prepare(dict(zip(self._columns, zip(*entries, strict=False), strict=False)))
-        wrappers = [params[self.positions[i]] for i in present] if self._sharded else []
-        return functools.partial(self._take, commit, lists, scalars, wrappers, entries)
+        wrappers = [inputs.params[self.positions[i]] for i in present] if self._sharded else []
+        return functools.partial(self._take, commit, lists, scalars, wrappers, held)
 
-    def _prepare_all_at_once(self, roster: Roster, inputs: Inputs) -> Callable[[], None] | None:
-        """The same step, or None if the members have to be looked at one by one."""
-        if (columns := roster.columns(inputs)) is None:
-            return None
-        lists = self.backend.prepare(dict(zip(self._columns, columns, strict=False)))
+    def _finish_all_at_once(
+        self, roster: Roster, inputs: Inputs, lists: Lists, columns: object
+    ) -> Callable[[], None]:
         if (numbers := roster.common_numbers()) is None:
             scalars, commit = self._on_host(inputs, roster.present, [_NO_STATE] * len(roster.present))
             return functools.partial(self._take, commit, lists, scalars, [], columns)

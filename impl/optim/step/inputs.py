@@ -5,9 +5,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from truestep.impl.compiler.program import Switches
 from truestep.impl.optim.step import sharding
+from truestep.impl.optim.step.storage import Storage
 
 ParamState = dict[str, Any]
+
+
+def change(state: ParamState, changes: Mapping[str, Any]) -> None:
+    """A key whose new value is None is removed."""
+    for key, value in changes.items():
+        if value is None:
+            state.pop(key, None)
+        else:
+            state[key] = value
 
 
 class PlanOutdated(Exception):
@@ -17,13 +28,13 @@ class PlanOutdated(Exception):
 class Mode(NamedTuple):
     """What a group's options decide of a plan. When any of it changes, a new plan is needed."""
 
-    switches: tuple[tuple[str, bool], ...]
-    """Which options are nonzero."""
+    switches: Switches
     on_device: bool
     """Whether scalars are worked out as tensors on the parameters' device."""
     tracked: bool
     """Whether autograd follows the step."""
     backend_flags: object
+    storage: Storage
 
 
 class Setting(NamedTuple):
@@ -31,6 +42,7 @@ class Setting(NamedTuple):
 
     values: Mapping[str, Any]
     mode: Mode
+    max_grad_norm: float | None = None
 
 
 class Inputs:
@@ -75,7 +87,9 @@ class Inputs:
 
     def foresee(self, states: Mapping[Tensor, ParamState]) -> None:
         """Have the step read these entries as if the optimizer had them."""
-        merged = {param: {**self.states.get(param, {}), **new} for param, new in states.items()}
+        merged = {param: dict(self.states.get(param, {})) for param in states}
+        for param, changes in states.items():
+            change(merged[param], changes)
         self.states, self._by_id = {**self.states, **merged}, None
 
     def align_sharded_grads(self) -> None:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch._C import _is_torch_function_mode_enabled
 
 from truestep.impl.optim.backends.fused import Fused, Launch
-from truestep.impl.optim.step.batch import Batch
-from truestep.impl.optim.step.inputs import Inputs, PlanOutdated
+from truestep.impl.optim.step.batch import Batch, Checked
+from truestep.impl.optim.step.inputs import Inputs, PlanOutdated, Setting
 from truestep.impl.runtime import native, torch_abi
 
 SOURCE = Path(__file__).with_suffix(".c.jinja")
@@ -52,6 +53,7 @@ class NativeBatches:
         self._reads_grads = all(
             type(params[i]) in torch_abi.PLAIN_TYPES for x in batches for i in x.positions
         )
+        self._batches = batches
         self._kernels = [batch.backend for batch in batches if isinstance(batch.backend, Fused)]
         self._calls: dict[float, Any] = {
             i: (batches[i].terms.on_host, x.launch) for i, x in enumerate(self._kernels)
@@ -70,6 +72,10 @@ class NativeBatches:
             described[i] = (names, *counts, len(backend.scalars), *arithmetic)
         members = np.concatenate([self._members(i, batch) for i, batch in enumerate(batches)])
 
+        ends = np.cumsum([len(batch.members) for batch in batches])
+        self._in_case = np.split(members["in_case"], ends[:-1])
+        """For each batch's members, what the last scan wrote: -1 for one without a gradient."""
+
         size, numbers_each = len(members), int(described["number_count"].max())
         self._cases = np.zeros((size, 2 + numbers_each))
         results = np.zeros((size, int(described["scalar_count"].max()) + numbers_each))
@@ -79,8 +85,8 @@ class NativeBatches:
             job += [self._address(array), array.shape[-1]]
         self._job = ctypes.c_void_p(self._address(np.array([*job, 0], np.int64)))
 
-    def prepare(self, inputs: Inputs, *, trusted: bool) -> Callable[[], None] | None:
-        """As `Batch.prepare`. The tensors are checked in any case, since that is how C finds them."""
+    def check(self, inputs: Inputs, *, trusted: bool) -> Checked | None:
+        """As `Batch.check`. The tensors are checked in any case, since that is how C finds them."""
         settings = inputs.settings
         grads = None if self._reads_grads and not _is_torch_function_mode_enabled() else inputs.grads
         held: list[object] = [inputs.params, grads, settings, inputs.states, trusted or None]
@@ -89,6 +95,19 @@ class NativeBatches:
             raise PlanOutdated
         if not count:
             return None
+        return Checked(self._squares, functools.partial(self._finish, settings, count, held))
+
+    def _squares(self) -> Tensor:
+        parts = []
+        for batch, kernel, in_case in zip(self._batches, self._kernels, self._in_case, strict=True):
+            norm = batch.norm_backend
+            assert isinstance(norm, Fused)
+            norm.table["address"][:, 1] = kernel.table["address"][:, 1]
+            norm.table["numel"] = norm.lengths * (in_case >= 0)
+            parts.append(norm.reduce_table()[0])
+        return parts[0] if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
+
+    def _finish(self, settings: Sequence[Setting], count: int, held: list[object]) -> Callable[[], None]:
         results, launches = [], {}
         for batch, group, *numbers in self._cases[:count].tolist():
             terms, launch = self._calls[batch]
@@ -107,8 +126,9 @@ class NativeBatches:
         found["position"], found["group"], found["batch"] = batch.positions, batch.groups, index
         found["row"] = kernel.table.ctypes.data + kernel.table.itemsize * np.arange(len(members))
         found["length"] = kernel.lengths
-        found["bytes"] = [member.description.length * kernel.dtype.itemsize for member in members]
-        found["item_bytes"] = members[0].description.dtypes[0].itemsize
+        grad_dtype = members[0].description.dtypes[1]
+        found["bytes"] = [member.description.length * grad_dtype.to_real().itemsize for member in members]
+        found["item_bytes"] = grad_dtype.itemsize
         found["words"] = self._addresses([member.native_fingerprint for member in members])
         found["numbers"] = self._addresses([member.number_places for member in members])
         return found

@@ -15,7 +15,7 @@ def param_problem(param: Tensor) -> str | None:
         return f"it is {param.dtype}. Use float64, float32, float16, bfloat16 or a complex dtype"
     if param.layout != torch.strided or param.is_nested:
         return "it is not a dense tensor. Convert it with .to_dense()"
-    return _write_problem("it", param)
+    return write_problem("it", param)
 
 
 def grad_problem(param: Tensor, grad: Tensor, *, sparse: bool = False) -> str | None:
@@ -34,13 +34,16 @@ def state_problem(
     numbers: Sequence[str],
     tensors: Sequence[str],
     shapes: Mapping[str, tuple[int, ...]] | None = None,
+    elsewhere: Sequence[str] = (),
 ) -> str | None:
     """What is wrong with these entries, which must be there either all or not at all.
 
-    A tensor has the parameter's shape, unless `shapes` gives another.
+    A tensor has the parameter's shape, unless `shapes` gives another. Of the keys that are checked
+    `elsewhere`, those among `tensors` are there under other names, and the rest must only be there.
     """
-    missing = [key for key in (*numbers, *tensors) if key not in state]
-    if len(missing) == len(numbers) + len(tensors):
+    keys = dict.fromkeys([*numbers, *tensors, *elsewhere])
+    missing = [key for key in keys if key not in state and not (key in elsewhere and key in tensors)]
+    if len(missing) == len(keys):
         return None
     if missing:
         return (
@@ -52,11 +55,11 @@ def state_problem(
             return (
                 f"its state {key!r} is {state[key]!r}. It must be one number{', 0 or more' * (key == 'step')}"
             )
-    for key in tensors:
+    for key in (key for key in tensors if key not in elsewhere):
         what, value = f"its state {key!r}", state[key]
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             return f"{what} is not a dense tensor. Convert it, or clear this parameter's state"
-        if problem := _mismatch(what, value, param, (shapes or {}).get(key)) or _write_problem(what, value):
+        if problem := _mismatch(what, value, param, (shapes or {}).get(key)) or write_problem(what, value):
             return problem
     return None
 
@@ -89,7 +92,7 @@ def _mismatch(what: str, tensor: Tensor, param: Tensor, shape: tuple[int, ...] |
     return None
 
 
-def _write_problem(what: str, tensor: Tensor) -> str | None:
+def write_problem(what: str, tensor: Tensor) -> str | None:
     if tensor.is_conj() or tensor.is_neg():
         return f"{what} is a lazily conjugated or negated view. Pass a .clone() of it"
     if tensor.is_inference() and not torch.is_inference_mode_enabled():

@@ -14,9 +14,11 @@ from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.fused import Fused
 from truestep.impl.optim.step import native_batches, overlap
 from truestep.impl.optim.step.batch import Batch, grad_mode
-from truestep.impl.optim.step.inputs import Inputs, ParamState, PlanOutdated
+from truestep.impl.optim.step.clipping import Clipping
+from truestep.impl.optim.step.inputs import Inputs, ParamState, PlanOutdated, change
 from truestep.impl.optim.step.member import Member, Traits
 from truestep.impl.optim.step.settings import Settings
+from truestep.impl.tensors import compute_dtype
 
 Calls = list[Callable[[], None]]
 """A step, past everything that could refuse it. Nothing in the optimizer changes until these are called."""
@@ -70,18 +72,19 @@ class Plan:
         self._sharded = any(seat.member.sharded for seat in seats)
         in_c, in_python = _batches(seats, turns)
         self.batches = in_c + in_python
-        self.programs = list(dict.fromkeys(batch.backend.program for batch in self.batches))
+        self.programs = list(dict.fromkeys(batch.members[0].traced for batch in self.batches))
+        self._compute_dtype = compute_dtype([torch.float32, *(x.backend.compute_dtype for x in self.batches)])
         self._parts: list[Batch | native_batches.NativeBatches] = [*in_python]
         if in_c:
             self._parts.insert(0, native_batches.NativeBatches(in_c, inputs.params))
 
-    def prepare_first(self, inputs: Inputs) -> Calls:
+    def prepare_first(self, inputs: Inputs, clipping: Clipping | None) -> Calls:
         """The step for the inputs that the plan was made from."""
         new_state, self._new_state = self._new_state, {}  # A kept plan keeps no tensor.
         if new_state:
             inputs.foresee(new_state)
         try:
-            calls = self._prepare(inputs, trusted=True)
+            calls = self._prepare(inputs, clipping, trusted=True)
         except PlanOutdated:
             raise StepRefused(
                 "A gradient's memory has been freed, or a step count was changed by others during the step. "
@@ -89,7 +92,7 @@ class Plan:
             ) from None
         return [functools.partial(_add_state, inputs.state, new_state), *calls]
 
-    def prepare_again(self, inputs: Inputs) -> Calls | None:
+    def prepare_again(self, inputs: Inputs, clipping: Clipping | None) -> Calls | None:
         """A later step, or None if the plan no longer fits."""
         if _shape(inputs) != self._shape:
             return None
@@ -99,16 +102,15 @@ class Plan:
         if self._sharded:
             inputs.align_sharded_grads()
         try:
-            return self._prepare(inputs, trusted=False)
+            return self._prepare(inputs, clipping, trusted=False)
         except PlanOutdated:
             return None
 
-    def _prepare(self, inputs: Inputs, *, trusted: bool) -> Calls:
-        calls = []
-        for part in self._parts:
-            if call := part.prepare(inputs, trusted=trusted):
-                calls.append(call)
-        return calls
+    def _prepare(self, inputs: Inputs, clipping: Clipping | None, *, trusted: bool) -> Calls:
+        checked = [found for part in self._parts if (found := part.check(inputs, trusted=trusted))]
+        if clipping:
+            clipping.apply(inputs, [part.squares for part in checked], self._compute_dtype)
+        return [part.finish() for part in checked]
 
     def _seat(
         self, inputs: Inputs, traits_of: Callable[[int], Traits], kept: Mapping[int, Member], captured: bool
@@ -132,7 +134,7 @@ class Plan:
                         tensors = member.tensors(param, grad, state)
                         member.native_fingerprint = native_batches.fingerprint(tensors)
                     if member.new_keys:
-                        self._new_state[param] = {key: state[key] for key in member.new_keys}
+                        self._new_state[param] = {key: state.get(key) for key in member.new_keys}
                 seats.append(_Seat(position, group, member))
         return seats
 
@@ -165,7 +167,9 @@ def _batches(seats: list[_Seat], turns: list[int]) -> tuple[list[Batch], list[Ba
         in_c = not turn and member.native_fingerprint is not None
         # Each row of a kernel's table has its own scalars, so groups share a launch whatever their options.
         shares = issubclass(member.lower, Fused) and not member.mode.on_device
-        kind = member.program, member.lower, description.device, description.dtypes
+        kind: tuple[object, ...] = member.program, member.lower, description.device, description.dtypes
+        if shard := description.shard:  # One collective serves a batch.
+            kind += (shard.mesh, shard.placements, shard.first_block is None)
         alike[turn, in_c, None if shares else seat.group, *kind].append(seat)
     batches: dict[object, list[Batch]] = {True: [], False: []}
     for key in sorted(alike, key=lambda key: key[:1]):
@@ -176,4 +180,4 @@ def _batches(seats: list[_Seat], turns: list[int]) -> tuple[list[Batch], list[Ba
 
 def _add_state(state: dict[Tensor, ParamState], new_state: Mapping[Tensor, ParamState]) -> None:
     for param, entries in new_state.items():
-        state.setdefault(param, {}).update(entries)
+        change(state.setdefault(param, {}), entries)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from truestep.impl.compiler import terms
 from truestep.impl.compiler.graph import Node
-from truestep.impl.compiler.tracing import Program, state_scalar_name
+from truestep.impl.compiler.program import Program
+from truestep.impl.compiler.tracing import state_scalar_name
 from truestep.impl.errors import StepRefused
 
 

@@ -20,7 +20,7 @@ class Settings:
 
     def __init__(self, kinds: Mapping[str, options.Kind], *, on_host: bool) -> None:
         self._kinds, self._on_host = kinds, on_host
-        self._names = (*kinds, "capturable", *options.BACKEND_FLAGS)
+        self._names = (*kinds, "capturable", *options.BACKEND_FLAGS, *options.STEP_OPTIONS)
         self._by_options: dict[_Held, Setting] = {}
         self._by_group: dict[int, tuple[_Held, Setting]] = {}
 
@@ -53,7 +53,8 @@ class Settings:
         """An earlier setting with new numbers, if nothing else differs and none has become or left zero."""
         if index not in self._by_group:
             return None
-        before, (values, mode) = self._by_group[index]
+        before, setting = self._by_group[index]
+        values = setting.values
         changed = {
             name: new for name, old, new in zip(self._names, before, held, strict=True) if old is not new
         }
@@ -61,9 +62,9 @@ class Settings:
             return None
         amended = options.read(group, changed, self._kinds, stepping=True)
         for name, value in amended.items():
-            if bool(value) != bool(values[name]):
+            if bool(value) != bool(old := values[name]) or (value is None) != (old is None):
                 return None
-        return Setting({**values, **amended}, mode)
+        return Setting({**values, **amended}, setting.mode, setting.max_grad_norm)
 
 
 def _is_only_read(lr: Tensor, group: Mapping[str, Any]) -> bool:

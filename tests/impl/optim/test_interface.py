@@ -18,6 +18,8 @@ def test_arguments_are_torchs(paired):
     theirs = described(paired.peer)
     if "fused" not in inspect.signature(paired.peer).parameters:
         theirs.append(("fused", inspect.Parameter.KEYWORD_ONLY, None))
+    added = {"state_format": None, "rounding": "nearest", "max_grad_norm": None}
+    theirs += [(name, inspect.Parameter.KEYWORD_ONLY, default) for name, default in added.items()]
     assert described(paired.cls) == theirs
 
 
@@ -47,6 +49,7 @@ def test_the_public_names():
     from truestep.impl.optim.optimizer import Optimizer
 
     own = {"Lion", "BackendChoice", "StepRefused", "choose_backend", "from_rule"}
+    own |= {"AdEMAMix", "CautiousAdamW", "Lamb", "ScheduleFreeAdamW", "StableAdamW"}
     assert own <= set(optim.__all__) <= own | set(torch.optim.__all__)
     assert AdamW is optim.AdamW
     assert (StepLR, Optimizer) == (torch.optim.lr_scheduler.StepLR, torch.optim.Optimizer)

@@ -81,7 +81,7 @@ def test_only_the_back_end_that_lacks_an_operation_refuses_it(param):
 @pytest.mark.parametrize(
     ("defaults", "error", "message"),
     [
-        ({"lr": 0.1}, TypeError, "cannot use norm"),
+        ({"lr": 0.1}, TypeError, "cannot use median"),
         ({"lr": -0.1}, ValueError, "learning rate"),
         ({"lr": "0.1"}, TypeError, "default of lr"),
         ({"fused": True}, ValueError, "option named 'fused'"),
@@ -90,7 +90,7 @@ def test_only_the_back_end_that_lacks_an_operation_refuses_it(param):
 )
 def test_a_mistake_shows_where_the_rule_is_defined(defaults, error, message):
     with pytest.raises(error, match=message):
-        optim.from_rule(**defaults)(lambda param, grad, state, h: {"param": param - grad / grad.norm()})
+        optim.from_rule(**defaults)(lambda param, grad, state, h: {"param": param - grad / grad.median()})
 
 
 def _misspelled(param, grad, state, h):
