@@ -41,6 +41,8 @@ class Param:
     group: int = 0
     missing: tuple[int, ...] = ()
     """The steps, from 0, in which it has no gradient."""
+    not_finite: tuple[int, ...] = ()
+    """The steps in which its gradient's last element is infinite, or in an even step NaN."""
 
 
 @dataclass(frozen=True)
@@ -96,12 +98,35 @@ def _draw(kind: str, shape: tuple[int, ...], dtype: torch.dtype, rng: np.random.
     size = (*shape, 2) if dtype.is_complex else shape
     # In float16 the decades stop where a gradient's square could no longer be stored.
     smallest, largest = (-7, 2) if dtype == torch.float16 else (-8, 4)
-    scale: Any = {"ordinary": 1.0, "zero": 0.0, "tiny": torch.finfo(dtype).tiny}.get(kind)
+    scale: Any = {"ordinary": 1.0, "banded": 1.0, "zero": 0.0, "tiny": torch.finfo(dtype).tiny}.get(kind)
     if scale is None:
         lot = rng.random(size)
         scale = np.where(lot < 0.1, 0.0, np.where(lot < 0.4, 1.0, 10 ** rng.uniform(smallest, largest, size)))
-    values = torch.from_numpy(np.asarray(rng.uniform(-2, 2, size) * scale))
+    drawn = _banded(size, rng) if kind == "banded" else rng.uniform(-2, 2, size) * scale
+    values = torch.from_numpy(np.asarray(drawn))
     return (torch.complex(*values.unbind(-1)) if dtype.is_complex else values).to(dtype)
+
+
+def _banded(size: tuple[int, ...], rng: np.random.Generator) -> np.typing.NDArray[np.float64]:
+    """Runs of 64 values, each over its own number of binades. Every other run has both signs."""
+    run = np.arange(math.prod(size)).reshape(size) // 64
+    binades = np.array([0, 1, 2, 3, 6, 7, 9, 13, 20])[run // 2 % 9]
+    signs = np.where(run % 2, rng.choice([-1, 1], size), 1)
+    return np.asarray(signs * rng.uniform(1.1, 1.2, size) * 2.0 ** -rng.integers(binades + 1))
+
+
+def sparse(values: Tensor, seed: int) -> Tensor:
+    """Some of the values: rows or single elements, and in order or else shuffled and listed twice."""
+    rng = np.random.default_rng(seed)
+    listed = torch.from_numpy(rng.random(values.shape[: 1 if seed & 1 else None]) < 0.6)
+    indices, chosen = listed.nonzero(), values[listed]
+    if seed & 2:
+        order = torch.from_numpy(rng.permutation(2 * len(chosen)))
+        indices, chosen = (
+            indices.repeat(2, 1)[order],
+            torch.cat([2 * chosen, -chosen])[order],
+        )  # Sums are exact.
+    return torch.sparse_coo_tensor(indices.T, chosen, values.shape, check_invariants=True)
 
 
 class Guarded:

@@ -88,9 +88,10 @@ def _subjects(request: Request) -> tuple[list[Target], list[str]]:
 
 def _optimizer_tasks(target: Target, request: Request) -> list[Task]:
     """A built-in optimizer is checked from outside like any other, and also against its references."""
-    if str(target) in registry.WITHOUT_ORACLE and not (request.spec or request.against or request.factory):
+    limited = any(entry.target == str(target) for entry in registry.LIMITED)
+    if limited and not (request.spec or request.against or request.factory):
         request = replace(request, against=Target("torch.optim", target.name))
-    entries = [] if request.fixed or request.factory else registry.ENTRIES
+    entries = [] if request.fixed or request.factory else [*registry.ENTRIES, *registry.LIMITED]
     own = [runner.task(entry, request) for entry in entries if entry.target == str(target)]
     return [*own, black_box_task(target, request)]
 

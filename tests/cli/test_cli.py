@@ -41,7 +41,7 @@ def test_run_verifies_times_and_reports(whole, entries, request, monkeypatch, ca
             examine, "RELATIONS", [x for x in examine.RELATIONS if x.name in ("runs", "layout")]
         )
     monkeypatch.setattr(registry, "ENTRIES", [entries["SGD"]])
-    monkeypatch.setattr(registry, "WITHOUT_ORACLE", ())
+    monkeypatch.setattr(registry, "LIMITED", ())
     monkeypatch.setattr(components, "TARGETS", {})
     assert cli.main(["run", "--workload", "many-small", "--seed", "7", "--out", "new/folder"]) == 0
     shown = capfd.readouterr()

@@ -55,6 +55,9 @@ class Bounded:
         )
         return Bounded(value, error, self.precision, floor=self._floor, unrounded=unrounded)
 
+    def ravel(self) -> Bounded:
+        return self[np.ones(self.value.shape, dtype=bool)]
+
     def __neg__(self) -> Bounded:
         return Bounded(-self.value, self.error, self.precision, unrounded=self._unrounded)
 

@@ -43,7 +43,8 @@ PROPERTIES = (
 
 FURTHER_PROPERTIES = (
     *("oracle", "loop", "torch.optim", "first derivatives", "second derivatives"),
-    *("capturable", "large tensor", "machine code"),
+    *("capturable", "large tensor", "machine code", "clipping", "unbiased", "eval and train"),
+    *("float32 state", "bfloat16 state", "8-bit state", "stochastic rounding", "kahan rounding"),
     *("torch", "rounding", "bad-input", "machine-code"),
     *("autograd", "differences", "training"),
     *("counters", "aggregates", "plain-loop", "resume"),

@@ -3,13 +3,17 @@
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
-from truestep.verify.bounds import Bounded
+from truestep.verify.bounds import Bounded, formats
 from truestep.verify.core.errors import Violation
 from truestep.verify.core.evidence import Evidence, real_name
-from truestep.verify.optim.step_recorder import Checkpoint, StepRecorder, Transition
+from truestep.verify.optim.snapshots import Snapshot
+from truestep.verify.optim.step_recorder import Checkpoint, StepRecorder
 from truestep.verify.optim.subject import Subject
+from truestep.verify.optim.transition import Transition
+from truestep.verify.oracle import storage
 from truestep.verify.scenario import Scenario
 
 
@@ -20,12 +24,14 @@ class Recording:
         self.subject, self.scenario = subject, scenario
         self.recorder = StepRecorder(subject, scenario)
         self.before: list[Checkpoint] = []
+        self.after: list[list[Snapshot]] = []
         self.steps: list[list[Transition]] = []
         for step in range(scenario.steps):
             self.recorder.set_up(step)
             if checkpoints:
                 self.before.append(self.recorder.checkpoint())
             self.steps.append(self.recorder.step())
+            self.after.append(self.recorder.latest)
 
     @property
     def moved(self) -> bool:
@@ -52,6 +58,52 @@ def matches_loop(recording: Recording, evidence: Evidence) -> None:
 def matches_torch(recording: Recording, evidence: Evidence) -> None:
     """A back end takes the same step as torch.optim's loop, and each resumes from the other's checkpoints."""
     _retake(recording, dataclasses.replace(recording.subject, backend="loop", peer=True), evidence)
+
+
+def stores_as_specified(recording: Recording, evidence: Evidence) -> None:
+    """Every step is within its format's bound. It has the loop's very bits, also after a resume."""
+    matches_oracle(recording, evidence)
+    for change in (x for changes in recording.steps for x in changes):
+        if change.options.get("state_format") == "8bit":
+            _check_none_vanished(change, recording.subject)
+    reference = dataclasses.replace(recording.subject, backend="loop")
+    ours, theirs = recording.recorder, StepRecorder(reference, recording.scenario)
+    for step, seen in enumerate(recording.after):
+        theirs.set_up(step)
+        if step == recording.scenario.steps - 1:
+            before_last = theirs.checkpoint(through_file=True)
+        theirs.step()
+        _check_same_bits(seen, theirs, f"in step {step + 1}")
+    if all(_is_encoded(ours, i) for i in range(len(ours.params))):
+        ours.resume(before_last)
+        ours.step()
+        _check_same_bits(ours.latest, theirs, "after a resume from its checkpoint")
+
+
+def _check_none_vanished(change: Transition, subject: Subject) -> None:
+    for key, values in change.after.items():
+        if key != "param" and not values.all():
+            exact = change.unrounded(subject)[key]
+            if (lost := np.flatnonzero(formats.kept_positive(exact) & (values == 0))).size:
+                at = int(lost[0])
+                raise Violation(
+                    f"{key!r} of {change.locate(at)} is 0, where the oracle has {exact.value[at]:.3g} "
+                    "and its block has no negative value"
+                )
+
+
+def _is_encoded(recorder: StepRecorder, index: int) -> bool:
+    """Otherwise a back end may order its arithmetic as it likes."""
+    dtype, options = recorder.dtype_of(index), recorder.options_of(index)
+    has_state = len(recorder.latest[index].values) > 1
+    forms = [storage.of_param(dtype, options), *[storage.of_state(dtype, options)] * has_state]
+    return any(form.encoding != "nearest" for form in forms)
+
+
+def _check_same_bits(seen: Sequence[Snapshot], reference: StepRecorder, when: str) -> None:
+    for i, (ours, theirs) in enumerate(zip(seen, reference.latest, strict=True)):
+        if _is_encoded(reference, i) and (key := ours.difference(theirs)):
+            raise Violation(f"{key!r} of tensor {i} does not have the bits of {reference.subject} {when}")
 
 
 def _retake(recording: Recording, reference: Subject, evidence: Evidence) -> None:

@@ -1,8 +1,8 @@
 """Plays a scenario on a subject one step at a time, and records what each step did."""
 
 import copy
-import functools
 import io
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,88 +14,16 @@ from torch import Tensor
 
 from truestep.impl.optim.options import BACKEND_FLAGS
 from truestep.verify import oracle
-from truestep.verify.bounds import Array, Bounded, Precision
+from truestep.verify.bounds import LIMIT, Array, Bounded, Precision, share
+from truestep.verify.bounds.reductions import maybe_rounded
 from truestep.verify.core.devices import using_threads
 from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import flat, real_name
+from truestep.verify.optim import snapshots
+from truestep.verify.optim.snapshots import Snapshot
 from truestep.verify.optim.subject import Subject
-from truestep.verify.scenario import Guarded, Scenario, inputs
-
-_PIECE = 1 << 13
-"""The oracle takes this many elements at a time, so that its temporaries stay in the cache."""
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A parameter and its state."""
-
-    values: Mapping[str, Array]
-    count: float | None
-
-    def equals(self, other: "Snapshot") -> bool:
-        return (self.count, self.values.keys()) == (other.count, other.values.keys()) and all(
-            np.array_equal(array, other.values[key], equal_nan=True) for key, array in self.values.items()
-        )
-
-
-@dataclass(frozen=True)
-class Transition:
-    """One step of parameters that share options, dtype and step count, laid end to end."""
-
-    members: Mapping[int, Tensor]
-    """The parameters, by their place in the scenario."""
-    before: Mapping[str, Array]
-    grad: Array
-    after: Mapping[str, Array]
-    options: Mapping[str, Any]
-    count: int
-    dtype: str
-
-    @property
-    def moved(self) -> bool:
-        return not np.array_equal(self.before["param"], self.after["param"], equal_nan=True)
-
-    def expected(self, subject: Subject) -> dict[str, Bounded]:
-        """The oracle's step from the subject's own state, so that errors do not add up over a trajectory.
-
-        The first step starts from no state, or a wrong initial value would be taken on trust.
-        """
-        arrays = {key: x for key, x in self.before.items() if key == "param" or self.count > 1}
-        return _oracle_step(
-            subject.entry.oracle,
-            tuple((key, array.tobytes()) for key, array in sorted({**arrays, "grad": self.grad}.items())),
-            tuple(sorted(self.options.items())),
-            self.count,
-            Precision(self.dtype, subject.rounding if self.dtype in ("float16", "bfloat16") else "once"),
-        )
-
-    def locate(self, at: int) -> str:
-        for index, param in self.members.items():
-            shape = (*param.shape, 2) if param.is_complex() else param.shape
-            if at < (size := int(np.prod(shape))):
-                element = [int(i) for i in np.unravel_index(at, shape)]
-                return f"tensor {index} at {element} ({real_name(param.dtype)}, step {self.count})"
-            at -= size
-        raise IndexError(at)
-
-
-@functools.lru_cache(maxsize=128)
-def _oracle_step(
-    name: str,
-    arrays: tuple[tuple[str, bytes], ...],
-    options: tuple[tuple[str, Any], ...],
-    count: int,
-    precision: Precision,
-) -> dict[str, Bounded]:
-    """Back ends that agree bit for bit ask the same question, which is answered once."""
-    whole, pieces = {key: np.frombuffer(data) for key, data in arrays}, []
-    for start in range(0, max(whole["param"].size, 1), _PIECE):
-        state = {key: array[start : start + _PIECE] for key, array in whole.items()}
-        param, grad = state.pop("param"), state.pop("grad")
-        pieces.append(oracle.step(name, param, grad, state, dict(options), count, precision))
-    values = _joined([{key: x.value for key, x in piece.items()} for piece in pieces])
-    errors = _joined([{key: x.error for key, x in piece.items()} for piece in pieces])
-    return {key: Bounded(values[key], errors[key]) for key in values}
+from truestep.verify.optim.transition import Transition, joined
+from truestep.verify.scenario import Guarded, Scenario, inputs, sparse
 
 
 @dataclass(frozen=True)
@@ -115,6 +43,8 @@ class StepRecorder:
         starts, *self._grads = inputs(scenario.params, scenario.dtype, scenario.steps, scenario.seed)
         self._guards: dict[str, Guarded] = {}
         self._counts = [0] * len(scenario.params)
+        self.latest: list[Snapshot] = []
+        """After the last step."""
         self.params = [self._place(f"tensor {i}", starts[i], x.layout) for i, x in enumerate(scenario.params)]
         # A lone group's options go through the constructor, so that both routes are tested.
         lone = len(scenario.groups) == 1
@@ -138,8 +68,13 @@ class StepRecorder:
             self._disturb_state()
         for i, (spec, param) in enumerate(zip(self.scenario.params, self.params, strict=True)):
             values = self._grads[step][i]
+            if step in spec.not_finite:
+                values = values.clone()
+                values.view(-1)[-1:] = math.inf if step % 2 else math.nan
             if step in spec.missing:
                 param.grad = None
+            elif self.subject.entry.sparse:
+                param.grad = sparse(values, self.scenario.seed + 5 * step + i).to(self.subject.device)
             elif self.scenario.reuse_grads and param.grad is not None:
                 param.grad.copy_(values)
             else:
@@ -153,8 +88,8 @@ class StepRecorder:
             if through_file:
                 torch.save(state_dict, file := io.BytesIO())
                 state_dict = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-        params, snapshots = [x.clone() for x in self.params], list(map(self._snapshot, self.params))
-        return Checkpoint(self.subject, _copied(state_dict), params, snapshots, list(self._counts))
+        params = [x.clone() for x in self.params]
+        return Checkpoint(self.subject, _copied(state_dict), params, self.snapshots(), list(self._counts))
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """Take over the parameters, and the state through `load_state_dict`."""
@@ -172,58 +107,91 @@ class StepRecorder:
                     for key in state.keys() & oracle.SCALAR_STATE:
                         self.optimizer.state[param][key] = state[key].clone()
         self._counts = list(checkpoint.counts)
-        for i, param in enumerate(self.params):
-            param.copy_(checkpoint.params[i])
-            if not self._snapshot(param).equals(checkpoint.snapshots[i]):
+        for param, saved_param in zip(self.params, checkpoint.params, strict=True):
+            param.copy_(saved_param)
+        for i, snapshot in enumerate(self.snapshots()):
+            if not snapshot.equals(checkpoint.snapshots[i]):
                 raise Violation(
                     f"tensor {i}'s state changed in a checkpoint from {checkpoint.subject} to {self.subject}"
                 )
 
     def step(self, take: Callable[[], object] | None = None) -> list[Transition]:
         """Step once, or call `take`. Raises a Violation if anything changed that should not have."""
-        before = [self._snapshot(param) for param in self.params]
-        grads = [None if param.grad is None else flat(param.grad) for param in self.params]
-        versions = [param._version for param in self.params]
+        before, versions = self.snapshots(), [param._version for param in self.params]
+        grads = {i: _read(param.grad) for i, param in enumerate(self.params) if param.grad is not None}
         with blaming(f"step() of {self.subject}"), using_threads(self.scenario.threads):
             (take or self.optimizer.step)()
-        after = [self._snapshot(param) for param in self.params]
+        after = self.latest = self.snapshots()
+        self._check_surroundings(grads)
+        norm = self._checked_norm(grads)
+        skipped = norm is not None and not np.isfinite(norm.value)
 
+        alike: dict[tuple[int, str, int, object], list[int]] = defaultdict(list)
+        for i, param in enumerate(self.params):
+            if skipped or i not in grads:
+                if not after[i].equals(before[i]):
+                    cause = "the gradients' norm is not finite" if skipped else "it has no gradient"
+                    raise Violation(f"tensor {i} or its state changed, although {cause}")
+                continue
+            self._counts[i] += 1
+            if after[i].count not in (None, self._counts[i]):
+                raise Violation(
+                    f"tensor {i} has had {self._counts[i]} steps, but its count is {after[i].count}"
+                )
+            if param.numel() and np.any(grads[i].get("listed", 1)) and param._version == versions[i]:
+                raise Violation(f"tensor {i} was stepped with no new _version, so autograd cannot notice")
+            numbers = [before[i].values.get(key, np.empty(0))[:1].tobytes() for key in oracle.SCALAR_STATE]
+            alone = None if oracle.is_elementwise(self.subject.entry.oracle, self.options_of(i)) else i
+            keys = (frozenset(before[i].values), frozenset(after[i].values), *numbers, alone)
+            alike[self.scenario.params[i].group, self.dtype_of(i), self._counts[i], keys].append(i)
+        return [
+            Transition(
+                members={i: self.params[i] for i in members},
+                before=joined([before[i].values for i in members]),
+                gradient=joined([grads[i] for i in members]),
+                after=joined([after[i].values for i in members]),
+                options=dict(self._options[index]),
+                count=count,
+                dtype=dtype,
+                norm=norm,
+            )
+            for (index, dtype, count, _), members in alike.items()
+        ]
+
+    def snapshots(self) -> list[Snapshot]:
+        state = self.optimizer.state
+        return [snapshots.take(x, state.get(x, {}), self.options_of(i)) for i, x in enumerate(self.params)]
+
+    def options_of(self, index: int) -> Mapping[str, Any]:
+        return self._options[self.scenario.params[index].group]
+
+    def dtype_of(self, index: int) -> str:
+        return real_name(self.params[index].dtype)
+
+    def _check_surroundings(self, grads: Mapping[int, Mapping[str, Array]]) -> None:
         for what, guarded in self._guards.items():
             if not guarded.intact():
                 raise Violation(f"the step wrote to memory outside {what}")
         for group, options in zip(self.optimizer.param_groups, self._options, strict=True):
             if float(group["lr"]) != options["lr"]:
                 raise Violation(f"the step changed lr from {options['lr']} to {float(group['lr'])}")
-        alike: dict[tuple[int, str, int, object], list[int]] = defaultdict(list)
-        for i, (param, grad) in enumerate(zip(self.params, grads, strict=True)):
-            if grad is None:
-                if not after[i].equals(before[i]):
-                    raise Violation(f"tensor {i} has no gradient, but it or its state changed")
-                continue
-            self._counts[i] += 1
-            if param.grad is None or not np.array_equal(flat(param.grad), grad):
+        for i, old in grads.items():
+            grad = self.params[i].grad
+            if grad is None or not np.array_equal(flat(grad.to_dense()), old["grad"], equal_nan=True):
                 raise Violation(f"the step changed the gradient of tensor {i}")
-            if after[i].count not in (None, self._counts[i]):
-                raise Violation(
-                    f"tensor {i} has had {self._counts[i]} steps, but its count is {after[i].count}"
-                )
-            if param.numel() and param._version == versions[i]:
-                raise Violation(f"tensor {i} was stepped with no new _version, so autograd cannot notice")
-            numbers = [before[i].values.get(key, np.empty(0))[:1].tobytes() for key in oracle.SCALAR_STATE]
-            keys = (frozenset(before[i].values), frozenset(after[i].values), *numbers)
-            alike[self.scenario.params[i].group, real_name(param.dtype), self._counts[i], keys].append(i)
-        return [
-            Transition(
-                members={i: self.params[i] for i in members},
-                before=_joined([before[i].values for i in members]),
-                grad=np.concatenate([grad for i in members if (grad := grads[i]) is not None]),
-                after=_joined([after[i].values for i in members]),
-                options=dict(self._options[index]),
-                count=count,
-                dtype=dtype,
-            )
-            for (index, dtype, count, _), members in alike.items()
-        ]
+
+    def _checked_norm(self, grads: Mapping[int, Mapping[str, Array]]) -> Bounded | None:
+        """The oracle's norm, if a group clips. `grad_norm` must have it, at least as a float32 would."""
+        if not grads or all(options.get("max_grad_norm") is None for options in self._options):
+            return None
+        norm = oracle.grad_norm((x["grad"], Precision(self.dtype_of(i))) for i, x in grads.items())
+        seen = getattr(self.optimizer, "grad_norm", None)
+        if not isinstance(seen, Tensor) or seen.dim():
+            raise Violation(f"grad_norm is {seen!r}, and not a 0-d tensor")
+        wrong = share(seen.item(), maybe_rounded(norm, Precision(real_name(seen.dtype)))) > LIMIT
+        if wrong or bool(seen.isfinite()) != np.isfinite(norm.value):
+            raise Violation(f"grad_norm is {seen.item()}, where the oracle has {norm.value}")
+        return norm
 
     def _schedule(self) -> None:
         for group, options in zip(self.optimizer.param_groups, self._options, strict=True):
@@ -237,30 +205,29 @@ class StepRecorder:
                 state["step"] += self.scenario.late
                 self._counts[i] += self.scenario.late
             for key in state.keys() - {"step", *oracle.SCALAR_STATE} if spec.state_layout else ():
-                state[key] = self._place(f"{key!r} of tensor {i}", state[key], str(spec.state_layout))
+                if state[key].dtype != torch.uint8:  # Codes and scales must be contiguous.
+                    state[key] = self._place(f"{key!r} of tensor {i}", state[key], str(spec.state_layout))
 
     def _place(self, what: str, values: Tensor, layout: str) -> Tensor:
+        if self.subject.peer and self.subject.entry.sparse:
+            # Adding a sparse tensor to a view, torch counts the view's offset twice and writes outside it.
+            return values.to(self.subject.device, copy=True)
         self._guards[what] = Guarded(values, layout, self.subject.device)
         return self._guards[what].tensor
 
-    def _snapshot(self, param: Tensor) -> Snapshot:
-        state = dict(self.optimizer.state.get(param, {}))
-        count = float(state.pop("step")) if "step" in state else None
-        reals = param.numel() * (1 + param.is_complex())
-        numbers = {key: np.full(reals, float(state.pop(key))) for key in oracle.SCALAR_STATE if key in state}
-        for key, value in state.items():
-            if not isinstance(value, Tensor) or (value.shape, value.dtype) != (param.shape, param.dtype):
-                raise Violation(f"the state {key!r} is not a tensor of its parameter's shape and dtype")
-        return Snapshot(
-            {key: flat(value) for key, value in {"param": param, **state}.items()} | numbers, count
-        )
 
-
-def _joined(values: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    return {key: np.concatenate([each[key] for each in values]) for key in values[0]}
+def _read(grad: Tensor) -> dict[str, Array]:
+    if not grad.is_sparse:
+        return {"grad": flat(grad)}
+    listed = torch.zeros(grad.shape, device=grad.device)
+    listed[tuple(grad._indices())] = 1
+    return {"grad": flat(grad.to_dense()), "listed": flat(listed)}
 
 
 def _copied(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """A state dict shares its tensors with the optimizer that gave it, and with the one that loads it."""
-    state = {i: {key: x.clone() for key, x in own.items()} for i, own in state_dict["state"].items()}
+    state = {
+        i: {key: x.clone() if isinstance(x, Tensor) else x for key, x in own.items()}
+        for i, own in state_dict["state"].items()
+    }
     return {"state": state, "param_groups": copy.deepcopy(state_dict["param_groups"])}

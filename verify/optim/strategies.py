@@ -35,12 +35,35 @@ OPTIONS: Mapping[str, st.SearchStrategy[Any]] = {
     "momentum_decay": _number(4e-3, 0.0, low=1e-6, high=1),
     "etas": st.tuples(_number(0.5, low=0.01, high=0.99), _number(1.2, low=1.01, high=4)),
     "step_sizes": st.tuples(_number(1e-6, 0.0, low=1e-6, high=0.01), _number(50.0, low=0.01, high=1)),
+    "t_alpha": st.sampled_from([None, 3, 2000]),
+    "t_beta3": st.sampled_from([None, 3, 2000]),
+    "warmup_steps": st.sampled_from([0, 3, 2000]),
+    "r": _number(0.0, 1.0, low=1e-3, high=2),
+    "weight_lr_power": _number(2.0, 0.0, low=1e-3, high=3),
+    "beta2_decay": _number(-0.8, 0.0, low=-2, high=-1e-3),
+    "d": _number(1.0, low=1, high=3),
+    "ns_steps": st.integers(0, 6),
+    "adjust_lr_fn": st.sampled_from([None, "original", "match_rms_adamw"]),
+    "trust_clip": st.booleans(),
+    "always_adapt": st.booleans(),
     "centered": st.booleans(),
     "nesterov": st.booleans(),
     "amsgrad": st.booleans(),
     "maximize": st.booleans(),
     "decoupled_weight_decay": st.booleans(),
 }
+
+_BETA = _number(0.9, low=1e-3, high=0.999)
+_OWN_OPTIONS: Mapping[str, Mapping[str, st.SearchStrategy[Any]]] = {
+    "Adafactor": {"eps": st.tuples(st.none() | _decades(-12, 0), _decades(-6, 1))},
+    "AdEMAMix": {
+        "betas": st.tuples(_BETA, _BETA, _number(0.9999, low=1e-3, high=0.99999)),
+        "alpha": _number(5.0, 0.0, low=1e-3, high=10),
+    },
+    "Lamb": {"max_grad_norm": st.sampled_from([1.0, None, 1e4])},
+    "ScheduleFreeAdamW": {"betas": st.tuples(_BETA, _number(0.999, 0.0, low=1e-3, high=0.99999))},
+}
+"""Where a class means something else by a name."""
 
 # Around the widths of a vector, a C block and a Triton block.
 _EDGE_SIZES = (1, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 255, 256, 257, 1023, 1024, 1025, 2049)
@@ -52,17 +75,19 @@ def options(
     """Valid values for all of an optimizer's options."""
 
     def consistent(drawn: dict[str, Any]) -> dict[str, Any]:
-        if drawn.get("nesterov"):
+        if drawn.get("nesterov") and "dampening" in drawn:
             return drawn | {"momentum": drawn["momentum"] or 0.9, "dampening": 0.0}
         return drawn
 
-    known = {**OPTIONS, **(narrower or {})}
+    known = {**OPTIONS, **_OWN_OPTIONS.get(entry.name, {}), **(narrower or {})}
     names = [name for name in inspect.signature(entry.cls).parameters if name in known]
     return st.fixed_dictionaries({name: known[name] for name in names}).map(consistent)
 
 
 @st.composite
-def scenarios(draw: st.DrawFn, entry: Entry, dtypes: Sequence[str]) -> Scenario:
+def scenarios(
+    draw: st.DrawFn, entry: Entry, dtypes: Sequence[str], mixed_with: Sequence[str] = DTYPES
+) -> Scenario:
     groups = draw(st.lists(options(entry), min_size=1, max_size=2))
     steps = draw(st.integers(1, 4))
     layouts = st.sampled_from(LAYOUTS)
@@ -74,7 +99,7 @@ def scenarios(draw: st.DrawFn, entry: Entry, dtypes: Sequence[str]) -> Scenario:
         layout=layouts,
         grad_layout=st.none() | layouts,
         state_layout=st.none() | layouts,
-        dtype=st.none() | st.sampled_from(DTYPES),
+        dtype=st.none() | st.sampled_from(mixed_with),
         group=st.integers(0, len(groups) - 1),
         missing=st.sets(st.integers(0, steps - 1), max_size=2).map(lambda found: tuple(sorted(found))),
     )

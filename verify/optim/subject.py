@@ -1,5 +1,6 @@
 """One optimizer class on one back end and device."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 
 from truestep.impl.optim.base import RuleOptimizer
+from truestep.impl.optim.checked_optimizer import CheckedOptimizer
 from truestep.verify import ptx  # noqa: F401  With it, Triton kernels are emulated on the CPU.
 from truestep.verify.optim.registry import Entry
 
@@ -42,11 +44,15 @@ class Subject:
     def build(self, params: Any, options: Mapping[str, Any]) -> Optimizer:
         cls = self.entry.peer if self.peer else self.entry.cls
         assert cls is not None
-        optimizer = cls(params, **options, **FLAGS[self.backend])
+        only_loops = self.backend == "loop" and "foreach" not in inspect.signature(cls).parameters
+        optimizer = cls(params, **options, **({} if only_loops else FLAGS[self.backend]))
         if isinstance(optimizer, RuleOptimizer):
             optimizer._interpret_triton = self.emulated
-            if optimizer.backend().name != self.backend:  # A verdict must be about the back end it names.
-                raise RuntimeError(f"asked for {self.backend}, but chose {optimizer.backend()}")
+        # A verdict must be about the back end that it names.
+        if isinstance(optimizer, CheckedOptimizer) and optimizer.backend().name != self.backend:
+            raise RuntimeError(f"asked for {self.backend}, but chose {optimizer.backend()}")
+        if self.entry.has_modes:
+            optimizer.train()  # type: ignore[attr-defined]
         return optimizer
 
 

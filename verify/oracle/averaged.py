@@ -35,9 +35,9 @@ def ademamix(x: Inputs) -> dict[str, Bounded]:
 
 def _slow_beta(start: float, end: float, count: int, steps: float | None) -> Bounded:
     """The half-life, which is proportional to 1 / log(beta), grows evenly from `start`'s to `end`'s."""
-    if not steps or count >= steps or start >= end:
+    if not steps or not end:
         return scalar(end)
-    done = count / scalar(steps)
+    done = (count / scalar(steps)).minimum(1.0)
     life = done / _log(end)
     if start:
         life = life + (1 - done) / _log(start)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from truestep.verify import oracle
 from truestep.verify.blackbox.catalogue import CATALOGUE
 from truestep.verify.blackbox.likeness import departures, meanings
 from truestep.verify.blackbox.likeness.departures import Departure, Variant
@@ -43,7 +44,9 @@ def faults(subject):
     return [finding for finding in subject.findings if finding.kind == "fault"]
 
 
-@pytest.mark.parametrize("entry", registry.ENTRIES, ids=lambda entry: entry.oracle)
+@pytest.mark.parametrize(
+    "entry", [x for x in registry.ENTRIES if x.oracle in oracle.NAMES], ids=lambda entry: entry.oracle
+)
 def test_a_departure_that_changes_nothing_leaves_the_oracles_steps(entry):
     start, *gradients = np.random.default_rng(0).normal(size=(5, 6))
     for given in entry.variants:
