@@ -80,7 +80,7 @@ def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Itera
 
 
 def _sampled(check: Check) -> Check | None:
-    """What a quick run keeps of a check. It tests the rule, and leaves the back ends to the other rules."""
+    """What a quick run keeps of a check. It tests the rule, and leaves the back ends to other rules."""
     subject, name, dtype = check.claim.subject, check.claim.property, check.claim.dtype
     reductions_too = subject.entry.name == "Lamb"
     if name == "oracle" and dtype == "float32":
@@ -143,6 +143,8 @@ def _of_rule(entry: Entry, subjects: Sequence[Subject], depth: str) -> Iterator[
     dtypes = DTYPES[:4] if depth == "thorough" else ["float32"]
     capability = 90 if depth == "quick" else None
     fixed = [Scenario(x, (Param((64,)),), (entry.variants[0],), 2, capability=capability) for x in dtypes]
+    if _takes_step_options(on["fused-triton"], depth):
+        fixed += step_options.compiled(fixed[0], further, every=depth != "quick")
     yield Check(Claim(on["fused-triton"], "machine code"), fixed)
 
 

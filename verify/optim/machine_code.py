@@ -6,18 +6,17 @@ import subprocess
 import tempfile
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
-import torch
+from torch import Tensor
 
 from truestep.impl.optim.backends import fused_triton
-from truestep.impl.optim.base import RuleOptimizer
 from truestep.impl.runtime import triton_runtime
 from truestep.verify import ptx
 from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.optim.step_recorder import StepRecorder
 from truestep.verify.optim.subject import Subject
-from truestep.verify.oracle import SCALAR_STATE
 from truestep.verify.scenario import Scenario
 
 CAPABILITIES = (80, 90, 100)
@@ -37,28 +36,37 @@ def warm_up() -> None:
 
 
 def compiles_well(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
-    """The kernel that steps the scenario is exact, and moves every tensor 128 bits at a time."""
+    """Each kernel that steps the scenario is exact, and moves its tensors 128 bits at a time."""
     recorder = StepRecorder(subject, scenario)
     for step in range(scenario.steps):
         recorder.set_up(step)
-        changes = recorder.step()
-    assert isinstance(recorder.optimizer, RuleOptimizer)
-    written = len(changes[0].after.keys() - SCALAR_STATE)
+        with mock.patch.object(triton_runtime, "launch", wraps=triton_runtime.launch) as launch:
+            changes = recorder.step()
+    *reading, writing = (call.args[0] for call in launch.call_args_list)
+    (param,) = recorder.params
+    grad = _accesses(param, param)
+    written = grad + sum(_accesses(x, param) for x in recorder.optimizer.state[param].values())
+    # A pass that only reads takes at least the gradient.
+    needs = {source: {"LDG": grad} for source in reading} | {writing: {"LDG": written + grad, "STG": written}}
     for capability in [scenario.capability] if scenario.capability else CAPABILITIES:
-        with blaming(f"compiling {subject} for sm_{capability}"):
-            source = recorder.optimizer.kernel_source()
-            code = triton_runtime.compile_for(source, fused_triton.SIGNATURE, capability).asm
-        accesses = wide_accesses(code, capability)
-        block_bytes = fused_triton.FusedTriton.block * getattr(torch, scenario.dtype).to_real().itemsize
-        per_tensor = block_bytes // (16 * 32 * triton_runtime.OPTIONS["num_warps"])
-        for instruction, tensors in (("LDG", written + 1), ("STG", written)):
-            if (found := accesses[instruction]) < tensors * per_tensor:
-                raise Violation(
-                    f"the code for sm_{capability} has {found} 128-bit {instruction} instructions, "
-                    f"where a block of {tensors} tensors needs {tensors * per_tensor}"
-                )
+        for source, needed in needs.items():
+            with blaming(f"compiling {subject} for sm_{capability}"):
+                code = triton_runtime.compile_for(source, fused_triton.signature(source), capability).asm
+            found = wide_accesses(code, capability)
+            for instruction, count in needed.items():
+                if found[instruction] < count:
+                    raise Violation(
+                        f"the code for sm_{capability} has {found[instruction]} 128-bit {instruction} "
+                        f"instructions, where a block of its tensors needs {count}"
+                    )
         evidence.judged += 1
     evidence.moved += changes[0].moved
+
+
+def _accesses(tensor: Tensor, param: Tensor) -> int:
+    """How many times 128 bits a thread has of a tensor. Of 8-bit codes it has less than that."""
+    bytes_each = tensor.nbytes // (param.numel() * (1 + param.is_complex()))
+    return int(fused_triton.FusedTriton.block * bytes_each // (16 * 32 * triton_runtime.OPTIONS["num_warps"]))
 
 
 def wide_accesses(code: Mapping[str, Any], capability: int) -> dict[str, int]:

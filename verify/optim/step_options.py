@@ -98,6 +98,12 @@ def replayed(entry: Entry, names: tuple[str, ...]) -> list[Scenario]:
     return found + [with_options(scenario, FORMATS[name].options) for name in names if name == "8-bit state"]
 
 
+def compiled(plain: Scenario, names: tuple[str, ...], *, every: bool) -> list[Scenario]:
+    """`plain` in `every` named format, or else in 8 bits alone."""
+    chosen = [FORMATS[name] for name in names if name in FORMATS and (every or name == "8-bit state")]
+    return [with_options(replace(plain, dtype=x.dtypes[0]), x.options) for x in chosen]
+
+
 def for_statistics(entry: Entry) -> list[Scenario]:
     """One parameter, since parameters share their noise."""
     params = (Param((256, 64), values="ordinary", grads="ordinary"),)

@@ -39,7 +39,8 @@ def rprop(x: Inputs) -> dict[str, Bounded]:
     """
     (shrink, grow), (least, most) = x.options["etas"], x.options["step_sizes"]
     shape = x.param.value.shape
-    size = x.held("step_size") if "step_size" in x.state else spread(x.option("lr"), shape, x.precision)
+    initial = spread(x.option("lr"), shape, x.precision)
+    size = x.held("step_size") if "step_size" in x.state else x.starting_as(initial)
 
     def limited(size: Bounded) -> Bounded:
         size = size.maximum(least)

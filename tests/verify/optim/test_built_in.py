@@ -9,9 +9,9 @@ from truestep.verify import runner
 from truestep.verify.core.errors import Violation
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.core.results import FURTHER_PROPERTIES
-from truestep.verify.optim import large, machine_code
+from truestep.verify.optim import large, machine_code, step_options
 from truestep.verify.optim.checks import JUDGES, PROPERTIES, checks_for
-from truestep.verify.optim.registry import ENTRIES
+from truestep.verify.optim.registry import ENTRIES, LIMITED
 from truestep.verify.optim.subject import FLAGS, Subject
 from truestep.verify.scenario import DTYPES, Param, Scenario
 
@@ -26,10 +26,14 @@ def test_the_fixed_scenarios_pass(entry):
     CI's `truestep verify --quick` and the deep test below run every check on every optimizer.
     """
     checks = list(checks_for(entry, depth="quick"))
-    for backend in FLAGS:
-        own = [x.claim for x in checks if x.claim.subject.backend == backend]
-        assert [claim.dtype for claim in own if claim.property == "oracle"] == list(DTYPES)
-    if entry.name != "AdamW":
+    further = [x for x in checks if x.claim.property in (*step_options.NAMES, "eval and train")]
+    if entry.name == "AdamW":  # The emulated kernels of the formats are left to the tests of the back ends.
+        emulated = [x for x in further if x.claim.subject.emulated and x.claim.property != "8-bit state"]
+        checks = [check for check in checks if check not in emulated]
+    elif entry.sampled_in:
+        checks = [x for x in checks if x.claim.property == "oracle" and not x.claim.subject.emulated]
+        checks = [dataclasses.replace(check, fixed=check.fixed[:2]) for check in checks]
+    else:
         other_dtype = DTYPES[1 + ENTRIES.index(entry) % (len(DTYPES) - 1)]
         wanted = [
             *(f"({backend}): oracle, float32" for backend in FLAGS),
@@ -42,6 +46,17 @@ def test_the_fixed_scenarios_pass(entry):
             if str(check.claim).endswith(tuple(wanted))
         ]
         assert len(checks) == len(wanted) - (not entry.peer)
+    if entry.name != "AdamW":
+        checks += [x for x in further if x.claim.subject.backend == "loop"]
+    assert failures(checks) == []
+
+
+@pytest.mark.parametrize("depth", ["quick", pytest.param("usual", marks=pytest.mark.deep)])
+@pytest.mark.parametrize("limited", LIMITED, ids=lambda entry: entry.name)
+def test_the_limited_optimizers_pass(limited, depth):
+    checks = list(checks_for(limited, depth=depth))
+    assert {check.claim.subject.backend for check in checks} == set(limited.backends)
+    assert {"oracle", "torch.optim"} <= {check.claim.property for check in checks}
     assert failures(checks) == []
 
 
@@ -59,12 +74,19 @@ def test_every_check_passes(entry):
 
 def test_every_property_and_back_end_is_checked(entry):
     claims = [check.claim for check in checks_for(entry)]
-    assert [check.claim for check in checks_for(entry, depth="quick")] == claims
-    assert len(claims) == (46 if entry.peer else 41)
-    wanted = {*JUDGES, *PROPERTIES} - (set() if entry.peer else {"torch.optim"})
+    quick = [check.claim for check in checks_for(entry, depth="quick")]
+    shared = [claim for claim in claims if claim.property not in (*step_options.NAMES, "eval and train")]
+    assert len(shared) == (46 if entry.peer else 41)
+    assert all(claim in quick for claim in shared) or entry.sampled_in
+    assert {x.subject.backend for x in quick if x.property == "oracle"} == set(FLAGS)
+    wanted = {*JUDGES, *PROPERTIES}
     assert wanted <= set(FURTHER_PROPERTIES)
-    assert {check.claim.property for check in checks_for(entry, "cuda")} == wanted
-    assert {claim.property for claim in claims} == wanted - {"large tensor"}
+    wanted -= {"torch.optim"} if not entry.peer else set()
+    wanted -= {"eval and train"} if not entry.has_modes else set()
+    wanted -= {"8-bit state"} if entry.name in ("ASGD", "ScheduleFreeAdamW") else set()
+    assert {check.claim.property for check in checks_for(entry, "cuda", "thorough")} == wanted
+    left_out = set(step_options.NAMES) if entry.name != "AdamW" else set()
+    assert wanted - {claim.property for claim in claims} - left_out == {"large tensor"}
     for reference in wanted & {"oracle", "torch.optim"}:
         assert {claim.subject.backend for claim in claims if claim.property == reference} == set(FLAGS)
     assert {claim.subject.backend for claim in claims if claim.subject.emulated} == {"fused-triton"}

@@ -101,7 +101,9 @@ def test_a_scenario_is_recorded_once_for_all_its_judges(entries, monkeypatch):
         runner, "Recording", lambda *x, **y: recorded.append(x[1]) or properties.Recording(*x, **y)
     )
     subject, scenario = Subject(entries["SGD"], "foreach"), strategies.every_option(entries["SGD"], "float32")
-    found = runner.run_all([Check(Claim(subject, name), [scenario]) for name in checks.JUDGES])
+    found = runner.run_all(
+        [Check(Claim(subject, name), [scenario]) for name in ("oracle", "loop", "torch.optim")]
+    )
     assert [outcome.verdict for outcome in found] == ["pass"] * 3
     assert recorded == [scenario]
 

@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import inspect
-import textwrap
 from types import SimpleNamespace
 
 import pytest
+from planting import edit_function
 
 from truestep.impl import tensors
 from truestep.impl.optim import checked_optimizer, checkpoints, options
@@ -41,7 +40,8 @@ class Mistake:
 
     def plant(self, monkeypatch):
         if self.where is HOST:
-            assert self.right in (source := HOST.read_text(encoding="utf-8"))
+            source = HOST.read_text(encoding="utf-8")
+            assert self.right in source
             edited = SimpleNamespace(read_text=lambda **_: source.replace(self.right, self.wrong))
             monkeypatch.setattr(native_batches, "SOURCE", edited)
             monkeypatch.setattr(
@@ -51,13 +51,10 @@ class Mistake:
         if self.where in (C, TRITON):
             monkeypatch.setattr(self.where, "source", staticmethod(self._edited_kernel(self.where.source)))
             return
-        source, made = textwrap.dedent(inspect.getsource(self.where)), {}
-        assert self.right in source
-        exec(source.replace(self.right, self.wrong), self.where.__globals__, made)
-        monkeypatch.setattr(self.where, "__code__", made[self.where.__name__].__code__)
+        edit_function(monkeypatch, self.where, self.right, self.wrong)
 
     def _edited_kernel(self, source):
-        return lambda program, dtype: source(program, dtype).replace(self.right, self.wrong)
+        return lambda program, *dtypes: source(program, *dtypes).replace(self.right, self.wrong)
 
 
 # fmt: off
@@ -70,7 +67,7 @@ MISTAKES = [
     Mistake("one step count for all rows", "Adam (fused-cpu): oracle, float32", HOST,
             "read_number(member->numbers", "read_number(job->members->numbers"),
     Mistake("one group's options for all", "Adam (fused-cpu): oracle, float32",
-            native_batches.NativeBatches.prepare, "settings[int(group)]", "settings[0]"),
+            native_batches.NativeBatches._finish, "settings[int(group)]", "settings[0]"),
     Mistake("complex values squared whole", "Adagrad (loop): oracle, complex64", tensors.real,
             "torch.view_as_real(tensor) if tensor.is_complex() else tensor",
             "torch.view_as_real(tensor)[..., 0] if tensor.is_complex() else tensor"),
@@ -116,13 +113,13 @@ MISTAKES = [
             "all(map(Tensor.is_contiguous, tensors))", "True", "outside|its bound"),
     Mistake("the gradient's strides ignored", "SGD (fused-cpu): loop", tensors.is_flat,
             "first = tensors[0]", "first = tensors[0]; tensors = [first]"),
-    Mistake("copies not written back", "Adam (fused-cpu): oracle, float32", fused.Fused._step_copies,
-            "name in self.program.outputs", "name == 'param'"),
+    Mistake("copies not written back", "Adam (fused-cpu): oracle, float32", fused.Fused.step,
+            "name in self.program.written", "name == 'param'"),
     Mistake("no new version", "SGD (fused-cpu): oracle, float32", HOST,
             "abi->bump_version(param)", "{}", "_version"),
     Mistake("no new version after copies", "SGD (fused-cpu): oracle, float32", fused.Fused.step,
             'increment_version(lists["param"])', "increment_version([])", "_version"),
-    Mistake("scalars through float32", "Adam (fused-cpu): oracle, float64", fused.Fused.step,
+    Mistake("scalars through float32", "Adam (fused-cpu): oracle, float64", fused.Fused._fill_table,
             "np.array(rows)", "np.array(rows, np.float32)"),
     Mistake("scalars through float32 in C", "Adam (fused-cpu): oracle, float64", HOST,
             "batch->real_bytes, *value++", "batch->real_bytes, (float)*value++"),

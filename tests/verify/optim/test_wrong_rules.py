@@ -11,6 +11,7 @@ import pytest
 from truestep.impl.optim import rules
 from truestep.verify import runner
 from truestep.verify.core import hypothesis_runner
+from truestep.verify.optim import registry
 from truestep.verify.optim.checks import checks_for
 
 MISTAKES = {
@@ -44,8 +45,8 @@ MISTAKES = {
         ),
         "maximum not used": ('second_moment = new["max_exp_avg_sq"] =', 'new["max_exp_avg_sq"] ='),
         "decay flipped by maximize": (
-            "+ h.weight_decay * param",
-            "+ (1 - 2 * h.maximize) * h.weight_decay * param",
+            "grad + h.weight_decay * param",
+            "grad + (1 - 2 * h.maximize) * h.weight_decay * param",
         ),
         "one part in 100,000": ("step_size * exp_avg", "1.00001 * step_size * exp_avg"),
     },
@@ -63,9 +64,29 @@ MISTAKES = {
         "eps outside the maximum": ("abs(grad) + h.eps)", "abs(grad)) + h.eps"),
         "no absolute value": ("abs(grad) + h.eps", "grad + h.eps"),
     },
+    "AdEMAMix": {
+        "the slow average corrected": ("h.lr * alpha * slow", "h.lr * alpha * slow / (1 - beta3**h.step)"),
+        "alpha grows for ever": ("(h.step / h.t_alpha).minimum(1)", "(h.step / h.t_alpha)"),
+        "beta3 grows linearly": (
+            "(1 / ((1 - share) * first + share / h.beta3.log())).exp()",
+            "(h.beta1 + share * (h.beta3 - h.beta1))",
+        ),
+    },
     "ASGD": {
         "this step's rate": ('state.scalar("eta", h.lr),', '0 * state.scalar("eta", h.lr) + h.lr,'),
         "average begun late": ("h.step - h.t0", "h.step - h.t0 - 1"),
+    },
+    "CautiousAdamW": {
+        "the old average decides": ('new["exp_avg"].sign()', 'state["exp_avg"].sign()'),
+        "a zero agrees": ("grad > 0", "grad >= 0"),
+        "not rescaled": ("maximum(agrees.mean(), 1e-3)", "maximum(agrees.mean(), 1)"),
+    },
+    "Lamb": {
+        "always adapts": ("if h.weight_decay or h.always_adapt", "if True"),
+        "always_adapt ignored": ("if h.weight_decay or h.always_adapt", "if h.weight_decay"),
+        "trust not clipped": ("if h.trust_clip", "if False"),
+        "a zero parameter stays": ("param_norm.minimum(update_norm) > 0", "update_norm > 0"),
+        "decay outside the norm": ("update.norm()", "(update - h.weight_decay * param).norm()"),
     },
     "Lion": {
         "one beta for both": (
@@ -93,6 +114,13 @@ MISTAKES = {
         "no rest after a turn": ("where(turned, 0, grad)", "where(turned, grad, grad)"),
         "no upper limit": (".clamp(least, most)", ".clamp(least)"),
     },
+    "ScheduleFreeAdamW": {
+        "weighted by this step's rate": ("lr_max**h.weight_lr_power", "lr**h.weight_lr_power"),
+        "r ignored": ("h.step**h.r * ", ""),
+        "warm-up half a step late": ("h.step / h.warmup_steps", "(h.step - 0.5) / h.warmup_steps"),
+        "z starts at zero": ('state.get("z", param)', 'state["z"]'),
+        "decay at z": ("h.weight_decay * param", "h.weight_decay * z"),
+    },
     "SGD": {
         "first buffer damped": ("velocity = grad\n", "velocity = (1 - h.dampening) * grad\n"),
         "dampening ignored": ("(1 - h.dampening) * grad", "grad"),
@@ -101,12 +129,20 @@ MISTAKES = {
         "lr inside the buffer": ('{"momentum_buffer": velocity', '{"momentum_buffer": h.lr * velocity'),
         "never moves": ('{"param": param - h.lr * grad}', '{"param": param + 0 * grad}'),
     },
+    "SparseAdam": {"eps after the correction": ("+ h.eps", "+ h.eps * sqrt(1 - h.beta2**h.step)")},
+    "StableAdamW": {
+        "no root": ("sqrt(maximum(mean_square, 1))", "maximum(mean_square, 1)"),
+        "the rate may rise": ("maximum(mean_square, 1)", "maximum(mean_square, 0.5)"),
+        "eps not squared": ("h.eps * h.eps", "h.eps"),
+        "decay at the full rate": ("1 - rate * h.weight_decay", "1 - h.lr * h.weight_decay"),
+    },
 }
 
 
 @pytest.mark.parametrize(("name", "mistake"), [(name, x) for name in MISTAKES for x in MISTAKES[name]])
-def test_a_wrong_rule_is_caught_by_both_references(name, mistake, entries, monkeypatch):
-    entry, source, (right, wrong) = entries[name], inspect.getsource(rules), MISTAKES[name][mistake]
+def test_a_wrong_rule_is_caught_by_both_references(name, mistake, monkeypatch):
+    entry = registry.find(f"truestep.impl.optim:{name}")
+    source, (right, wrong) = inspect.getsource(rules), MISTAKES[name][mistake]
     own = inspect.getsource(entry.cls._rule)
     place = own if right in own else source  # Otherwise it is in a helper.
     assert place.count(right) == 1
