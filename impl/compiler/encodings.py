@@ -93,4 +93,6 @@ def encode_blocks(values: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     k = torch.maximum(k, size.clamp_(max=1).mul_(~signed))
     k = torch.where(huge, (255 >> signed.int()) - 1 + values.isnan(), k)
     flags = shift + SIGNED * signed + NOT_FINITE * huge.any(1, keepdim=True)
-    return k.add_(negative, alpha=128).to(torch.uint8), torch.cat([exponent, flags], 1).to(torch.uint8)
+    return k.add_(negative & (k > 0), alpha=128).to(torch.uint8), torch.cat([exponent, flags], 1).to(
+        torch.uint8
+    )

@@ -21,7 +21,7 @@ from truestep.impl.tensors import COMPUTE_DTYPE
 CLAIM = 1 << 16
 
 
-TOTALS_BLOCK = 1 << 12
+TOTALS_BLOCK = 1 << 14
 """A pass that only reads adds up this many elements at a time, wherever a claim begins."""
 
 
