@@ -83,12 +83,15 @@ def _observed(key: str, seen: Array, exact: Bounded, form: storage.Format, evide
     with np.errstate(all="ignore"):
         shares, ups = (size - below) / gaps, (seen * np.sign(exact.value) - below) / gaps
         doubts = bounds.LIMIT * errors / gaps
-        known = (doubts < _KNOWN_TO) & (doubts < shares) & (doubts < 1 - shares)
-        if stray := np.count_nonzero(known & ~(np.abs(np.abs(ups - 0.5) - 0.5) <= doubts)):
+        known = doubts < _KNOWN_TO
+        # A value that may be representable has no certain neighbours, and is left out of the statistics.
+        between = known & (doubts < shares) & (doubts < 1 - shares)
+        off = np.where(between, np.abs(np.abs(ups - 0.5) - 0.5), np.abs(ups - np.rint(shares)) - 1)
+        if stray := np.count_nonzero(known & ~(off <= doubts)):
             raise Violation(f"{stray} of {known.sum()} elements of {key!r} are not next to the exact value")
     evidence.judged += int(known.sum())
     evidence.unjudged += int((~known).sum())
-    rows = np.where(known, [np.sign(exact.value), shares, np.rint(ups) - shares, doubts], 0.0)
+    rows = np.where(between, [np.sign(exact.value), shares, np.rint(ups) - shares, doubts], 0.0)
     return np.pad(rows, ((0, 0), (0, -size.size % formats.BLOCK))).reshape(len(rows), -1, formats.BLOCK)
 
 
