@@ -58,6 +58,10 @@ def test_a_departure_that_changes_nothing_leaves_the_oracles_steps(entry):
         np.testing.assert_allclose(ours, oracles)
 
 
+def test_a_subjects_own_clipping_is_not_taken_for_an_option_of_lion():
+    assert set(meanings.defaults("lion")) == {"lr", "betas", "weight_decay", "maximize"}
+
+
 def test_no_two_departures_have_the_same_words():
     assert len({x.words for x in departures.KNOWN}) == len(departures.KNOWN)
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from truestep.impl.optim.options import STEP_OPTIONS
 from truestep.verify.core import signature
 from truestep.verify.optim import registry
 
@@ -32,10 +33,14 @@ _BETAS = (("beta1", "beta2"), ("beta_1", "beta_2"), ("b1", "b2"))
 
 @functools.cache
 def defaults(oracle: str) -> dict[str, Any]:
-    """The oracle's options, with torch's defaults."""
+    """The oracle's options, with torch's defaults. Storage and clipping are no part of an algorithm."""
     (entry,) = (entry for entry in registry.ENTRIES if entry.oracle == oracle)
     found = signature.read(entry.peer or entry.cls, {}).defaults
-    return {name: value for name, value in found.items() if not signature.is_path_flag(name)}
+    return {
+        name: value
+        for name, value in found.items()
+        if not signature.is_path_flag(name) and name not in STEP_OPTIONS
+    }
 
 
 def names(oracle: str, settings: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
