@@ -24,8 +24,11 @@ from truestep.verify.optim.checks import Claim, checks_for
 from truestep.verify.optim.registry import Entry
 from truestep.verify.optim.subject import Subject
 
-ENTRIES = sorted(registry.ENTRIES, key=lambda entry: {"AdamW": 0, "SGD": 1, "Adagrad": 2}.get(entry.name, 3))
-"""The most used first."""
+ENTRIES = sorted(
+    (replace(entry, sampled_in=None) for entry in registry.ENTRIES),
+    key=lambda entry: {"AdamW": 0, "SGD": 1, "Adagrad": 2}.get(entry.name, 3),
+)
+"""The most used first, each with all its quick checks."""
 
 _FUSED = "fused-triton"
 _DTYPES = ("float32", "bfloat16", "float16", "float64", "complex64", "complex128")

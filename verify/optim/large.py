@@ -1,5 +1,7 @@
 """Checks a tensor with more elements than a 32-bit index can reach."""
 
+from dataclasses import replace
+
 import filelock
 import torch
 from hypothesis.errors import UnsatisfiedAssumption
@@ -8,13 +10,15 @@ from truestep.impl.runtime import kernel_cache
 from truestep.verify.core.errors import Violation, blaming
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.optim.registry import Entry
+from truestep.verify.optim.step_recorder import StepRecorder
 from truestep.verify.optim.subject import Subject
+from truestep.verify.oracle import SCALAR_STATE
 from truestep.verify.scenario import Param, Scenario
 
 _PERIOD = 1021
 """A prime, so that an index which wraps round lands on another value."""
-_TENSORS = 5
-"""The parameter, its gradient, its state, and room to compare them."""
+_TENSORS = 3
+"""Besides the state: the parameter, its gradient, and room to compare them."""
 
 
 def scenario(entry: Entry, elements: int = 2**31 + 2**20) -> Scenario:
@@ -30,9 +34,16 @@ def steps_whole(subject: Subject, scenario: Scenario, evidence: Evidence) -> Non
             torch.cuda.empty_cache()
 
 
+def _state_tensors(subject: Subject, scenario: Scenario) -> int:
+    recorder = StepRecorder(subject, replace(scenario, params=(Param((1,)),)))
+    recorder.set_up(0)
+    (change,) = recorder.step()
+    return len(change.after.keys() - {"param", *SCALAR_STATE})
+
+
 def _compare(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
     (rows, width), dtype = scenario.params[0].shape, getattr(torch, scenario.dtype)
-    needed = _TENSORS * rows * width * dtype.itemsize
+    needed = (_TENSORS + _state_tensors(subject, scenario)) * rows * width * dtype.itemsize
     if subject.device != "cpu" and torch.cuda.mem_get_info(subject.device)[0] < needed:
         raise UnsatisfiedAssumption
     generator = torch.Generator().manual_seed(scenario.seed)

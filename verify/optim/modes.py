@@ -1,5 +1,6 @@
 """Checks `eval()` and `train()` of an optimizer whose parameters are not the weights to evaluate."""
 
+import functools
 from collections.abc import Callable
 
 from truestep.verify.bounds import Bounded, Precision, average, exact
@@ -30,10 +31,9 @@ def switches(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
             if "z" in expected:
                 moved = move(expected["param"], expected["z"], options["betas"][0])
                 expected["param"] = storage.of_param(dtype, options).stored(moved)
-            evidence.judge(
-                new.values,
-                expected,
-                lambda at, i=i, mode=mode: f"tensor {i} at {at} after {mode}()",
-                "the oracle",
-            )
+            evidence.judge(new.values, expected, functools.partial(_locate, i, mode), "the oracle")
     evidence.moved += recording.moved
+
+
+def _locate(index: int, mode: str, at: int) -> str:
+    return f"tensor {index} at {at} after {mode}()"

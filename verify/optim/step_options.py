@@ -121,8 +121,11 @@ def scenarios(entry: Entry, name: str) -> st.SearchStrategy[Scenario]:
         limits = st.fixed_dictionaries({"max_grad_norm": st.sampled_from([1.0, 1e-5, 1e4])})
         return st.builds(with_options, strategies.scenarios(entry, DTYPES), limits)
     options, dtypes = FORMATS[name]
-    others = {"rounding": ["nearest", "stochastic", "kahan"], "max_grad_norm": [None, None, 1.0]}
-    drawn = st.fixed_dictionaries({key: st.sampled_from(values) for key, values in others.items()})
-    return st.builds(
-        with_options, strategies.scenarios(entry, dtypes, dtypes), drawn.map(lambda x: x | options)
+    others = st.fixed_dictionaries(
+        {
+            "rounding": st.sampled_from(["nearest", "stochastic", "kahan"]),
+            "max_grad_norm": st.sampled_from([None, None, 1.0]),
+        }
     )
+    drawn = others.map(lambda chosen: {**chosen, **options})
+    return st.builds(with_options, strategies.scenarios(entry, dtypes, dtypes), drawn)

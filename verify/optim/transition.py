@@ -62,7 +62,7 @@ class Transition:
             tuple(sorted(self.options.items())),
             self.count,
             Precision(self.dtype, subject.rounding if self.dtype in ("float16", "bfloat16") else "once"),
-            self.norm and (float(self.norm.value), float(self.norm.error)),
+            (float(self.norm.value), float(self.norm.error)) if self.norm else None,
         )
 
     def locate(self, at: int) -> str:

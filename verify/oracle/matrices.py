@@ -19,7 +19,7 @@ def adafactor(x: Inputs) -> dict[str, Bounded]:
     4 and 5. As in torch, the factors hold means and not sums, the first eps is a floor under the estimate's
     root and not an addend, `lr` caps the relative step, and weight decay is decoupled."""
     (floor, least_size), shape = x.options["eps"], x.param.value.shape
-    floor = scalar(float(spacing(np.float64(1), x.precision.dtype)) if floor is None else floor)
+    floor = scalar(float(spacing(np.ones(()), x.precision.dtype)) if floor is None else floor)
     decay = 1 - power(x.count, x.option("beta2_decay"))
     if len(shape) < 2:
         estimate = average(x.held("variance"), x.grad, decay, square=True)

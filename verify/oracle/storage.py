@@ -52,7 +52,8 @@ def of_state(dtype: str, options: Mapping[str, Any]) -> Format:
 def decode_compensated(param: Array, compensation: Bytes, dtype: str) -> Array:
     """What a rule sees of a parameter: its sum with the compensation, in float32."""
     units = np.ascontiguousarray(compensation).reshape(-1).view("<i2").reshape(param.shape)
-    return (param + units * formats.compensation_unit(param, dtype)).astype(np.float32).astype(np.float64)
+    total: Array = param + units * formats.compensation_unit(param, dtype)
+    return total.astype(np.float32).astype(np.float64)
 
 
 @np.errstate(all="ignore")

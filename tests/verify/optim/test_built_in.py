@@ -93,6 +93,13 @@ def test_every_property_and_back_end_is_checked(entry):
     assert not any(check.claim.subject.emulated for check in checks_for(entry, "cuda"))
 
 
+@pytest.mark.parametrize("name", ["CautiousAdamW", "Lamb", "ScheduleFreeAdamW", "StableAdamW"])
+def test_equal_rows_step_as_one_does_with_reductions_and_scalar_state(name, entries):
+    arguments = (Subject(entries[name], "loop"), large.scenario(entries[name], 10_000))
+    large.steps_whole(*arguments, evidence := Evidence(examples=1))
+    assert evidence.gap() is None
+
+
 def test_the_check_of_a_large_tensor_notices_a_length_that_wraps(entries, monkeypatch):
     arguments = (Subject(entries["Adam"], "fused-cpu"), large.scenario(entries["Adam"], 100_000))
     large.steps_whole(*arguments, evidence := Evidence(examples=1))
