@@ -28,6 +28,7 @@ from truestep.impl.optim.classes import (
     Rprop,
 )
 from truestep.impl.optim.muon import Muon
+from truestep.impl.optim.muon_adamw import MuonAdamW
 from truestep.impl.optim.own_rule import from_rule
 from truestep.impl.optim.schedule_free import ScheduleFreeAdamW
 from truestep.impl.optim.sparse_adam import SparseAdam
@@ -48,6 +49,7 @@ __all__ = [
     "Lamb",
     "Lion",
     "Muon",
+    "MuonAdamW",
     "NAdam",
     "Optimizer",
     "RAdam",

@@ -111,7 +111,7 @@ class RuleOptimizer(StoredOptimizer):
         cache = self._plans
         with cache.lock:
             captured = capturing()
-            inputs = Inputs(self.param_groups, self._settings(scale, skip, captured), self.state, skip)
+            inputs = Inputs(self._groups_to_plan(), self._settings(scale, skip, captured), self.state, skip)
             clipping = Clipping(self._clipping_eps) if any(map(_max_grad_norm, inputs.settings)) else None
             plan = None if captured else cache.plan  # A graph owns the memory of the plan that it captures.
             makes_state = False
@@ -130,6 +130,10 @@ class RuleOptimizer(StoredOptimizer):
                 cache.plan = plan
             for call in calls:
                 call()
+
+    def _groups_to_plan(self) -> list[Group]:
+        """A class may cut its groups into parts. `_settings` then has an entry for each part."""
+        return self.param_groups
 
     def _skips_on_device(self) -> bool:
         """Only the Triton kernel can skip a step without the host's knowing."""
@@ -151,7 +155,7 @@ class RuleOptimizer(StoredOptimizer):
             settings = cache.settings.of(self.param_groups, self._read_setting)
         if scale is None:
             return settings
-        scaled = {key: _with_scale(x, scale) for key, x in {id(x): x for x in settings}.items()}
+        scaled = {key: with_scale(x, scale) for key, x in {id(x): x for x in settings}.items()}
         return [scaled[id(setting)] for setting in settings]
 
     def _read_setting(self, group: Group, skip: Tensor | None = None, captured: bool = False) -> Setting:
@@ -165,7 +169,7 @@ class RuleOptimizer(StoredOptimizer):
         return Setting(values, mode, limit)
 
     def _traits(self, inputs: Inputs, index: int) -> Traits:
-        group, values = self.param_groups[index], inputs.settings[index].values
+        group, values = inputs.groups[index], inputs.settings[index].values
         name = self._choose_backend(group).name
         return Traits(
             type(self)._rule,
@@ -207,7 +211,7 @@ class RuleOptimizer(StoredOptimizer):
         return BACKENDS[name if name in BACKENDS else FUSED_BY_DEVICE[grad.device.type]]
 
 
-def _with_scale(setting: Setting, scale: Any) -> Setting:
+def with_scale(setting: Setting, scale: Any) -> Setting:
     values, mode, limit = setting
     stays = mode.on_device and isinstance(scale, Tensor)
     added = {GRAD_SCALE: scale.reshape(()).double() if stays else float(scale)}

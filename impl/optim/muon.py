@@ -12,7 +12,7 @@ from truestep.impl.optim.batched import BatchedOptimizer
 from truestep.impl.optim.checked_optimizer import defaults_from
 from truestep.impl.optim.options import KINDS, Kind, Range
 
-_KINDS: Mapping[str, Kind] = {
+MUON_KINDS: Mapping[str, Kind] = {
     "lr": Range("learning rate", opening="Learning rate should be >= 0 but is"),
     "weight_decay": Range("weight_decay", opening="weight decay should be >= 0 but is"),
     "momentum": Range("momentum", opening="momentum should be >= 0 but is"),
@@ -21,7 +21,7 @@ _KINDS: Mapping[str, Kind] = {
     "eps": KINDS["eps"],
     "ns_steps": Range("number of Newton–Schulz steps", high=100),
 }
-_LR_SCALES: Mapping[str, Callable[[int, int], float]] = {
+LR_SCALES: Mapping[str, Callable[[int, int], float]] = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
     "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
@@ -33,7 +33,7 @@ _FEW_PRODUCTS = 1 << 13
 class Muon(BatchedOptimizer, torch.optim.Muon):
     """As `torch.optim.Muon`, and with `foreach`, which batches equal shapes. State: momentum_buffer."""
 
-    _kinds = _KINDS
+    _kinds = MUON_KINDS
     _counts_steps = False
 
     def __init__(
@@ -53,16 +53,8 @@ class Muon(BatchedOptimizer, torch.optim.Muon):
         super().__init__(params, defaults_from(locals()))
 
     def _read_options(self, group: Mapping[str, Any], **how: bool) -> dict[str, Any]:
-        values, adjustment = super()._read_options(group, **how), group.get("adjust_lr_fn")
-        if not how.get("checked", True):
-            return values
-        if adjustment not in (None, *_LR_SCALES):
-            raise ValueError(
-                f"Adjust learning rate function {adjustment} is not supported. Use {', '.join(_LR_SCALES)}."
-            )
-        if not values["ns_steps"].is_integer():
-            raise ValueError(f"Invalid ns_steps: {values['ns_steps']}. It must be a whole number.")
-        return values | {"lr_scale": _LR_SCALES[adjustment or "original"]}
+        values = super()._read_options(group, **how)
+        return values | read_lr_scale(group, values) if how.get("checked", True) else values
 
     def _check_new_param(self, param: Tensor) -> None:
         if param.dim() != 2:
@@ -78,15 +70,33 @@ class Muon(BatchedOptimizer, torch.optim.Muon):
         return {"momentum_buffer": tuple(param.shape)}
 
     def _update_stack(self, stack: Mapping[str, Tensor], h: Mapping[str, Any]) -> None:
-        param, grad = stack["param"], stack["grad"]
-        direction = stack["momentum_buffer"].lerp_(grad, 1 - h["momentum"])
-        if h["nesterov"]:
-            direction = grad.lerp(direction, h["momentum"])
-        rows, columns = param.shape[1:]
-        update = _orthogonalised(direction.mT, h).mT if rows > columns else _orthogonalised(direction, h)
-        if h["weight_decay"]:
-            param.mul_(1 - h["lr"] * h["weight_decay"])
-        param.add_(update, alpha=-h["lr"] * h["lr_scale"](rows, columns))
+        step_matrices(stack, h)
+
+
+def read_lr_scale(group: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, bool]:
+    """`adjust_lr_fn` as a switch for each of its choices. This checks what no range can."""
+    if (adjustment := group.get("adjust_lr_fn")) not in (None, *LR_SCALES):
+        raise ValueError(
+            f"Adjust learning rate function {adjustment} is not supported. Use {', '.join(LR_SCALES)}."
+        )
+    if not values["ns_steps"].is_integer():
+        raise ValueError(f"Invalid ns_steps: {values['ns_steps']}. It must be a whole number.")
+    return {name: name == (adjustment or "original") for name in LR_SCALES}
+
+
+def step_matrices(stack: Mapping[str, Tensor], h: Mapping[str, Any]) -> None:
+    """Step "param" and "momentum_buffer" in place. Dimensions after the rows are flattened into columns."""
+    param, grad = stack["param"], stack["grad"]
+    direction = stack["momentum_buffer"].lerp_(grad, 1 - h["momentum"])
+    if h["nesterov"]:
+        direction = grad.lerp(direction, h["momentum"])
+    direction = direction.flatten(2)
+    rows, columns = direction.shape[1:]
+    update = _orthogonalised(direction.mT, h).mT if rows > columns else _orthogonalised(direction, h)
+    if h["weight_decay"]:
+        param.mul_(1 - h["lr"] * h["weight_decay"])
+    (lr_scale,) = (scale(rows, columns) for name, scale in LR_SCALES.items() if h[name])
+    param.add_(update.reshape(param.shape), alpha=-h["lr"] * lr_scale)
 
 
 def _orthogonalised(wide: Tensor, h: Mapping[str, Any]) -> Tensor:

@@ -108,7 +108,8 @@ def rest(device: str, seed: int) -> Iterator[Check]:
         call = functools.partial(_other_claims, entry, device, seed)
         yield check(f"{entry.name}: the other back ends and references", call, device, rehearsed=turn == 0)
     for target in map(Target.parse, registry.targets()):
-        peer = Target("torch.optim", target.name) if registry.find(str(target)) in registry.LIMITED else None
+        limited = any(entry.target == str(target) for entry in registry.LIMITED)
+        peer = Target("torch.optim", target.name) if limited else None
         task = black_box_task(target, replace(request, against=peer))
         yield check(f"{target.name}: as a black box", task.call, device, rehearsed=target.name == "SGD")
     for name in ("static", "training"):

@@ -218,10 +218,14 @@ LIMITED = (
 )
 """Those with fewer back ends, which take only some tensors. They are verified, but not timed."""
 
+COMPOSED = (optim.MuonAdamW,)
+"""Those that take the steps of others above. They are verified as black boxes."""
+
 
 def targets() -> list[str]:
     """Every built-in optimizer."""
-    return [entry.target for entry in (*ENTRIES, *LIMITED)]
+    composed = [f"{optim.__name__}:{cls.__name__}" for cls in COMPOSED]
+    return [*(entry.target for entry in (*ENTRIES, *LIMITED)), *composed]
 
 
 def find(target: str) -> Entry:

@@ -63,6 +63,9 @@ class Backend(abc.ABC):
 
     follows_autograd: ClassVar[bool] = False
 
+    needs_whole_tensors: ClassVar[bool] = False
+    """Whether a shard will not do."""
+
     scalars: Sequence[Node]
     """The terms that the caller evaluates for `step`."""
 

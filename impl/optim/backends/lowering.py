@@ -16,6 +16,10 @@ from truestep.impl.optim.backends.rows import Rows, SparseSquares
 def lower(kind: type[Backend], program: Program, entries: Sequence[Description]) -> Backend:
     if kind.follows_autograd:
         return kind(program, entries)
+    if kind.needs_whole_tensors and program.totals:
+        return BlockwiseForeach(program, entries)
+    if kind.needs_whole_tensors:
+        return Gathered(program, entries, kind) if entries[0].shard else kind(program, entries)
     if program.is_noisy and entries[0].shard and entries[0].shard.first_block is None:
         return Gathered(program, entries, functools.partial(lower, Blockwise))
     if program.reduces:

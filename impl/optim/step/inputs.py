@@ -50,7 +50,7 @@ class Inputs:
 
     def __init__(
         self,
-        groups: Sequence[Mapping[str, Any]],
+        groups: Sequence[dict[str, Any]],
         settings: list[Setting],
         state: dict[Tensor, ParamState],
         skip: Tensor | None,

@@ -49,7 +49,7 @@ def test_the_public_names():
     from truestep.impl.optim.optimizer import Optimizer
 
     own = {"Lion", "BackendChoice", "StepRefused", "choose_backend", "from_rule"}
-    own |= {"AdEMAMix", "CautiousAdamW", "Lamb", "ScheduleFreeAdamW", "StableAdamW"}
+    own |= {"AdEMAMix", "CautiousAdamW", "Lamb", "MuonAdamW", "ScheduleFreeAdamW", "StableAdamW"}
     assert own <= set(optim.__all__) <= own | set(torch.optim.__all__)
     assert AdamW is optim.AdamW
     assert (StepLR, Optimizer) == (torch.optim.lr_scheduler.StepLR, torch.optim.Optimizer)
