@@ -97,8 +97,8 @@ MISTAKES = {
          muon._orthogonalised, 'int(h["ns_steps"])', 'min(4, int(h["ns_steps"]))', BOUND),
         ("a coefficient off by 0.1%", muon._orthogonalised, 'h["a"]', '1.001 * h["a"]', BOUND),
         ("no floor under the norm", muon._orthogonalised, 'h["eps"]', "1e-7", BOUND),
-        ("the sides confused", optim.Muon._update_stack, "(rows, columns))", "(columns, rows))", BOUND),
-        ("no look ahead", optim.Muon._update_stack, 'if h["nesterov"]', "if False", BOUND),
+        ("the sides confused", muon.step_matrices, "scale(rows, columns)", "scale(columns, rows)", BOUND),
+        ("no look ahead", muon.step_matrices, 'if h["nesterov"]', "if False", BOUND),
     ],
 }
 # fmt: on
