@@ -32,14 +32,18 @@ def dithered(values: Tensor, dtype: torch.dtype, key: int, rows: Tensor) -> Tens
 
 def with_noise(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """The same, given 32 bits of noise for each value, as int32."""
+    dropped = 16 if dtype == torch.bfloat16 else 13
+
+    def rounded(x: Tensor) -> Tensor:
+        bits = x.view(torch.int32) + (noise >> 32 - dropped & (1 << dropped) - 1)
+        return bits.bitwise_and_(-(1 << dropped)).view(torch.float32)
+
+    if dtype == torch.bfloat16:
+        return torch.where(values.isnan(), values, rounded(values))
     # float16's subnormals are as far apart as its smallest normal numbers, so they are rounded among those.
-    dropped, lift = (16, 0.0) if dtype == torch.bfloat16 else (13, 2.0**-14)
-    size = values.abs()
+    size, lift = values.abs(), 2.0**-14
     lifted_by = (size < lift) * torch.full((), lift, dtype=torch.float32, device="cpu")
-    bits = ((size + lifted_by).view(torch.int32) + (noise >> 32 - dropped & (1 << dropped) - 1)) & -(
-        1 << dropped
-    )
-    return torch.where(values.isnan(), values, (bits.view(torch.float32) - lifted_by).copysign(values))
+    return torch.where(values.isnan(), values, (rounded(size + lifted_by) - lifted_by).copysign(values))
 
 
 def mixed(x: Tensor) -> Tensor:

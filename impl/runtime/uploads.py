@@ -61,7 +61,7 @@ def reserve(user: object, device: torch.device, size: int) -> None:
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy on `device`. The caller may change `tensor` at once."""
     if device.type != "cuda":
-        return tensor.clone()
+        return tensor.to(device, copy=True)
     if capturing():
         return _graph_memory().copy(tensor).to(device, non_blocking=True)
     _graph_memory().refill()

@@ -4,12 +4,15 @@ Tensors are laid out as matrices with a row for each block. The graph is evaluat
 rounded operation at a time, so a result depends on no layout or thread count and has the kernels' bits.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._nn import flatten_dense_tensors, unflatten_dense_tensors
 
 from truestep.impl.compiler import eager, encodings
 from truestep.impl.compiler.encodings import BLOCK
@@ -36,23 +39,26 @@ class _Span(NamedTuple):
 
     tensor: int
     """Its index in the lists."""
-    start: int
+    start: int | None
+    """Its first block in the tensor, or None if it is all of that."""
     blocks: int
     first_block: int
     """The number of the first in the whole parameter, of which the tensor may be a shard."""
     length: int
     """In reals."""
+    row: int
+    """Of the scalars."""
 
 
 class Blockwise(Backend):
-    """Takes one tensor at a time."""
+    """Joins small tensors, so that the number of calls does not grow with theirs."""
 
     mixes_dtypes = True
-    joins_tensors: ClassVar[bool] = False
 
     def __init__(self, program: Program, entries: Sequence[Description]) -> None:
         super().__init__(program, entries)
         self._entries, self._device = entries, entries[0].device
+        self._blocks = [-(-entry.length // BLOCK) for entry in entries]
         self._dtypes = dict(zip(program.columns, (x.to_real() for x in entries[0].dtypes), strict=True))
         self._widths = dict.fromkeys(program.columns, BLOCK) | {COMPENSATION: 2 * BLOCK}
         """How many of a column's elements a block has."""
@@ -62,55 +68,77 @@ class Blockwise(Backend):
         uploads.reserve(self, self._device, spans * (128 + 8 * len(self.scalars)))
 
     def step(self, lists: Lists, scalars: Scalars) -> None:
-        """A tensor that is not contiguous is stepped as a copy."""
-        columns = {name: [real(x.contiguous()).view(-1) for x in column] for name, column in lists.items()}
-        for pack in self._packs(columns, scalars):
+        columns = self._columns(lists, lists, scalars)
+        for pack in self._packs(columns, scalars, self._order(scalars)):
             new: dict[str, Tensor] = {}
             for key, values in self._evaluate(pack).items():
                 new |= dict(zip(self.program.parts[key], self._encode(key, values, pack), strict=True))
             for name, stored in new.items():
                 pack.write(name, stored, scalars.skip)
         for name in self.program.written:
-            for tensor, flat in zip(lists[name], columns[name], strict=True):
-                if not tensor.is_contiguous():
-                    real(tensor).copy_(flat.view(real(tensor).shape))
+            for i in self._cut(scalars):
+                if not (tensor := real(lists[name][i])).is_contiguous():
+                    tensor.copy_(columns[name][i].view(tensor.shape))
 
     def reduce(self, lists: Lists, scalars: Scalars) -> Tensor:
-        read = (name for key in self._inputs for name in self.program.parts[key])
-        columns = {name: [real(x).reshape(-1) for x in lists[name]] for name in read}
+        read = [name for key in self._inputs for name in self.program.parts[key]]
+        order = self._order(scalars)
         partials = [torch.empty((len(self.program.totals), 0), dtype=torch.float64, device=self._device)]
-        for pack in self._packs(columns, scalars):
+        for pack in self._packs(self._columns(lists, read, scalars), scalars, order):
             totals = []
             for name, values in self._evaluate(pack).items():
                 if (op := self.program.totals[name]) == "amax":
                     totals.append(pack.padded_with(values, -math.inf).amax(1).double())
                 else:
-                    wide = pack.padded_with(values, 0).double()
-                    totals.append((wide if op == "sum" else wide * wide).sum(1))
+                    wide = pack.padded_with(values, 0).to(torch.float64, copy=True)
+                    totals.append((wide if op == "sum" else wide.mul_(wide)).sum(1))
             partials.append(torch.stack(totals))
-        counts = [-(-self._entries[i].length // BLOCK) for i in scalars.present]
-        lengths = uploads.upload(torch.tensor(counts, device=CPU), self._device)
-        return totals_by_tensor(self.program, torch.cat(partials, 1), lengths)
+        counts = [self._blocks[scalars.present[i]] for i in order]
+        places = sorted(range(len(order)), key=order.__getitem__)
+        lengths, back = uploads.upload(torch.tensor([counts, places], device=CPU), self._device).unbind()
+        return totals_by_tensor(self.program, torch.cat(partials, 1), lengths).index_select(1, back)
 
-    def _packs(self, columns: Lists, scalars: Scalars) -> Iterator["_Pack"]:
+    def _limit(self) -> int:
+        return _CPU_BLOCKS * torch.get_num_threads() if self._device.type == "cpu" else _GPU_BLOCKS
+
+    def _order(self, scalars: Scalars) -> list[int]:
+        """The tensors by their size, so that the small ones are joined and the large ones are not copied."""
+        blocks = [self._blocks[place] for place in scalars.present]
+        return sorted(range(len(blocks)), key=blocks.__getitem__)
+
+    def _cut(self, scalars: Scalars) -> list[int]:
+        """The tensors that have several spans."""
+        limit = self._limit()
+        return [i for i, place in enumerate(scalars.present) if self._blocks[place] > limit]
+
+    def _columns(self, lists: Lists, names: Iterable[str], scalars: Scalars) -> Lists:
+        """The tensors as reals. One that is cut is flattened, which copies it unless it is contiguous."""
+        is_complex = self._entries[0].dtypes[0].is_complex
+        columns = {name: list(map(real, lists[name]) if is_complex else lists[name]) for name in names}
+        for i in self._cut(scalars):
+            for column in columns.values():
+                column[i] = column[i].contiguous().view(-1)
+        return columns
+
+    def _packs(self, columns: Lists, scalars: Scalars, order: Sequence[int]) -> Iterator["_Pack"]:
         rows = scalars.rows
         if not isinstance(rows, Tensor):
             rows = uploads.upload(torch.tensor(rows, dtype=self.compute_dtype, device=CPU), self._device)
-        limit = _CPU_BLOCKS * torch.get_num_threads() if self._device.type == "cpu" else _GPU_BLOCKS
         spans: list[_Span] = []
-        room = limit
-        for tensor, place in enumerate(scalars.present):
-            entry = self._entries[place]
-            for start in range(0, count := -(-entry.length // BLOCK), limit):
-                blocks = min(limit, count - start)
-                if spans and (blocks > room or not self.joins_tensors):
-                    yield _Pack(spans, columns, self._widths, rows, scalars.which)
+        room = limit = self._limit()
+        for tensor in order:
+            place = scalars.present[tensor]
+            entry, count, row = self._entries[place], self._blocks[place], scalars.which[tensor]
+            for start in range(0, count, limit):
+                if (blocks := min(limit, count - start)) > room:
+                    yield _Pack(spans, columns, self._widths, rows)
                     spans, room = [], limit
                 length = min(blocks * BLOCK, entry.length - start * BLOCK)
-                spans.append(_Span(tensor, start, blocks, entry.first_block + start, length))
+                cut_at = start if count > limit else None
+                spans.append(_Span(tensor, cut_at, blocks, entry.first_block + start, length, row))
                 room -= blocks
         if spans:
-            yield _Pack(spans, columns, self._widths, rows, scalars.which)
+            yield _Pack(spans, columns, self._widths, rows)
 
     def _evaluate(self, pack: "_Pack") -> dict[str, Tensor]:
         inputs = {key: self._decode(key, pack).to(self.compute_dtype) for key in self._inputs}
@@ -131,72 +159,79 @@ class Blockwise(Backend):
             return [values.to(self._dtypes[key])]
         if encoding == "kahan":
             return encodings.encode_compensated(values.float(), self._dtypes[key])
-        noise = pack.noise().of([*self.program.parts].index(key))
+        noise = pack.noise.of([*self.program.parts].index(key))
         if encoding == "8bit":
             return encodings.encode_blocks(pack.padded_with(values.float(), 0), noise)
         return [encodings.encode_stochastic(values.float(), self._dtypes[key], noise)]
 
 
-class BlockwiseForeach(Blockwise):
-    """Joins tensors, so that the number of calls does not grow with theirs."""
-
-    joins_tensors = True
-
-
 class _Pack:
     """Spans that are worked on together. Each is padded to whole blocks."""
 
-    def __init__(
-        self,
-        spans: list[_Span],
-        columns: Lists,
-        widths: Mapping[str, int],
-        rows: Tensor,
-        which: Sequence[int],
-    ) -> None:
-        self._spans, self._columns, self._widths = spans, columns, widths
-        self._noise: encodings.Noise | None = None
-        self._size = size = sum(span.blocks for span in spans)
-        self._padded = any(span.length % BLOCK for span in spans)
-        # Of each block: its number, how many places its span has from there on, and its scalars.
-        index = torch.arange(size, device=rows.device).unsqueeze(1)
-        if len(spans) == 1:
-            first, length, scalars = spans[0].first_block, spans[0].length, rows[which[spans[0].tensor]]
-        else:
-            facts = [(x.blocks, x.first_block, x.length, which[x.tensor]) for x in spans]
-            table = uploads.upload(torch.tensor(facts, device=CPU), rows.device)
-            counts = table[:, 0]
-            table = torch.cat([table, (counts.cumsum(0) - counts).unsqueeze(1)], 1)
-            _, first, length, row, start = table.repeat_interleave(counts, 0, output_size=size).split(1, 1)
-            index, scalars = index - start, rows[row].movedim(2, 0)
-        self._blocks, self._left = first + index, length - index * BLOCK
-        self.scalars = scalars.unbind()
+    def __init__(self, spans: list[_Span], columns: Lists, widths: Mapping[str, int], rows: Tensor) -> None:
+        self._spans, self._columns, self._widths, self._device = spans, columns, widths, rows.device
+        self._size = sum(span.blocks for span in spans)
+        self._gaps = [-span.length % BLOCK for span in spans]
+        self._parts: dict[str, tuple[list[Tensor], list[Tensor]]] = {}
+        self.scalars = rows[spans[0].row].unbind()
+        if any(span.row != spans[0].row for span in spans):
+            self.scalars = rows[self._by_block([span.row for span in spans])].movedim(2, 0).unbind()
 
+    @functools.cached_property
     def noise(self) -> encodings.Noise:
-        self._noise = self._noise or encodings.Noise(self.scalars[-1], self._blocks)
-        return self._noise
+        offsets = [span.first_block - start for span, start in zip(self._spans, self._starts, strict=False)]
+        return encodings.Noise(self.scalars[-1], self._numbered(self._size) + self._by_block(offsets))
 
     def padded_with(self, values: Tensor, neutral: float) -> Tensor:
-        if not self._padded:
-            return values
-        return values.masked_fill(torch.arange(BLOCK, device=values.device) >= self._left, neutral)
+        return values.masked_fill(self._is_padding, neutral) if any(self._gaps) else values
 
     def read(self, name: str) -> Tensor:
         """A view of the column, if it can be."""
-        width, parts = self._widths[name], self._parts(name)
-        if self._padded:
-            zeros = parts[0].new_zeros(width)
-            parts = [x for part in parts for x in (part, zeros[: -len(part) % width])]
         with torch._C._DisableAutocast():  # Its `cat` refuses the half precision that is not its own.
-            return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(self._size, width)
+            flat: Tensor = flatten_dense_tensors(self._parts_of(name)[1])
+        return flat.view(self._size, self._widths[name])
 
     def write(self, name: str, stored: Tensor, skip: Tensor | None) -> None:
         if skip is not None:
             stored = torch.where(skip, self.read(name), stored)
-        width, parts = self._widths[name], self._parts(name)
-        sizes = [x for part in parts for x in (len(part), -len(part) % width)]
-        torch._foreach_copy_(parts, stored.view(-1).split_with_sizes(sizes)[::2])
+        parts, with_padding = self._parts_of(name)
+        new = unflatten_dense_tensors(stored.view(-1), with_padding)
+        torch._foreach_copy_(parts, new if len(new) == len(parts) else new[::2])
 
-    def _parts(self, name: str) -> list[Tensor]:
-        width, column = self._widths[name], self._columns[name]
-        return [column[x.tensor][x.start * width : (x.start + x.blocks) * width] for x in self._spans]
+    def _parts_of(self, name: str) -> tuple[list[Tensor], list[Tensor]]:
+        """The spans' tensors, and the same with each one's padding after it."""
+        if name not in self._parts:
+            width, column = self._widths[name], self._columns[name]
+            with_padding = parts = [
+                column[i] if start is None else column[i][start * width : (start + blocks) * width]
+                for i, start, blocks, *_ in self._spans
+            ]
+            if width >= BLOCK and any(self._gaps):  # Scales have no gaps.
+                zeros = {gap: parts[0].new_zeros(gap * width // BLOCK) for gap in set(self._gaps)}
+                with_padding = [
+                    *itertools.chain(*zip(parts, map(zeros.__getitem__, self._gaps), strict=True))
+                ]
+            self._parts[name] = parts, with_padding
+        return self._parts[name]
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        """The pack's row at which each span begins."""
+        return [0, *itertools.accumulate(span.blocks for span in self._spans)]
+
+    @functools.cached_property
+    def _is_padding(self) -> Tensor:
+        ends = [start * BLOCK + span.length for span, start in zip(self._spans, self._starts, strict=False)]
+        left = self._by_block(ends) - self._numbered(self._size) * BLOCK
+        return left <= self._numbered(BLOCK).T
+
+    def _numbered(self, count: int) -> Tensor:
+        return torch.arange(count, device=self._device).unsqueeze(1)
+
+    def _by_block(self, values: Sequence[int]) -> Any:
+        """From a number for each span, a column with one for each block. One span's stays a number."""
+        if len(values) == 1:
+            return values[0]
+        table = torch.tensor([values, [span.blocks for span in self._spans]], device=CPU)
+        numbers, counts = uploads.upload(table, self._device).unbind()
+        return numbers.repeat_interleave(counts, output_size=self._size).unsqueeze(1)

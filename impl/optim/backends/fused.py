@@ -122,6 +122,11 @@ class Fused(Backend):
         assert partials is not None
         return totals_by_tensor(self.program, partials, self._block_counts)
 
+    def take_gradients(self, table: Table, lengths: NDArray[np.int64]) -> None:
+        """From another table of the same entries. One whose length is 0 has no gradient in this step."""
+        self.table["address"][:, 1] = table["address"][:, 1]
+        self.table["numel"] = lengths
+
     def _fill_table(self, lists: Lists, scalars: Scalars) -> Tensor | None:
         """Gives the scalars of each of the table's rows, if they are on the device."""
         table, rows, present = self.table, scalars.rows, np.array(scalars.present)
@@ -191,13 +196,14 @@ def operands(program: Program, dtypes: Sequence[torch.dtype]) -> list[Operand]:
 
 
 @functools.cache
-def row_type(program: Program, dtype: torch.dtype) -> np.dtype[np.void]:
-    """The layout of a table's row, padded as a C struct is."""
+def row_type(program: Program, dtype: torch.dtype, scalars: int | None = None) -> np.dtype[np.void]:
+    """The layout of a table's row, padded as a C struct is. It has the program's scalars, or that many."""
+    scalars = len(program.scalars) if scalars is None else scalars
     fields = [
         ("address", "i8", (len(program.columns),)),
         ("numel", "i8", ()),
         ("first_block", "i8", ()),
-        ("scalars", f"f{COMPUTE_DTYPE[dtype].itemsize}", (len(program.scalars),)),
+        ("scalars", f"f{COMPUTE_DTYPE[dtype].itemsize}", (scalars,)),
     ]
     if program.is_noisy:
         fields.append(("shard_start", "i8", ()))

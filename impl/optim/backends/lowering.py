@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from truestep.impl.compiler.program import Program
 from truestep.impl.optim.backends.base import Backend, Description
-from truestep.impl.optim.backends.blockwise import Blockwise, BlockwiseForeach
+from truestep.impl.optim.backends.blockwise import Blockwise
 from truestep.impl.optim.backends.foreach import Foreach
+from truestep.impl.optim.backends.fused import Fused
 from truestep.impl.optim.backends.gathered import Gathered
 from truestep.impl.optim.backends.loop import Loop
-from truestep.impl.optim.backends.reducing import Reducing
+from truestep.impl.optim.backends.reducing import Reducing, ReducingKernels
 from truestep.impl.optim.backends.rows import Rows, SparseSquares
 
 
@@ -17,15 +18,16 @@ def lower(kind: type[Backend], program: Program, entries: Sequence[Description])
     if kind.follows_autograd:
         return kind(program, entries)
     if kind.needs_whole_tensors and program.totals:
-        return BlockwiseForeach(program, entries)
+        return Blockwise(program, entries)
     if kind.needs_whole_tensors:
         return Gathered(program, entries, kind) if entries[0].shard else kind(program, entries)
     if program.is_noisy and entries[0].shard and entries[0].shard.first_block is None:
         return Gathered(program, entries, functools.partial(lower, Blockwise))
     if program.reduces:
-        return Reducing(program, entries, functools.partial(lower, kind))
+        in_passes = ReducingKernels if issubclass(kind, Fused) else Reducing
+        return in_passes(program, entries, functools.partial(lower, kind))
     if kind is Rows and program.totals:
         return SparseSquares(program, entries)
     if (program.encodings or program.totals) and kind in (Loop, Foreach):
-        kind = BlockwiseForeach if kind is Foreach else Blockwise
+        return Blockwise(program, entries)
     return kind(program, entries)

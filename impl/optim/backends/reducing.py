@@ -1,14 +1,18 @@
 """Steps a program that has reductions, as passes of another back end."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from truestep.impl.compiler import eager, passes
 from truestep.impl.compiler.graph import Node, in_order
 from truestep.impl.compiler.program import Program
 from truestep.impl.optim.backends.base import Backend, Description, Lists, Scalars
+from truestep.impl.optim.backends.fused import Fused, row_type
 from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.runtime import uploads
 from truestep.impl.tensors import CPU, has_memory
@@ -42,17 +46,19 @@ class Reducing(Backend):
     def step(self, lists: Lists, scalars: Scalars) -> None:
         known = self._given(lists, scalars)
         elementwise = {name: lists[name] for name in self._columns}
-        for backend, (program, results) in zip(self._reading, self._passes.reading, strict=True):
-            totals = backend.reduce(elementwise, self._scalars_of(backend, known, scalars))
-            if self._shard:
-                totals = self._shard.all_reduce(totals, list(program.totals.values()))
-            known |= zip(results, totals.unbind(), strict=True)
+        for backend, each in zip(self._reading, self._passes.reading, strict=True):
+            self._learn(each, backend.reduce(elementwise, self._scalars_of(backend, known, scalars)), known)
         self._writing.step(elementwise, self._scalars_of(self._writing, known, scalars))
         new = {key: self.program.outputs.get(key) for key in self.program.per_tensor_keys}
         for key, value in [(key, self._value(x, known)) for key, x in new.items() if x is not None]:
             if scalars.skip is not None:
                 value = torch.where(scalars.skip, torch.stack(list(lists[key])), value)
             torch._foreach_copy_(list(lists[key]), value.to(lists[key][0].dtype).unbind())
+
+    def _learn(self, done: passes.Pass, totals: Tensor, known: dict[Node, Tensor]) -> None:
+        if self._shard:
+            totals = self._shard.all_reduce(totals, list(done.program.totals.values()))
+        known.update(zip(done.results, totals.unbind(), strict=True))
 
     def _host_terms(self, nodes: Iterable[Node]) -> Iterable[Node]:
         """The largest parts of these scalars that wait for no reduction."""
@@ -85,12 +91,46 @@ class Reducing(Backend):
             known[node] = eager.compute(node.op, args, torch.float64, self._device)
         return known[node]
 
+    def _rows_of(self, backend: Backend, known: dict[Node, Tensor], count: int) -> Tensor:
+        """A pass's scalars, with a row for each tensor."""
+        if not backend.scalars:
+            return torch.empty((count, 0), dtype=backend.compute_dtype, device=self._device)
+        return torch.stack([self._value(x, known) for x in backend.scalars], dim=1).to(backend.compute_dtype)
+
     def _scalars_of(self, backend: Backend, known: dict[Node, Tensor], given: Scalars) -> Scalars:
         count = len(given.present)
-        rows = torch.empty((count, 0), dtype=self.compute_dtype, device=self._device)
-        if backend.scalars:
-            vectors = [self._value(node, known) for node in backend.scalars]
-            rows = torch.stack([x.to(self.compute_dtype) for x in vectors], dim=1)
+        rows = self._rows_of(backend, known, count)
         # The loop's quick calls take numbers. It waits for them only in a step that may wait.
         as_numbers = isinstance(backend, Loop) and not isinstance(given.rows, Tensor) and has_memory(rows)
         return Scalars(rows.tolist() if as_numbers else rows, range(count), given.present, given.skip)
+
+
+class ReducingKernels(Reducing):
+    """The passes are kernels. Native code can then treat them as one, which has a `table` and a `launch`."""
+
+    def __init__(
+        self,
+        program: Program,
+        entries: Sequence[Description],
+        lower: Callable[[Program, Sequence[Description]], Backend],
+    ) -> None:
+        super().__init__(program, entries, lower)
+        self._fused = [x for x in (*self._reading, self._writing) if isinstance(x, Fused)]
+        self.table = np.zeros(len(entries), row_type(program, torch.float64, len(self.scalars)))
+        self.lengths = self._fused[-1].lengths
+        self._sizes = [node for node in program.nodes if node.op == "numel"]
+
+    def launch(self) -> None:
+        """Steps what `table` holds now. The tensors are flat and whole, and no state is per tensor."""
+
+        def uploaded(values: NDArray[Any]) -> Tensor:
+            return uploads.upload(torch.from_numpy(values.astype(np.float64, order="C")), self._device)
+
+        known = dict(zip(self.scalars, uploaded(self.table["scalars"].T).unbind(), strict=True))
+        known |= {node: uploaded(self.lengths) for node in self._sizes}
+        for kernel in self._fused:
+            kernel.take_gradients(self.table, self.table["numel"])
+        *reading, writing = self._fused
+        for kernel, each in zip(reading, self._passes.reading, strict=True):
+            self._learn(each, kernel.reduce_table(self._rows_of(kernel, known, len(self.table))), known)
+        writing.launch(self._rows_of(writing, known, len(self.table)))

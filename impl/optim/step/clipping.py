@@ -1,13 +1,17 @@
 """Measures the norm of all gradients, once they are checked and before any scalar is worked out."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from truestep.impl.compiler.tracing import GRAD_CLIP, GRAD_SCALE
+from truestep.impl.optim.backends import differentiable
+from truestep.impl.optim.step.batch import grad_mode
 from truestep.impl.optim.step.inputs import Inputs, Setting
 from truestep.impl.tensors import CPU
 
@@ -31,51 +35,57 @@ class Clipping:
         """
         if self.norm is not None:
             return
-        modes = [setting.mode for setting in inputs.settings]
-        tracked = any(mode.tracked for mode in modes)
-        stays = not tracked and all(mode.on_device for mode in modes)
-        with torch.set_grad_enabled(tracked):
-            parts = [measure() for measure in squares] or [torch.zeros(1, dtype=torch.float64, device=CPU)]
-            device, scale = parts[0].device, inputs.settings[0].values.get(GRAD_SCALE, 1.0)
+        distinct = {id(setting): setting for setting in inputs.settings}
+        tracked = any(x.mode.tracked for x in distinct.values())
+        stays = not tracked and all(x.mode.on_device for x in distinct.values())
+        scale = inputs.settings[0].values.get(GRAD_SCALE, 1.0)
+        norm: Tensor | float
+        with grad_mode(tracked):
+            parts = [part for measure in squares if _has_values(part := measure())]
             if stays or tracked:
-                total = torch.cat([part.to(device) for part in parts]).sum()
+                norm = _norm_as_tensor(parts, scale)
+                self.norm = norm.detach().to(dtype)
             else:
-                total = torch.tensor(_exact_sum(parts), dtype=torch.float64, device=CPU)
-            # The root's slope at zero is infinite, and autograd would multiply it by zero.
-            root = torch.where(total == 0, 0, torch.where(total == 0, 1, total).sqrt()) if tracked else None
-            norm = (total.sqrt() if root is None else root) / _beside(total, scale)
-            self.norm = norm.detach().to(dtype)
+                norm = math.sqrt(_exact_sum(parts)) / float(scale)
+                self.norm = torch.tensor(norm, dtype=dtype, device=CPU)
             if stays:
-                overflowed = ~self.norm.isfinite()
-                earlier = inputs.skip
-                inputs.skip = overflowed if earlier is None else overflowed | (earlier.to(device) != 0)
+                overflowed, earlier = ~self.norm.isfinite(), inputs.skip
+                inputs.skip = overflowed if earlier is None else overflowed | earlier.to(overflowed)
             elif not math.isfinite(self.norm.item()):
                 self.skips = True
                 return
-            distinct = {id(setting): setting for setting in inputs.settings}
             clipped = {key: self._clipped(setting, norm) for key, setting in distinct.items()}
         inputs.settings[:] = [clipped[id(setting)] for setting in inputs.settings]
 
-    def _clipped(self, setting: Setting, norm: Tensor) -> Setting:
-        if (limit := setting.max_grad_norm) is None:
+    def _clipped(self, setting: Setting, norm: Tensor | float) -> Setting:
+        values, mode, limit = setting
+        if limit is None or limit == math.inf:
             return setting
         coefficient: Tensor | float
-        if limit == math.inf:
-            coefficient = 1.0
-        elif setting.mode.on_device:
+        if isinstance(norm, Tensor) and mode.on_device:
             coefficient = limit / (norm + self._eps).nan_to_num(limit).clamp(min=limit)
         else:
-            coefficient = limit / max(norm.item() + self._eps, limit)
-        return setting._replace(values={**setting.values, GRAD_CLIP: coefficient})
+            number = norm.item() if isinstance(norm, Tensor) else norm
+            coefficient = limit / max(number + self._eps, limit)
+        return Setting({**values, GRAD_CLIP: coefficient}, mode, limit)
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def _norm_as_tensor(parts: Sequence[Tensor], scale: Tensor | float) -> Tensor:
+    parts = parts or [torch.zeros(1, dtype=torch.float64, device=CPU)]
+    device = parts[0].device
+    total = torch.cat([part.to(device) for part in parts]).sum()
+    root = differentiable.OPERATIONS["sqrt"](total) if total.requires_grad else total.sqrt()
+    norm: Tensor = root / (scale.to(device) if isinstance(scale, Tensor) else scale)
+    return norm
 
 
 def _exact_sum(parts: Sequence[Tensor]) -> float:
     """The order of the parameters and of their batches makes no difference to it."""
     try:
-        return math.fsum(x for part in parts for x in part.tolist())
+        return math.fsum(itertools.chain.from_iterable(part.tolist() for part in parts))
     except OverflowError:
         return math.inf
-
-
-def _beside(tensor: Tensor, value: Tensor | float) -> Tensor | float:
-    return value.to(tensor.device) if isinstance(value, Tensor) else value

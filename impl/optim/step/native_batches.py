@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch._C import _is_torch_function_mode_enabled
 
-from truestep.impl.optim.backends.fused import Fused, Launch
+from truestep.impl.optim.backends.fused import Fused
+from truestep.impl.optim.backends.reducing import ReducingKernels
 from truestep.impl.optim.step.batch import Batch, Checked
 from truestep.impl.optim.step.inputs import Inputs, PlanOutdated, Setting
 from truestep.impl.runtime import native, torch_abi
@@ -54,7 +55,7 @@ class NativeBatches:
             type(params[i]) in torch_abi.PLAIN_TYPES for x in batches for i in x.positions
         )
         self._batches = batches
-        self._kernels = [batch.backend for batch in batches if isinstance(batch.backend, Fused)]
+        self._kernels = [x.backend for x in batches if isinstance(x.backend, Fused | ReducingKernels)]
         self._calls: dict[float, Any] = {
             i: (batches[i].terms.on_host, x.launch) for i, x in enumerate(self._kernels)
         }
@@ -68,7 +69,8 @@ class NativeBatches:
             numbers, backend = batch.members[0].numbers, batch.backend
             names = self._address(np.array(list(map(id, keys + absent)), np.int64))
             counts = (len(keys) - len(numbers), len(numbers), len(absent), "step" in numbers)
-            arithmetic = backend.compute_dtype.itemsize, batch.members[0].description.dtypes[0].is_complex
+            scalar_bytes = self._kernels[i].table["scalars"].itemsize
+            arithmetic = scalar_bytes, batch.members[0].description.dtypes[0].is_complex
             described[i] = (names, *counts, len(backend.scalars), *arithmetic)
         members = np.concatenate([self._members(i, batch) for i, batch in enumerate(batches)])
 
@@ -102,8 +104,7 @@ class NativeBatches:
         for batch, kernel, in_case in zip(self._batches, self._kernels, self._in_case, strict=True):
             norm = batch.norm_backend
             assert isinstance(norm, Fused)
-            norm.table["address"][:, 1] = kernel.table["address"][:, 1]
-            norm.table["numel"] = norm.lengths * (in_case >= 0)
+            norm.take_gradients(kernel.table, norm.lengths * (in_case >= 0))
             parts.append(norm.reduce_table()[0])
         return parts[0] if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
 
@@ -115,7 +116,9 @@ class NativeBatches:
             launches[batch] = launch
         return functools.partial(self._take, results, launches.values(), held)
 
-    def _take(self, results: list[Sequence[float]], launches: Iterable[Launch], held: list[object]) -> None:
+    def _take(
+        self, results: list[Sequence[float]], launches: Iterable[Callable[[], object]], held: list[object]
+    ) -> None:
         self._commit(self._job, results)
         for launch in launches:
             launch()

@@ -22,7 +22,7 @@ NOISE = "noise >> 32 - shift & (1 << shift) - 1"
 # Under the claim that must catch it: the mistake, the function, its text and the edit, and what is reported.
 MISTAKES = {
     "Lamb (loop): oracle, float32": [
-        ("two norms swapped", reducing.Reducing.step, "totals.unbind()", "totals.flip(0).unbind()", BOUND),
+        ("two norms swapped", reducing.Reducing._learn, "totals.unbind()", "totals.flip(0).unbind()", BOUND),
     ],
     "CautiousAdamW (foreach): oracle, float32": [
         ("one tensor's size for all", reducing.Reducing._given, "self._lengths[i]",
@@ -71,7 +71,7 @@ MISTAKES = {
         ("one noise for all columns", encodings.Noise.of, "BLOCK * column", "0", "' and '"),
     ],
     "AdamW (loop): clipping": [
-        ("no margin", clipping.Clipping._clipped, "norm.item() + self._eps", "norm.item()", BOUND),
+        ("no margin", clipping.Clipping._clipped, "number + self._eps", "number", BOUND),
         ("small gradients scaled up", clipping.Clipping._clipped, "self._eps, limit)",
          "self._eps, 0)", BOUND),
         ("a batch left out", clipping._exact_sum, "in parts", "in parts[:1]", "grad_norm is"),
