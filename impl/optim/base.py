@@ -126,6 +126,8 @@ class RuleOptimizer(StoredOptimizer):
             if makes_state and inputs.skip is not None and inputs.skip.item():  # It must leave no state.
                 return
             self._check_plan(plan)
+            if plan is not cache.plan:
+                self._note_versions(self.param_groups)  # A format may have been set since the last step.
             if not captured:
                 cache.plan = plan
             for call in calls:
@@ -178,6 +180,7 @@ class RuleOptimizer(StoredOptimizer):
             self._keeps_float64_numbers,
             self._takes_sparse,
             functools.partial(self._state_dtypes, values),
+            self._converts_state(group),
             name,
             functools.partial(self._backend_for, name, values),
             functools.partial(describe, index, group),

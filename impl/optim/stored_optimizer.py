@@ -1,6 +1,6 @@
 """The state that a rule keeps: its layout, its storage format, and how checkpoints are fitted to both."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -41,7 +41,14 @@ class StoredOptimizer(CheckedOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
-        self._note_version(param_group)
+        self._note_versions([param_group])
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's SGD would take 8-bit momentum for none, and start afresh. It stops at a note instead."""
+        checkpoint = super().state_dict()
+        if isinstance(self, torch.optim.SGD) and any(VERSION_KEY in group for group in self.param_groups):
+            checkpoint["state"] = {key: storage.with_notes(x) for key, x in checkpoint["state"].items()}
+        return checkpoint
 
     def _state_dtypes(
         self, values: Mapping[str, Any], param: torch.dtype, grad: torch.dtype
@@ -75,14 +82,25 @@ class StoredOptimizer(CheckedOptimizer):
         self._max_grad_norm_of(group)
         if self._storage_of(group) != Storage():
             self._checked_storage(group, self._read_options(group))
+        asked = [name for name, value in self._step_options_in(group).items() if value != STEP_OPTIONS[name]]
+        if asked and self._overrides_init_group():
+            raise ValueError(
+                f"{type(self).__name__} overrides _init_group, so it takes torch's own step, which has no "
+                f"{asked[0]}. Leave out one or the other."
+            )
 
     def _check_new_param(self, param: Tensor) -> None:
         if refusal := self._storage_of(self.param_groups[-1]).param_refusal(param):
             raise ValueError(f"{refusal}.")
 
-    def _note_version(self, group: Group) -> None:
-        if self._storage_of(group) != Storage():
-            group[VERSION_KEY] = VERSION
+    def _note_versions(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            if self._storage_of(group) != Storage():
+                group[VERSION_KEY] = VERSION
+
+    def _converts_state(self, group: Mapping[str, Any]) -> bool:
+        """Whether the group has a format, or has had one."""
+        return VERSION_KEY in group or self._storage_of(group) != Storage()
 
     def _first_program(self, values: Mapping[str, Any]) -> Program:
         """The rule as traced with these options, for a parameter that has no state yet."""
@@ -92,8 +110,12 @@ class StoredOptimizer(CheckedOptimizer):
         values = self._read_options(group, on_device=capturing(), checked=False)
         program, stored_as = self._first_program(values), self._storage_of(group)
         numbers = ["step"] * self._counts_steps + [*program.numbers]
-        coded = (name for key in program.state_keys for name in codes_and_scales(key))
-        others = [*program.per_tensor_keys, *coded, COMPENSATION]
+        others = [*program.per_tensor_keys]
+        if self._converts_state(group):
+            coded = (name for key in program.state_keys for name in codes_and_scales(key))
+            others += [*coded, COMPENSATION]
+            if not self._counts_steps:  # Its noise may need a count.
+                others.append("step")
 
         def layout(param: Tensor, grad_dtype: torch.dtype) -> Layout:
             dtypes = self._state_dtypes(values, param.dtype, grad_dtype)
@@ -113,7 +135,7 @@ class StoredOptimizer(CheckedOptimizer):
             )
         for name, value in self._step_options_in(own).items():
             group[name] = group.get(name, value) if name == "max_grad_norm" else value
-        self._note_version(group)
+        self._note_versions([group])
         if self._storage_of(group) != Storage():
             self._checked_storage(group, self._read_options(group, checked=False))
 
@@ -121,14 +143,17 @@ class StoredOptimizer(CheckedOptimizer):
         self, group: Group, param: Tensor, state: dict[str, Any], layout: Layout
     ) -> str | None:
         program = self._first_program(self._read_options(group, checked=False))
+        change(state, storage.without_notes(state))
         stored_as, present = self._storage_of(group), {key: x for key, x in state.items() if x is not None}
         problem = (
             stored_as.param_refusal(param)
             or operands.state_problem(
                 param, present, layout.numbers, program.state_keys, elsewhere=storage.apart(present, program)
             )
-            or storage.problem(param, present, program)
+            or storage.problem(param, present, program, stored_as)
+            or ("step" in layout.others and operands.state_problem(param, present, ["step"], []))
         )
-        if not problem:
-            change(state, stored_as.conversions(param, present, program.state_keys))
-        return problem
+        if problem:
+            return problem
+        change(state, stored_as.conversions(param, present, program.state_keys, layout.dtypes))
+        return None

@@ -19,7 +19,7 @@ from truestep.impl.optim.backends.fused import Fused
 from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.optim.step import operands, overlap, scalar_state, sharding, storage
 from truestep.impl.optim.step.inputs import ParamState, Setting, change
-from truestep.impl.tensors import COMPUTE_DTYPE, CPU, count_dtype, extent, has_memory
+from truestep.impl.tensors import COMPUTE_DTYPE, CPU, compute_dtype, count_dtype, extent, has_memory
 
 _data_ptr = Tensor.data_ptr
 _NEW_STATE_IN_A_GRAPH = (
@@ -38,6 +38,8 @@ class Traits:
     takes_sparse: bool
     state_dtypes: Callable[[torch.dtype, torch.dtype], Mapping[str, torch.dtype]]
     """By the parameter's and the gradient's."""
+    converts_state: bool
+    """Whether the group has had a format. Otherwise its state keeps whatever dtype it has, as in torch."""
     backend_name: str
     backend_for: Callable[[Tensor, Program], type[Backend]]
     """By the gradient and the program."""
@@ -87,6 +89,7 @@ class Member:
     ) -> None:
         self.mode = mode = setting.mode
         self._backend_name = traits.backend_name
+        change(state, notes := storage.without_notes(state))
         self.traced = program = trace(traits.rule, mode.switches, storage.rule_keys(state))
         first = trace(traits.rule, mode.switches, frozenset())
         numbers = [x for x in (*first.numbers, *program.numbers) if x not in program.per_tensor_keys]
@@ -97,7 +100,7 @@ class Member:
         self.sharded = not mode.tracked and sharding.any_sharded([param, grad, *state.values()])
         if problem := self._problem(param, grad, state, traits):
             raise StepRefused(f"Cannot step {traits.describe(param)}: {problem}.")
-        self.new_keys = self._complete(param, grad, state, setting, traits, captured)
+        self.new_keys = [*notes, *self._complete(param, grad, state, setting, traits, captured)]
         program, shard = self.program, sharding.shard_of(param) if self.sharded else None
 
         self._int_keys = [key for key in self.numbers if type(state[key]) is int]
@@ -109,11 +112,8 @@ class Member:
 
         self.lower = traits.backend_for(grad, program)
         dtypes = {x.dtype for x in tensors[: self._columns - len(program.per_tensor_keys)]}
-        in_float32 = all(x.to_real() != torch.float64 for x in dtypes)
-        if not self.lower.mixes_dtypes and len(dtypes) > 1:
-            has_format = mode.storage != storage.Storage() and in_float32
-            if not (has_format and (program.encodings or issubclass(self.lower, Fused))):
-                self.lower = Loop
+        if len(dtypes) > 1 and not _mixes(self.lower, dtypes, mode.storage):
+            self.lower = Loop
         self._densifies = grad.is_sparse and not self.lower.takes_sparse
         self.takes_grad_as_it_is = not (self._densifies or grad.is_conj() or grad.is_neg())
         columns = [param, self.resolved(grad), *tensors[2 : self._columns]]
@@ -139,7 +139,7 @@ class Member:
             issubclass(self.lower, Fused)
             and self.description.flat
             and self.takes_grad_as_it_is
-            and not (self.sharded or mode.on_device or program.reduces)
+            and not (self.sharded or mode.on_device or program.per_tensor_keys)
             and len(self.number_places) == 2 * len(numbers)
         )
         self.native_fingerprint: NDArray[np.int64] | None = None
@@ -218,7 +218,7 @@ class Member:
             or self.mode.storage.param_refusal(param)
             or operands.grad_problem(param, grad, sparse=traits.takes_sparse)
             or operands.state_problem(param, state, self.numbers, program.state_keys, elsewhere=others)
-            or storage.problem(whole, whole_state, program)
+            or storage.problem(whole, whole_state, program, self.mode.storage)
         )
 
     def _sharding_problem(self, param: Tensor, grad: Tensor, state: ParamState) -> str | None:
@@ -231,18 +231,19 @@ class Member:
         """Add the state that is missing, bring it into the group's format, and replace the numbers that
         cannot advance where they are. This sets `program`."""
         on_device, stored_as, traced = setting.mode.on_device, setting.mode.storage, self.traced
+        dtypes = traits.state_dtypes(param.dtype, grad.dtype)
         new: ParamState = {}
         keys = [*self.numbers, *traced.per_tensor_keys, *traced.state_keys]
         if keys and keys[0] not in storage.rule_keys(state):
             if captured:
                 raise StepRefused(_NEW_STATE_IN_A_GRAPH)
-            dtypes = traits.state_dtypes(param.dtype, grad.dtype)
             new = {"step": 0} if traits.counts_steps else {}
             new |= initial_state(traced, param, setting.values, dtypes, stored_as)
             for key in traced.numbers if traits.keeps_float64_numbers else ():
                 new[key] = torch.as_tensor(new[key], dtype=torch.float64, device=CPU)
             state |= new
-        if changes := stored_as.conversions(param, state, traced.state_keys):
+        wanted = dtypes if traits.converts_state else None
+        if changes := stored_as.conversions(param, state, traced.state_keys, wanted):
             if captured:
                 raise StepRefused(_NEW_STATE_IN_A_GRAPH)
             change(state, changes)
@@ -267,6 +268,13 @@ class Member:
                 raise StepRefused(f"Cannot step {traits.describe(param)}: {problem}.")
             state[key] = new[key] = scalar_state.new_number(key, state[key], device)
         return list(new)
+
+
+def _mixes(backend: type[Backend], dtypes: set[torch.dtype], stored_as: storage.Storage) -> bool:
+    """A kernel that mixes dtypes computes in float32, and is built only for a group that has a format."""
+    if issubclass(backend, Fused):
+        return stored_as != storage.Storage() and compute_dtype(dtypes - {torch.uint8}) == torch.float32
+    return backend.mixes_dtypes
 
 
 def _sparse_kind(grad: Tensor) -> tuple[object, ...]:

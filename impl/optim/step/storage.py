@@ -87,19 +87,32 @@ class Storage(NamedTuple):
                 found[key] = "stochastic"
         return encoded(program, tuple(found.items()))
 
-    def conversions(self, param: Tensor, state: Mapping[str, Any], keys: Iterable[str]) -> Changes:
-        """What brings those of `keys` that the state has into this format. It may communicate."""
+    def conversions(
+        self,
+        param: Tensor,
+        state: Mapping[str, Any],
+        keys: Iterable[str],
+        dtypes: Mapping[str, torch.dtype] | None = None,
+    ) -> Changes:
+        """What brings those of `keys` that the state has into this format. It may communicate.
+
+        With no `state_format`, a tensor gets its dtype in `dtypes` or else the parameter's. Without those
+        either, it keeps its own.
+        """
         changes: Changes = {}
-        dtype = self.dtype(param)
         for key in keys:
             codes, scales = codes_and_scales(key)
-            if key in state and self.state_format == "8bit":
-                changes |= {key: None, **dict(zip((codes, scales), _encode(param, state[key]), strict=True))}
-            elif key in state and dtype not in (None, state[key].dtype):
+            if self.state_format == "8bit":
+                if key in state:
+                    changes[key], (changes[codes], changes[scales]) = None, _encode(param, state[key])
+                continue
+            dtype = self.dtype(param) or (None if dtypes is None else dtypes.get(key, param.dtype))
+            if key in state and dtype not in (None, state[key].dtype):
                 changes[key] = state[key].to(dtype)
-            elif key not in state and is_coded(state, key) and self.state_format != "8bit":
-                values = decode(param, state[codes], state[scales], dtype or param.dtype)
-                changes |= {key: values, codes: None, scales: None}
+            elif key not in state and is_coded(state, key):
+                changes[key] = decode(param, state[codes], state[scales], dtype or param.dtype)
+            if _is_bytes(state.get(codes)):
+                changes |= {codes: None, scales: None}
         compensates = self.rounding == "kahan" and param.dtype.to_real() in _HALF
         if compensates and COMPENSATION not in state:
             changes[COMPENSATION] = _bytes(param, (*_real_shape(param), 2))
@@ -109,12 +122,25 @@ class Storage(NamedTuple):
 
 
 def is_coded(state: Mapping[str, Any], key: str) -> bool:
-    return any(_is_bytes(state.get(name)) for name in codes_and_scales(key))
+    """Also if the codes are damaged, so that they are refused and not replaced by a fresh state."""
+    codes, scales = codes_and_scales(key)
+    return codes in state or _is_bytes(state.get(scales))
+
+
+def with_notes(state: dict[str, Any]) -> dict[str, Any]:
+    """For a checkpoint. Under the key of each tensor that is in 8 bits, it says where that is."""
+    coded = sorted(rule_keys(state) - state.keys())
+    notes = {key: "In 8 bits, as {} and {}.".format(*codes_and_scales(key)) for key in coded}
+    return state | notes if notes else state
+
+
+def without_notes(state: Mapping[str, Any]) -> Changes:
+    return {key: None for key, x in state.items() if isinstance(x, str) and is_coded(state, key)}
 
 
 def rule_keys(state: Mapping[str, Any]) -> frozenset[str]:
     """The state's keys as its rule knows them."""
-    return frozenset(key.removesuffix("_codes") if _is_bytes(x) else key for key, x in state.items())
+    return frozenset(key.removesuffix("_codes") if is_encoded(key, x) else key for key, x in state.items())
 
 
 def is_encoded(key: Any, value: Any) -> bool:
@@ -132,14 +158,14 @@ def apart(state: Mapping[str, Any], program: Program) -> list[str]:
     return [*coded, *program.per_tensor_keys]
 
 
-def problem(param: Tensor, state: Mapping[str, Any], program: Program) -> str | None:
+def problem(param: Tensor, state: Mapping[str, Any], program: Program, stored_as: Storage) -> str | None:
     """What is wrong with the state's tensors that are not of their parameter's shape or kind."""
     wanted: dict[str, tuple[tuple[int, ...], bool]] = {}
     for key in program.state_keys:
         if key not in state and is_coded(state, key):
             codes, scales = codes_and_scales(key)
             wanted |= {codes: (_real_shape(param), True), scales: _scales_shape(param)}
-    if _is_bytes(state.get(COMPENSATION)):
+    if _is_bytes(state.get(COMPENSATION)) or (COMPENSATION in state and stored_as.rounding == "kahan"):
         wanted[COMPENSATION] = (*_real_shape(param), 2), True
     for key, (shape, is_sharded) in wanted.items():
         what, value = f"its state {key!r}", state.get(key)
@@ -152,9 +178,11 @@ def problem(param: Tensor, state: Mapping[str, Any], program: Program) -> str | 
             return (
                 f"{what} is not sharded as the parameter needs. Shard the model before building the optimizer"
             )
-        if not sharding.local(value).is_contiguous():
+        if not (own := sharding.local(value)).is_contiguous():
             return f"{what} is not contiguous. Pass a .contiguous() copy of it"
-        if found := operands.write_problem(what, sharding.local(value)):
+        if key == COMPENSATION and own.storage_offset() % 2:
+            return f"{what} begins at an odd byte of its storage. Pass a .clone() of it"
+        if found := operands.write_problem(what, own):
             return found
     for key in state.keys() & program.per_tensor_keys:
         what, value = f"its state {key!r}", state[key]
