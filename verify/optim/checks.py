@@ -82,16 +82,15 @@ def checks_for(entry: Entry, device: str = "cpu", depth: str = "usual") -> Itera
 def _sampled(check: Check) -> Check | None:
     """What a quick run keeps of a check. It tests the rule, and leaves the back ends to other rules."""
     subject, name, dtype = check.claim.subject, check.claim.property, check.claim.dtype
-    reductions_too = subject.entry.name == "Lamb"
     if name == "oracle" and dtype == "float32":
         every, awkward, late, *large = check.fixed
-        large = large if reductions_too and subject.backend == "fused-cpu" else []
+        large = large if (subject.entry.name, subject.backend) == ("Lamb", "fused-cpu") else []
         fixed = [awkward] if subject.emulated else [every, awkward, late, *large]
     elif name == "oracle":
         wanted = dtype == subject.entry.sampled_in and subject.backend in ("loop", "fused-cpu")
         fixed = [check.fixed[1]] if wanted else []
     elif name in ("machine code", "large tensor") or subject.emulated:
-        fixed = list(check.fixed) if reductions_too and name == "machine code" else []
+        fixed = []
     elif name.endswith("derivatives"):
         fixed = [check.fixed[1]]
     else:
@@ -132,7 +131,7 @@ def _of_rule(entry: Entry, subjects: Sequence[Subject], depth: str) -> Iterator[
     yield Check(Claim(on["differentiable"], "second derivatives"), fixed, drawn, examples)
     for subject in subjects:
         if subject.backend != "differentiable":
-            more = step_options.replayed(entry, further) if _takes_step_options(subject, depth) else []
+            more = step_options.replayed(entry, [x for x in further if _takes(subject, x, depth)])
             yield Check(Claim(subject, "capturable"), [strategies.replayed(entry), *more])
     if entry.has_modes:
         fixed = [strategies.every_option(entry, "float32"), strategies.awkward_tensors(entry, "complex128")]
@@ -143,8 +142,10 @@ def _of_rule(entry: Entry, subjects: Sequence[Subject], depth: str) -> Iterator[
     dtypes = DTYPES[:4] if depth == "thorough" else ["float32"]
     capability = 90 if depth == "quick" else None
     fixed = [Scenario(x, (Param((64,)),), (entry.variants[0],), 2, capability=capability) for x in dtypes]
-    if _takes_step_options(on["fused-triton"], depth):
-        fixed += step_options.compiled(fixed[0], further, every=depth != "quick")
+    if depth != "quick":
+        fixed += step_options.compiled(
+            replace(fixed[0], capability=None if depth == "thorough" else 90), further
+        )
     yield Check(Claim(on["fused-triton"], "machine code"), fixed)
 
 
@@ -155,7 +156,7 @@ def _of_step_options(entry: Entry, subjects: Sequence[Subject], depth: str) -> I
             yield Check(Claim(fastest, name), step_options.for_statistics(entry))
             continue
         drawn = step_options.scenarios(entry, name)
-        for subject in filter(lambda x: _takes_step_options(x, depth), subjects):
+        for subject in (x for x in subjects if _takes(x, name, depth)):
             every_dtype = depth == "thorough" or not (depth == "quick" or subject.emulated)
             if name == step_options.CLIPPING:
                 dtypes = DTYPES if depth == "thorough" else DTYPES[: 1 if subject.emulated else 2]
@@ -170,9 +171,11 @@ def _of_step_options(entry: Entry, subjects: Sequence[Subject], depth: str) -> I
             yield Check(Claim(subject, name), fixed, drawn, _examples(subject, depth, 0.6))
 
 
-def _takes_step_options(subject: Subject, depth: str) -> bool:
-    """Each is another kernel to compile, so a quick run emulates them for one rule only."""
-    return not (depth == "quick" and subject.emulated and subject.entry.name != "AdamW")
+def _takes(subject: Subject, name: str, depth: str) -> bool:
+    """Each option is another kernel to compile, so a quick run emulates each encoder once."""
+    if depth != "quick" or not subject.emulated:
+        return True
+    return subject.entry.name == "AdamW" and name in ("8-bit state", "kahan rounding", step_options.CLIPPING)
 
 
 def _of_limited(entry: Entry, subjects: Sequence[Subject], depth: str) -> Iterator[Check]:

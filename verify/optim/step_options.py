@@ -1,6 +1,6 @@
 """The scenarios for the options that every rule takes: storage formats and clipping."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -89,7 +89,7 @@ def clipped(entry: Entry, dtype: str) -> Scenario:
     return Scenario(dtype, params, groups, steps=5)
 
 
-def replayed(entry: Entry, names: tuple[str, ...]) -> list[Scenario]:
+def replayed(entry: Entry, names: Sequence[str]) -> list[Scenario]:
     """A step on the device, with the norm and the noise worked out there too."""
     options = {"max_grad_norm": 0.7} if CLIPPING in names else {}
     scenario = replace(strategies.replayed(entry), params=(Param((500,), grads="ordinary"),), steps=4)
@@ -98,9 +98,9 @@ def replayed(entry: Entry, names: tuple[str, ...]) -> list[Scenario]:
     return found + [with_options(scenario, FORMATS[name].options) for name in names if name == "8-bit state"]
 
 
-def compiled(plain: Scenario, names: tuple[str, ...], *, every: bool) -> list[Scenario]:
-    """`plain` in `every` named format, or else in 8 bits alone."""
-    chosen = [FORMATS[name] for name in names if name in FORMATS and (every or name == "8-bit state")]
+def compiled(plain: Scenario, names: Sequence[str]) -> list[Scenario]:
+    """`plain` in each of the formats among `names`."""
+    chosen = [FORMATS[name] for name in names if name in FORMATS]
     return [with_options(replace(plain, dtype=x.dtypes[0]), x.options) for x in chosen]
 
 
