@@ -5,7 +5,7 @@ Each function knows more than the one before it. AdamW is right for anything, so
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -35,18 +35,18 @@ def by_name(name: str) -> bool:
     return not (_TABLE.search(layer) or _HEAD.search(layer))
 
 
-def in_named(params: Mapping[str, Tensor]) -> set[Tensor]:
+def in_named(params: Sequence[tuple[str, Tensor]]) -> set[Tensor]:
     """For all of a model's parameters, in its order. If no name says so, the head is the last layer."""
-    hidden = {param for name, param in params.items() if by_shape(param) and by_name(name)}
+    hidden = {param for name, param in params if by_shape(param) and by_name(name)}
     return hidden - _unnamed_head(params)
 
 
 def in_module(model: nn.Module) -> set[Tensor]:
     """This also knows the layers' types, tied weights, and the head that a Transformers model declares."""
-    params, modules = dict(model.named_parameters()), list(model.modules())
+    params, modules = list(model.named_parameters()), list(model.modules())
     in_1d = (x for module in modules if isinstance(module, nn.Conv1d) for x in module.parameters())
     kernels = {x for x in in_1d if x.dim() == 3 and min(x.shape[:2]) > 1}
-    hidden = {x for name, x in params.items() if by_name(name) and (by_shape(x) or x in kernels)}
+    hidden = {x for name, x in params if by_name(name) and (by_shape(x) or x in kernels)}
     owners = Counter(x for module in modules for x in module.parameters(recurse=False))
     tables = {x for module in modules if isinstance(module, _WITHOUT_MATRICES) for x in module.parameters()}
     tied = {x for x, count in owners.items() if count > 1}
@@ -55,8 +55,8 @@ def in_module(model: nn.Module) -> set[Tensor]:
     return {x for x in hidden - tables - tied - head if not x.is_complex()}
 
 
-def _unnamed_head(params: Mapping[str, Tensor]) -> set[Tensor]:
-    weights = {name: x for name, x in params.items() if x.dim() > 1 and name.endswith(".weight")}
-    if any(_HEAD.search(name.removesuffix(".weight")) for name in weights):
+def _unnamed_head(params: Sequence[tuple[str, Tensor]]) -> set[Tensor]:
+    weights = [(name, x) for name, x in params if x.dim() > 1 and name.endswith(".weight")]
+    if any(_HEAD.search(name.removesuffix(".weight")) for name, _ in weights):
         return set()
-    return set([*weights.values()][-1:])
+    return {x for _, x in weights[-1:]}

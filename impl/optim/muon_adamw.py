@@ -92,7 +92,7 @@ class MuonAdamW(RuleOptimizer):
         elif not isinstance(params, Tensor):  # That is refused in torch's words.
             listed = list(params)
             if listed and all(isinstance(x, tuple) and isinstance(x[-1], Tensor) for x in listed):
-                hidden = hidden_matrices.in_named(dict(listed))
+                hidden = hidden_matrices.in_named(listed)
         super().__init__(listed, defaults)
         if hidden is not None:
             (group,) = self.param_groups

@@ -133,6 +133,13 @@ def test_the_names_of_well_known_models():
         assert [name for name, x in params.items() if optimizer.uses_muon(x)] == hidden
 
 
+def test_two_models_may_have_the_same_names():
+    first, second = (nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)) for _ in range(2))
+    optimizer = MuonAdamW([*first.named_parameters(), *second.named_parameters()])
+    assert "0.weight" in hidden_in(first, optimizer)
+    assert hidden_in(second, optimizer) == ["0.weight"]
+
+
 def test_groups_stay_as_they_were_given():
     params = tensors()
     groups = [{"params": params[:2]}, {"params": params[2], "use_fallback": True}]
