@@ -34,10 +34,11 @@ class Noise:
         start = rounding.mixed((blocks * rounding.STRIDE + key) & rounding.WORD)
         self._start, self._stride = start.int(), rounding.mixed(start ^ key).int()
 
-    def of(self, column: int) -> Tensor:
-        """32 bits for each place, as int32."""
-        places = torch.arange(BLOCK, dtype=torch.int32, device=self._start.device) + BLOCK * column
-        return (self._stride * places).add_(self._start)
+    def of(self, column: int, places: Tensor | None = None) -> Tensor:
+        """32 bits, as int32, for each place in the blocks or for these int32 `places` within them."""
+        if places is None:
+            places = torch.arange(BLOCK, dtype=torch.int32, device=self._start.device)
+        return (self._stride * (places + BLOCK * column)).add_(self._start)
 
 
 def halfway(device: torch.device) -> Tensor:

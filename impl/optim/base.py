@@ -208,7 +208,7 @@ class RuleOptimizer(StoredOptimizer):
     def _backend_for(
         self, name: str, values: Mapping[str, Any], grad: Tensor, program: Program
     ) -> type[Backend]:
-        by_rows = grad.is_sparse and name != "differentiable" and not program.encodings
+        by_rows = grad.is_sparse and name != "differentiable" and "8bit" not in program.encodings.values()
         if by_rows and self._skips_zero_gradients(values):
             return Rows
         return BACKENDS[name if name in BACKENDS else FUSED_BY_DEVICE[grad.device.type]]

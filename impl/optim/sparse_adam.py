@@ -54,10 +54,10 @@ class SparseAdam(RuleOptimizer, torch.optim.SparseAdam):
 
     def _checked_storage(self, group: Mapping[str, Any], values: Mapping[str, Any]) -> Storage:
         found = super()._checked_storage(group, values)
-        if found not in (Storage(), Storage("float32")):
+        if found.state_format == "8bit":
             raise ValueError(
-                'SparseAdam steps only the listed elements, so it takes only state_format="float32" and '
-                'rounding="nearest". Use Adam with dense gradients.'
+                'SparseAdam cannot use state_format="8bit": it steps only the listed elements, and those '
+                'share their scales with others. Use "bfloat16".'
             )
         return found
 

@@ -31,7 +31,7 @@ def _sqrt(x: Tensor) -> Tensor:
     return x.double().sqrt_().float() if x.is_cpu and x.dtype == torch.float32 else x.sqrt()
 
 
-_OPERATIONS = {**eager.OPERATIONS, "sqrt": _sqrt}
+EXACT_OPERATIONS = {**eager.OPERATIONS, "sqrt": _sqrt}
 
 
 class _Span(NamedTuple):
@@ -142,7 +142,7 @@ class Blockwise(Backend):
 
     def _evaluate(self, pack: "_Pack") -> dict[str, Tensor]:
         inputs = {key: self._decode(key, pack).to(self.compute_dtype) for key in self._inputs}
-        new = eager.run(self.program, inputs, pack.scalars, _OPERATIONS)
+        new = eager.run(self.program, inputs, pack.scalars, EXACT_OPERATIONS)
         for key, node in self.program.outputs.items():
             if node.op == "input" and not self.program.totals:  # Another output may be about to replace it.
                 new[key] = new[key].clone()

@@ -11,7 +11,7 @@ from truestep.impl.optim.backends.fused import Fused
 from truestep.impl.optim.backends.gathered import Gathered
 from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.optim.backends.reducing import Reducing, ReducingKernels
-from truestep.impl.optim.backends.rows import Rows, SparseSquares
+from truestep.impl.optim.backends.rows import RoundedRows, Rows, SparseSquares
 
 
 def lower(kind: type[Backend], program: Program, entries: Sequence[Description]) -> Backend:
@@ -28,6 +28,8 @@ def lower(kind: type[Backend], program: Program, entries: Sequence[Description])
         return in_passes(program, entries, functools.partial(lower, kind))
     if kind is Rows and program.totals:
         return SparseSquares(program, entries)
+    if kind is Rows and program.encodings:
+        return RoundedRows(program, entries)
     if (program.encodings or program.totals) and kind in (Loop, Foreach):
         return Blockwise(program, entries)
     return kind(program, entries)

@@ -1,13 +1,17 @@
 """The back end for sparse gradients: the loop, on only the elements that a gradient lists."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from truestep.impl.compiler import eager, encodings
+from truestep.impl.compiler.encodings import BLOCK
 from truestep.impl.compiler.program import Program
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim.backends.base import Backend, Description, Lists, Scalars
+from truestep.impl.optim.backends.blockwise import EXACT_OPERATIONS
 from truestep.impl.optim.backends.loop import Loop
 from truestep.impl.tensors import real
 
@@ -52,22 +56,68 @@ class Rows(Loop):
         self, step: Callable[..., None], param: Tensor, grad: Tensor, state: list[Tensor]
     ) -> None:
         indices, whole = grad._indices(), [param, *state]
-        if by_rows := len(indices) == 1:
-            index = indices[0]
-            parts = [tensor.index_select(0, index) for tensor in whole]
-        else:  # A leading axis of one gives the entries theirs, even with no sparse dimension.
-            where = (indices.new_zeros(indices.shape[1]), *indices)
-            parts = [tensor.unsqueeze(0)[where] for tensor in whole]
+        parts = [_listed(tensor, indices) for tensor in whole]
         values = grad._values().clone() if "grad" in self.program.outputs else grad._values()
         entry = [parts[0], values, *parts[1:]]
         step(*(map(real, entry) if self._complex else entry))
         for name, tensor, part in zip(["param", *self.program.state_keys], whole, parts, strict=True):
-            if name not in self.program.outputs:
+            if name in self.program.outputs:
+                _put(tensor, indices, part)
+
+
+class RoundedRows(Backend):
+    """For stochastic and compensated tensors. The listed elements get the bits of a dense step."""
+
+    takes_sparse = True
+    mixes_dtypes = True
+
+    def prepare(self, lists: Lists) -> Lists:
+        wide = self.compute_dtype.to_complex() if lists["grad"][0].is_complex() else self.compute_dtype
+        return {**lists, "grad": [grad.to(wide).coalesce() for grad in lists["grad"]]}
+
+    def step(self, lists: Lists, scalars: Scalars) -> None:
+        device = lists["param"][0].device
+        rows = torch.as_tensor(scalars.rows, dtype=self.compute_dtype, device=device)
+        for row, tensors in zip(scalars.which, zip(*lists.values(), strict=True), strict=True):
+            whole = dict(zip(lists, tensors, strict=True))
+            grad = whole.pop("grad")
+            if not (values := real(grad._values())).numel():
                 continue
-            if by_rows:
-                tensor.index_copy_(0, index, part)
+            indices = grad._indices()
+            # Runs of this length lie within one block.
+            run = math.gcd(values.numel() // len(values), BLOCK)
+            old = {name: _listed(real(x), indices) for name, x in whole.items()}
+            runs = {name: x.reshape(values.numel() // run, -1) for name, x in old.items()}
+            new = self._step_runs({**runs, "grad": values.reshape(-1, run)}, rows[row], _starts(grad, run))
+            for name, stored in new.items():
+                part = stored.view(old[name].shape)
+                if scalars.skip is not None:
+                    part = torch.where(scalars.skip, old[name], part)
+                _put(real(whole[name]), indices, part)
+
+    def _step_runs(self, runs: dict[str, Tensor], scalars: Tensor, starts: Tensor) -> dict[str, Tensor]:
+        program = self.program
+        inputs = {key: runs[key].to(self.compute_dtype) for key in program.parts}
+        if program.encodings.get("param") == "kahan":
+            decoded = encodings.decode_compensated(*(runs[name] for name in program.parts["param"]))
+            inputs["param"] = decoded.to(self.compute_dtype)
+        results = eager.run(program, inputs, scalars, EXACT_OPERATIONS)
+        noise = encodings.Noise(scalars[-1], starts // BLOCK) if program.is_noisy else None
+        places = (starts % BLOCK + torch.arange(runs["grad"].shape[1], device=starts.device)).int()
+        new: dict[str, Tensor] = {}
+        for column, key in enumerate(program.parts):
+            if key == "grad" or key not in results:
+                continue
+            values, dtype, encoding = results[key], runs[key].dtype, program.encodings.get(key)
+            if encoding == "kahan":
+                new |= zip(
+                    program.parts[key], encodings.encode_compensated(values.float(), dtype), strict=True
+                )
+            elif encoding and noise:
+                new[key] = encodings.encode_stochastic(values.float(), dtype, noise.of(column, places))
             else:
-                torch.index_put_(tensor.unsqueeze(0), where, part)
+                new[key] = values.to(dtype)
+        return new
 
 
 class SparseSquares(Backend):
@@ -83,3 +133,28 @@ class SparseSquares(Backend):
             values = real(grad.to(wide).coalesce()._values()).double().flatten()
             squares.append((values * values).cumsum(0)[-1:].sum())  # A plain sum is split among threads.
         return torch.stack(squares).unsqueeze(0)
+
+
+def _listed(tensor: Tensor, indices: Tensor) -> Tensor:
+    return tensor.index_select(0, indices[0]) if len(indices) == 1 else tensor.unsqueeze(0)[_where(indices)]
+
+
+def _put(tensor: Tensor, indices: Tensor, part: Tensor) -> None:
+    if len(indices) == 1:
+        tensor.index_copy_(0, indices[0], part)
+    else:
+        torch.index_put_(tensor.unsqueeze(0), _where(indices), part)
+
+
+def _where(indices: Tensor) -> tuple[Tensor, ...]:
+    """A leading axis of one gives the entries theirs, even with no sparse dimension."""
+    return indices.new_zeros(indices.shape[1]), *indices
+
+
+def _starts(grad: Tensor, run: int) -> Tensor:
+    """As a column, the place in the parameter at which each `run` of the listed reals starts."""
+    indices, values = grad._indices(), real(grad._values())
+    entries, length = indices.new_zeros(len(values)), values.numel() // len(values)
+    for index, size in zip(indices, grad.shape, strict=False):
+        entries = entries * size + index
+    return (entries.unsqueeze(1) * length + torch.arange(0, length, run, device=grad.device)).view(-1, 1)
