@@ -3,20 +3,22 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from truestep.impl.optim import rules
-from truestep.impl.optim.base import RuleOptimizer, with_own_options
+from truestep.impl.optim import other_checkpoints, rules
+from truestep.impl.optim.base import with_own_options
 from truestep.impl.optim.checked_optimizer import defaults_from
 from truestep.impl.optim.options import KINDS, Range
+from truestep.impl.optim.other_checkpoints import ReadsOtherCheckpoints
 
 
 @with_own_options
-class AdEMAMix(RuleOptimizer):
+class AdEMAMix(ReadsOtherCheckpoints):
     """AdamW with a second, slow average of the gradients. State: step, exp_avg, exp_avg_slow, exp_avg_sq.
 
     `alpha` and the third beta warm up over `t_alpha` and `t_beta3` steps, as in bitsandbytes.
     """
 
     _rule = rules.ademamix
+    _other_packages = other_checkpoints.ADEMAMIX
     _kinds = {  # noqa: RUF012
         **KINDS,
         "betas": {f"beta{i + 1}": Range(f"beta parameter at index {i}", high=1) for i in range(3)},
@@ -48,13 +50,14 @@ class AdEMAMix(RuleOptimizer):
 
 
 @with_own_options
-class CautiousAdamW(RuleOptimizer):
+class CautiousAdamW(ReadsOtherCheckpoints):
     """As timm's `AdamWLegacy(caution=True)`: an element moves only if its gradient agrees with its average.
 
     State: step, exp_avg, exp_avg_sq.
     """
 
     _rule = rules.cautious_adamw
+    _other_packages = other_checkpoints.CAUTIOUS_ADAMW
 
     def __init__(
         self,
@@ -77,10 +80,11 @@ class CautiousAdamW(RuleOptimizer):
 
 
 @with_own_options
-class Lamb(RuleOptimizer):
+class Lamb(ReadsOtherCheckpoints):
     """As timm's `Lamb`, which clips the gradients by default. State: step, exp_avg, exp_avg_sq."""
 
     _rule = rules.lamb
+    _other_packages = other_checkpoints.LAMB
     _kinds = {**KINDS, "trust_clip": bool, "always_adapt": bool}  # noqa: RUF012
     _clipping_eps = 0.0
     _always_in_groups = ("max_grad_norm",)
@@ -108,13 +112,14 @@ class Lamb(RuleOptimizer):
 
 
 @with_own_options
-class StableAdamW(RuleOptimizer):
+class StableAdamW(ReadsOtherCheckpoints):
     """As optimi's `StableAdamW`: a tensor's rate falls when its gradients outgrow their second moment.
 
     State: step, exp_avg, exp_avg_sq. Both averages are kept with their bias corrected.
     """
 
     _rule = rules.stable_adamw
+    _other_packages = other_checkpoints.STABLE_ADAMW
 
     def __init__(
         self,
