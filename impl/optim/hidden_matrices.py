@@ -19,6 +19,8 @@ _TABLE = re.compile(
 _HEAD = re.compile(
     r"(^|[._])(head|head\.fc|classifier|score|logits|unembed|embed_out)$|^output$", re.IGNORECASE
 )
+_IN_A_BLOCK = re.compile(r"\w\.\d+\.[a-z].*\.weight$", re.IGNORECASE)
+"""As "layers.11.mlp.down_proj.weight" is. Such a model's head is tied, or it has none."""
 _WITHOUT_MATRICES = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
 
@@ -59,4 +61,4 @@ def _unnamed_head(params: Sequence[tuple[str, Tensor]]) -> set[Tensor]:
     weights = [(name, x) for name, x in params if x.dim() > 1 and name.endswith(".weight")]
     if any(_HEAD.search(name.removesuffix(".weight")) for name, _ in weights):
         return set()
-    return {x for _, x in weights[-1:]}
+    return {x for name, x in weights[-1:] if not _IN_A_BLOCK.search(name)}

@@ -133,6 +133,11 @@ def test_the_names_of_well_known_models():
         assert [name for name, x in params.items() if optimizer.uses_muon(x)] == hidden
 
 
+def test_the_last_layer_of_a_block_is_no_head():
+    params = {"wte.weight": torch.ones(2, 2), "h.0.mlp.c_proj.weight": torch.ones(2, 2)}
+    assert list(map(MuonAdamW(params.items()).uses_muon, params.values())) == [False, True]
+
+
 def test_two_models_may_have_the_same_names():
     first, second = (nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)) for _ in range(2))
     optimizer = MuonAdamW([*first.named_parameters(), *second.named_parameters()])
