@@ -17,7 +17,7 @@ from truestep.impl.optim.step.inputs import ParamState
 
 
 class OtherPackages(NamedTuple):
-    fixed: Mapping[str, Any]
+    fixed: dict[str, Any]
     """Their options that the class lacks, each with the value at which it takes the same steps, or None
     if there is no such value."""
     translate: Callable[[Group, list[ParamState]], None]

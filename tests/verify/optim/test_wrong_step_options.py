@@ -66,8 +66,8 @@ MISTAKES = {
          "not next to"),
         ("noise that stalls", encodings.Noise.__init__, "step.long()", "0 * step.long()",
          "neighbouring steps"),
-        ("one noise for a block", encodings.Noise.of, "self._stride * places",
-         "self._stride * (places // BLOCK)", "neighbouring elements"),
+        ("one noise for a block", encodings.Noise.of, "(places + BLOCK * column)",
+         "(0 * places + column)", "neighbouring elements"),
         ("one noise for all columns", encodings.Noise.of, "BLOCK * column", "0", "' and '"),
     ],
     "AdamW (loop): clipping": [
