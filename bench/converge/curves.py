@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from truestep.bench.converge import runs_to_compare
+from truestep.bench.converge.formats import Formats
 from truestep.bench.converge.noise_band import NoiseBand
-from truestep.bench.converge.runs import Trainer, train
+from truestep.bench.converge.runs import Held, Trainer, train
 from truestep.bench.converge.runs_to_compare import RunToCompare
 from truestep.bench.optim.targets import BenchTarget
 from truestep.verify.core.results import Verdict
@@ -24,18 +25,23 @@ class CurveComparison:
     device: str
     seed: int
     against: BenchTarget | None = None
+    brief: bool = False
+    """Whether a storage format is tried on the fused back end alone."""
 
     def run(self, target: BenchTarget) -> dict[str, Any]:
         """An entry of a result file's "convergence"."""
+        formats = Formats.of(target)
         with torch.random.fork_rng(devices=[]):
             tried = []
             for options in runs_to_compare.settings(target):
                 planned = runs_to_compare.plan(target, options, self.against, self.device)
-                band = NoiseBand.measure(planned[0].build, self.steps, self.device, self.seed)
+                band = NoiseBand.measure(planned[0].build, self.steps, self.device, self.seed, formats)
                 tried.append((options, band))
                 if not band.defect():
                     break
-            runs = [] if band.defect() else [Trainer(x.build, self.device, self.seed) for x in planned]
+            if formats and self.brief:
+                planned = [x for x in planned if x.role != "own" or x.name.endswith("fused")]
+            runs = [] if band.defect() else [self._trainer(x, formats) for x in planned]
             train(runs, self.steps, self.seed)
         rows = [_row(each, run, band) for each, run in zip(planned, runs, strict=False)]
         _compare_times(rows)
@@ -46,11 +52,16 @@ class CurveComparison:
             "reason": reason,
             "reference": planned[0].name,
             "options": {key: repr(value) for key, value in (options if rows else target.asked).items()},
+            "formats": formats and formats.title,
             "steps": self.steps,
             "threads": torch.get_num_threads(),
             "allowed": _finite_or_null(band.allowed) if rows else [],
             "runs": rows,
         }
+
+    def _trainer(self, planned: RunToCompare, formats: Formats | None) -> Trainer:
+        held: Held = "in the formats" if formats and planned.role != "reference" else "in float32"
+        return Trainer(planned.build, self.device, self.seed, formats=formats, held=held)
 
 
 def _row(planned: RunToCompare, run: Trainer, band: NoiseBand) -> dict[str, Any]:
@@ -68,6 +79,7 @@ def _row(planned: RunToCompare, run: Trainer, band: NoiseBand) -> dict[str, Any]
     return {
         "contender": planned.name,
         "counts": planned.role == "own",
+        "control": planned.role == "control",
         "verdict": verdict,
         "reason": reason,
         "losses": _finite_or_null(losses),
@@ -83,7 +95,7 @@ def _row(planned: RunToCompare, run: Trainer, band: NoiseBand) -> dict[str, Any]
 def _compare_times(rows: list[dict[str, Any]]) -> None:
     """Against the reference's back end with the quickest optimizer, or else the target's simplest."""
     timed = [row for row in rows if row["seconds"]]
-    others = [row for row in timed if not row["counts"]] or timed[:1]
+    others = [row for row in timed if not (row["counts"] or row["control"])] or timed[:1]
     for row in timed:
         baseline = min(others, key=lambda x: x["seconds"]["optimizer"])
         row["baseline"] = baseline["contender"]
@@ -102,6 +114,11 @@ def _verdict(planned: Sequence[RunToCompare], rows: Sequence[dict[str, Any]]) ->
         return "untested", (
             f"It diverges from its base class, {planned[-1].name.split()[0]}, at step "
             f"{rows[-1]['parts_at']}, which may be meant. Name the reference with --against"
+        )
+    if planned[-1].role == "control" and rows[-1]["verdict"] != "fault":
+        return "untested", (
+            f"Its loss stays with that of {planned[0].name}, but the control, {planned[-1].name}, was not "
+            "shown to stall. Try a lower rate with --set lr=VALUE, or more --steps"
         )
     if sum(row["verdict"] == "pass" for row in rows) < 2:
         return "untested", "It trains, but has one back end and no reference. Name one with --against"

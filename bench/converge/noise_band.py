@@ -2,7 +2,8 @@
 
 Training magnifies small differences by an amount that no formula gives. So the reference is run twice more,
 with every step a little longer or shorter, rounded differently, and in one run with underflow. The gaps
-between those runs and the plain one set the limit.
+between those runs and the plain one set the limit. For a storage format, those two runs also round as
+coarsely as it may.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from truestep.bench.converge.runs import TURN, Trainer, train
+from truestep.bench.converge.formats import Formats
+from truestep.bench.converge.runs import TURN, Held, Trainer, train
 from truestep.verify import bounds
 from truestep.verify.bounds import Array
 from truestep.verify.core.build import Build
@@ -24,6 +26,8 @@ _LEAST_DECREASE = 0.02
 _MOST_NOISE = 0.01
 """The largest noise, as a fraction of the decrease in loss. Beyond it the runs are chaotic, and the gap
 between two of them says nothing about a third."""
+_MOST_FORMAT_NOISE = 0.25
+"""The same with a storage format, whose noise is large from the start and is no sign of chaos."""
 
 
 @dataclass(frozen=True)
@@ -37,17 +41,23 @@ class NoiseBand:
 
     @classmethod
     @np.errstate(invalid="ignore")
-    def measure(cls, build: Build, steps: int, device: str, seed: int) -> "NoiseBand":
-        train([plain := Trainer(build, device, seed)], steps, seed)
+    def measure(
+        cls, build: Build, steps: int, device: str, seed: int, formats: Formats | None = None
+    ) -> "NoiseBand":
+        train([plain := Trainer(build, device, seed, formats=formats)], steps, seed)
         losses, decrease = np.array(plain.losses), _decrease(plain.held_out_losses)
         if plain.error or not decrease >= _LEAST_DECREASE:
             return cls(losses, np.full_like(losses, np.inf), decrease, plain.error)
-        disturbed = [Trainer(build, device, seed, stretch) for stretch in (STRETCH, -STRETCH)]
+        held: Held = "with their noise" if formats else "in float32"
+        disturbed = [Trainer(build, device, seed, stretch, formats, held) for stretch in (STRETCH, -STRETCH)]
         train(disturbed, steps, seed)
         if error := disturbed[0].error or disturbed[1].error:
             return cls(losses, np.full_like(losses, np.inf), decrease, error)
         allowed = allowed_gaps(losses, [run.losses for run in disturbed])
-        allowed[~(allowed <= _MOST_NOISE * decrease * losses[0])] = np.inf
+        if formats:  # A few draws of random noise can all be small, so each step looks a turn ahead.
+            allowed = allowed[np.minimum(np.arange(steps) + TURN, steps - 1)]
+        most = _MOST_FORMAT_NOISE if formats else _MOST_NOISE
+        allowed[~(allowed <= most * decrease * losses[0])] = np.inf
         return cls(losses, allowed, decrease, None)
 
     def defect(self) -> str | None:

@@ -1,5 +1,6 @@
 """Who trains for a TARGET, and whose curve the others are compared with."""
 
+import dataclasses
 import inspect
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -7,6 +8,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch.optim import Optimizer
 
+from truestep.bench.converge import formats
+from truestep.bench.converge.formats import Formats
+from truestep.bench.optim.packages import clipped_first
 from truestep.bench.optim.targets import BenchTarget, builder_of, timed_backends
 from truestep.impl import optim
 from truestep.verify.core import signature
@@ -14,11 +18,14 @@ from truestep.verify.core.build import Build, Builder
 
 _RATES = (1, 0.1, 10, 0.01, 100)
 """Multiples of the default learning rate, in the order in which they are tried."""
+_HALF_RATES = (0.1, 0.3, 1, 3, 10, 100, 0.01)
+"""The same for bfloat16 weights. At a fine-tuning rate, most steps are below their spacing."""
 _LEAST_DECAY = 0.1
 """AdamW's default of 0.01 moves the loss by less than rounding may, so its absence would pass."""
 
-Role: TypeAlias = Literal["own", "reference", "base"]
-"""Whose back end it is: the target's, the reference's, or that of the target's base class."""
+Role: TypeAlias = Literal["own", "reference", "base", "control"]
+"""Whose back end it is: the target's, the reference's, or that of the target's base class. A control is the
+target without its remedy for bfloat16 weights."""
 
 
 class RunToCompare(NamedTuple):
@@ -42,7 +49,9 @@ def settings(target: BenchTarget) -> list[dict[str, Any]]:
         return [given]
     default = found.defaults.get("lr")
     start = float(default) if isinstance(default, float | int) and default > 0 else 1e-3
-    return [given | {"lr": float(f"{start * factor:.6g}")} for factor in _RATES]
+    stored = Formats.of(target)
+    factors = _HALF_RATES if stored and stored.half_weights else _RATES
+    return [given | {"lr": float(f"{start * factor:.6g}")} for factor in factors]
 
 
 def plan(
@@ -58,8 +67,14 @@ def plan(
         ]
 
     own = runs("truestep" if target.library == "truestep" else target.name, builder, "own")
+    if stored := Formats.of(target):
+        return _with_formats(stored, builder, own, device)
     if against:
         return [runs(f"{against.library}:{against.name}", against.builder, "reference")[0], *own]
+    limit = target.step_options.get("max_grad_norm")
+    if limit is not None and (peer := dataclasses.replace(target, asked={}).torch_peer):
+        name, build, _ = runs("torch", builder_of(peer, {}, builder.factory), "reference")[0]
+        return [RunToCompare(name, lambda params: clipped_first(build(params), limit), "reference"), *own]
     if target.torch_peer:
         return [*runs("torch", builder_of(target.torch_peer, {}, builder.factory), "reference"), *own]
     bases: tuple[type, ...] = getattr(builder.cls, "__mro__", ())[1:]
@@ -73,6 +88,20 @@ def plan(
                     ],
                 ]
     return own
+
+
+def _with_formats(
+    stored: Formats, builder: Builder, own: list[RunToCompare], device: str
+) -> list[RunToCompare]:
+    """The reference is the same class in float32, on its last back end, which is its quickest."""
+
+    def run(name: str, options: Mapping[str, Any], role: Role) -> RunToCompare:
+        return RunToCompare(name, [*timed_backends(builder.fixing(options), device).values()][-1], role)
+
+    runs = [run("float32", formats.without(builder.fixed), "reference"), *own]
+    if stored.half_weights:
+        runs.append(run("rounded to nearest", formats.without(builder.fixed, ["rounding"]), "control"))
+    return runs
 
 
 def _shared(builder: Builder, other: Builder) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class Checked(NamedTuple):
     footprint: Footprint | None = None
     restore: Call | None = None
     """Puts back an input that the call uses as scratch space. It is not timed."""
+    state_bytes_per_parameter: float | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Contender:
     is_peer: bool
     """Whether it may be the one that speed-ups are measured against."""
     labels: Mapping[str, Any]
+    streaming_limit: Callable[[], StreamingLimit | None] | None = None
+    """Its own, if it moves other bytes than the rest."""
 
 
 @dataclass
@@ -72,6 +75,7 @@ class Row:
     limit_bytes_per_second: float | None = None
     peak_extra_bytes: int | None = None
     foreach_calls: int | None = None
+    state_bytes_per_parameter: float | None = None
 
     def as_json(self) -> dict[str, Any]:
         """An entry of a result file's "timings" or "part_timings"."""
@@ -85,7 +89,7 @@ class Comparison:
 
     labels: Mapping[str, Any]
     contenders: Sequence[Contender]
-    streaming_limit: Callable[[], StreamingLimit] | None = None
+    streaming_limit: Callable[[], StreamingLimit | None] | None = None
     """Called after the checks, which may be what finds out how much state there is."""
 
     def run(self, device: str, effort: Effort, seed: int) -> list[Row]:
@@ -94,7 +98,7 @@ class Comparison:
             labels = {**self.labels, "threads": torch.get_num_threads(), **contender.labels}
             row = rows[contender.name] = Row(labels, contender.counts)
             try:
-                calls[contender.name], footprint, restore = contender.check()
+                calls[contender.name], footprint, restore, row.state_bytes_per_parameter = contender.check()
             except (Violation, CannotRun) as error:
                 row.verdict, row.reason = "fault" if isinstance(error, Violation) else "untested", str(error)
                 row.counts &= not isinstance(error, Unavailable)
@@ -104,9 +108,13 @@ class Comparison:
                 if footprint:
                     row.peak_extra_bytes, row.foreach_calls = dataclasses.astuple(footprint)
 
-        limit = self.streaming_limit() if self.streaming_limit and calls else None
+        shared = self.streaming_limit() if self.streaming_limit and calls else None
+        passed = [x for x in self.contenders if x.name in calls]
+        limits = {x.name: x.streaming_limit() if x.streaming_limit else shared for x in passed}
+        owners = {x: "" if x is shared else f" for {name}" for name, x in limits.items() if x}
+        passes = {name + owner: call for x, owner in owners.items() for name, call in x.passes.items()}
         durations = take_turns(
-            calls | (limit.passes if limit else {}),
+            calls | passes,
             seconds_each=effort.seconds_each,
             least_samples=effort.least_samples,
             synchronise=functools.partial(getattr(torch, torch.device(device).type).synchronize, device),
@@ -114,17 +122,18 @@ class Comparison:
             restores=restores,
         )
         seconds = {name: duration.median for name, duration in durations.items()}
-        peers = [x.name for x in self.contenders if x.is_peer and x.name in calls]
+        peers = [x.name for x in passed if x.is_peer]
         peer = min(peers, key=seconds.__getitem__, default=None)
         for name in calls:
             row = rows[name]
             row.seconds, row.seconds_low, row.seconds_high, row.samples = dataclasses.astuple(durations[name])
             if peer:
                 row.baseline, row.speedup = peer, seconds[peer] / seconds[name]
-            if limit:
+            if limit := limits[name]:
+                least = min(seconds[x + owners[limit]] for x in limit.passes)
                 row.bytes_per_second = limit.bytes_moved / seconds[name]
-                row.limit_bytes_per_second = limit.bytes_moved / min(seconds[x] for x in limit.passes)
-        if limit and effort.brief:  # Later comparisons need time only the quickest.
-            quickest = min(limit.passes, key=seconds.__getitem__)
-            limit.passes = {quickest: limit.passes[quickest]}
+                row.limit_bytes_per_second = limit.bytes_moved / least
+        if shared and effort.brief:  # Later comparisons need time only the quickest.
+            quickest = min(shared.passes, key=seconds.__getitem__)
+            shared.passes = {quickest: shared.passes[quickest]}
         return list(rows.values())

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from truestep.bench.measure import footprint
+from truestep.bench.measure import footprint, state
 from truestep.bench.measure.harness import Checked
 from truestep.bench.measure.timing import Call
 from truestep.bench.optim.workload import SharedTensors
@@ -39,8 +39,8 @@ class Agreement:
     def __init__(self, tensors: SharedTensors, reference: Build, reference_name: str) -> None:
         self._tensors, self._reference, self._name = tensors, reference, reference_name
         self._eps = torch.finfo(tensors.params[0].dtype).eps
-        self.state: list[list[Tensor]] = []
-        """The first correct contender's, as far as a bare pass can move it."""
+        self.passed: Optimizer | None = None
+        """The first correct contender."""
 
     def check(
         self, build: Build, *, count_calls: bool, compiled: bool = False, other_library: bool = False
@@ -57,11 +57,11 @@ class Agreement:
         except (Violation, CannotRun):
             self._tensors.randomise()  # It may have left anything in the shared tensors.
             raise
-        self.state = self.state or self._full_sized_state(optimizer)
+        self.passed = self.passed or optimizer
         found = footprint.measure(step, self._tensors.device, count_calls=count_calls)
         if restore:
             restore()
-        return Checked(step, found, restore)
+        return Checked(step, found, restore, state.bytes_per_parameter(optimizer))
 
     def _judge(self, actual: Array, expected: Array, allowed: Array) -> None:
         if (wrong := np.flatnonzero(~(np.abs(actual - expected) <= allowed))).size:
@@ -144,12 +144,6 @@ class Agreement:
         params = self._tensors.params
         return self._tensors.sampler.sample(params).reshape(len(params), -1)
 
-    def _full_sized_state(self, optimizer: Optimizer) -> list[list[Tensor]]:
-        params = self._tensors.params
-        states = [getattr(optimizer, "state", {}).get(param, {}) for param in params]
-        columns = ([state.get(key) for state in states] for key in states[0])
-        return [column for column in columns if all(map(_is_laid_out_as, column, params))]
-
 
 def _nudge(share: float, grad: Tensor) -> None:
     """Move each element by `share` of itself, up or down as the seed decides.
@@ -160,9 +154,3 @@ def _nudge(share: float, grad: Tensor) -> None:
     least = number.tiny**0.5 * number.eps**0.5
     moved = grad.addcmul(grad, torch.empty_like(grad).bernoulli_().sub_(0.5), value=2 * share)
     grad.copy_(moved.where(grad.abs() >= least, grad.sign() * (least if share > 0 else 0)))
-
-
-def _is_laid_out_as(x: object, param: Tensor) -> bool:
-    if type(x) is not Tensor or (x.shape, x.dtype, x.device) != (param.shape, param.dtype, param.device):
-        return False
-    return x.layout == torch.strided and x.is_contiguous()

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from truestep.bench.measure.harness import Checked, Comparison, Contender
 from truestep.bench.measure.streaming import StreamingLimit
+from truestep.bench.optim import traffic
 from truestep.bench.optim.agreement import Agreement
 from truestep.bench.optim.availability import unless_refused
 from truestep.bench.optim.spot_check import SpotCheck
@@ -53,10 +54,10 @@ def comparison(
         check = functools.partial(agreement.check, reference, compiled=True)
         contenders.append(_contender(target, library, "compiled", reference_name, check))
 
-    def streaming_limit() -> StreamingLimit:
-        if spot_check and not agreement.state:
-            return tensors.streaming_limit(len(spot_check.state))
-        return StreamingLimit(tensors.grads, [tensors.params, *agreement.state])
+    def streaming_limit() -> StreamingLimit | None:
+        if agreement.passed:
+            return traffic.streaming_limit(agreement.passed, tensors.params, tensors.grads)
+        return spot_check.streaming_limit() if spot_check else None
 
     labels = {"optimizer": target.name, "workload": tensors.workload.name, "dtype": tensors.workload.dtype}
     return Comparison(labels | {"target": str(target.builder.target)}, contenders, streaming_limit)
@@ -67,7 +68,7 @@ def _against_the_oracle(
 ) -> Iterator[Contender]:
     """Both libraries' back ends, whichever of them the target is from."""
     for library, cls in (("truestep", spot_check.entry.cls), ("torch", spot_check.entry.peer)):
-        if cls is None:
+        if cls is None or (library == "torch" and target.step_options):
             continue
         builder = builder_of(cls, target.builder.fixed)
         for backend, flags in builder.signature.paths.items():
@@ -81,7 +82,7 @@ def _against_the_oracle(
             check = functools.partial(spot_check.check, build, "each" if library == "torch" else "once")
             if library == "torch":
                 check = functools.partial(unless_refused, check, build, device)
-            yield _contender(target, library, backend, "the oracle", check)
+            yield _contender(target, library, backend, spot_check.reference, check)
 
 
 def _built_in(

@@ -77,7 +77,7 @@ def _contenders(target: BenchTarget, situation: Situation, tensors: SharedTensor
         yield contender("truestep", functools.partial(_without_kernel, spot_check, ours, tensors))
         return
     yield contender("truestep", functools.partial(checked, ours, "once"))
-    if entry.peer:
+    if entry.peer and not target.step_options:
         name, theirs = "torch", situation
         if situation.flag and situation.flag not in entry.defaults:
             name, theirs = "torch with no flag", dataclasses.replace(situation, flag=None)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from truestep.impl import optim
+from truestep.impl.optim.options import STEP_OPTIONS
+from truestep.impl.optim.stored_optimizer import StoredOptimizer
 from truestep.verify.core import signature, targets
 from truestep.verify.core.build import Build, Builder
 from truestep.verify.core.errors import CannotRun
@@ -31,9 +33,19 @@ class BenchTarget:
         return self.builder.target.name
 
     @property
+    def step_options(self) -> dict[str, Any]:
+        """The storage formats and clipping that were asked of one of truestep's classes, or of a rule's."""
+        cls = self.builder.cls
+        if not (isinstance(cls, type) and issubclass(cls, StoredOptimizer)):
+            return {}
+        asked = {key.removeprefix(signature.GROUP): x for key, x in self.asked.items()}
+        return {key: x for key, x in asked.items() if key in STEP_OPTIONS and key not in cls._kinds}
+
+    @property
     def torch_peer(self) -> Any:
-        """torch's class of the same name, if this is a built-in one."""
-        return getattr(torch.optim, self.name, None) if self.library == "truestep" else None
+        """torch's class of the same name, if this is a built-in one and torch's has the options."""
+        has_one = self.library == "truestep" and not self.step_options
+        return getattr(torch.optim, self.name, None) if has_one else None
 
 
 def load(texts: Iterable[str], fixed: Mapping[str, Any], factory: Target | None = None) -> list[BenchTarget]:

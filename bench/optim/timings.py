@@ -14,6 +14,7 @@ from truestep.bench.measure.harness import Effort
 from truestep.bench.optim.comparison import comparison
 from truestep.bench.optim.targets import BenchTarget
 from truestep.bench.optim.workload import SharedTensors, Workload
+from truestep.bench.suites.cases import NEWER
 from truestep.bench.suites.workloads import parameters
 from truestep.impl.runtime import kernel_cache
 from truestep.verify.core.devices import using_threads
@@ -41,6 +42,8 @@ def measure(
     done, total = itertools.count(), 1 + sum(map(len, planned))
     progress("first step with a cold cache", next(done), total)
     entries = [target.entry for target in targets if target.entry and target.library == "truestep"]
+    if effort.brief:
+        entries = [entry for entry in entries if entry.name not in NEWER]
     first_steps = {entry.name: cold_start(entry, device) for entry in entries}
     rows = []
     for workload, chosen in zip(workloads, planned, strict=True):

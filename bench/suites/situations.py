@@ -12,7 +12,7 @@ from torch import Tensor
 
 from truestep.impl import optim
 
-from .cases import OPTIMIZERS
+from .cases import OPTIMIZERS, ready
 from .workloads import WORKLOADS, Shape, parameters
 
 USUAL_OPTIMIZERS = ("AdamW", "Adagrad")
@@ -30,7 +30,7 @@ class Situation:
 
     def build(self, cls: Callable[..., Any], options: Mapping[str, Any], params: Sequence[Tensor]) -> Any:
         groups = [{"params": [param]} for param in params] if self.group_each else params
-        return cls(groups, **options, **({self.flag: True} if self.flag else {}))
+        return ready(cls(groups, **options, **({self.flag: True} if self.flag else {})))
 
 
 _LAYERS = ((1024, 1024), (1024,)) * 8

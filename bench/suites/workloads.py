@@ -46,6 +46,9 @@ WORKLOADS: Mapping[str, Sequence[Shape]] = {
     "many-small": ((256,),) * 1000,
 }
 
+SMALL_TRANSFORMER: Sequence[Shape] = ((384, 128), (384,), (128, 128), (512, 128), (128, 512), (128,)) * 2
+"""Two layers of width 128, for Muon."""
+
 
 def few_large() -> list[Shape]:
     """A factory of 25 million elements in so few tensors that `torch.compile` is soon done with them."""

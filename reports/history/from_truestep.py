@@ -18,6 +18,7 @@ from truestep.reports.history.row import (
     platform,
     seconds,
 )
+from truestep.reports.run import convergence
 
 _STATUS: Mapping[str, Status] = {"pass": "ok", "fault": "failed", "untested": "skipped"}
 _NAMES = (
@@ -58,7 +59,7 @@ def _verdicts(data: Mapping[str, Any]) -> Iterator[Result]:
         yield Result(f"verify {subject['target']}", _STATUS[verdict], verdict=verdict, note=note)
     for entry in data.get("convergence", []):
         verdict, note = entry["verdict"], entry["reason"] or ""
-        yield Result(f"converge {entry['target']}", _STATUS[verdict], verdict=verdict, note=note)
+        yield Result(f"converge {convergence.name(entry)}", _STATUS[verdict], verdict=verdict, note=note)
 
 
 def _timings(data: Mapping[str, Any]) -> Iterator[Result]:

@@ -85,8 +85,12 @@ def _training(entries: Sequence[Row]) -> Answer:
         notes.append(f"Each back end trained a small transformer for {entries[0]['steps']} steps.")
     if len(entries) == 1 and verdict == "pass":
         notes.append(convergence.summary(entries[0]))
-        if all(run["verdict"] == "pass" for run in entries[0]["runs"]):  # A peer's may still diverge.
+    if verdict == "pass" and len({entry["target"] for entry in entries}) == 1:
+        runs = [run for entry in entries for run in entry["runs"] if not convergence.is_control(run)]
+        if all(run["verdict"] == "pass" for run in runs):  # A peer's may still diverge.
             short = "The loss curves agree"
+        if formats := [entry["formats"] for entry in entries if entry.get("formats")]:
+            notes.append(f"It trains as in float32 with {'; with '.join(formats)}.")
     return Answer("Does it train the same?", "training", verdict, short, notes)
 
 

@@ -22,7 +22,18 @@ def summary(entry: Row) -> str:
     found += f" ({max(limits):.2g} at most)."
     if len(limits) < entry["steps"]:
         found += f" Only {len(limits)} steps were judged, after which rounding alone moves the loss too far."
+    for control in filter(is_control, entry["runs"]):
+        found += f" The control, {control['contender']}, diverges at step {control['parts_at']}."
     return found
+
+
+def is_control(run: Row) -> bool:
+    """Whether it is meant to diverge. Files of release 0.1 have no such run."""
+    return bool(run.get("control"))
+
+
+def name(entry: Row) -> str:
+    return entry["target"] + (f" with {entry['formats']}" if entry.get("formats") else "")
 
 
 def table(entry: Row) -> tables.Table:
@@ -33,7 +44,7 @@ def table(entry: Row) -> tables.Table:
 
 
 def notes(entry: Row) -> list[str]:
-    lines = [f"{x['contender']}: {x['reason']}." for x in entry["runs"] if x["reason"]]
+    lines = [f"{x['contender']}: {x['reason']}." for x in entry["runs"] if x["reason"] and not is_control(x)]
     return [summary(entry), *(line for line in lines if line.partition(": ")[2] not in summary(entry))]
 
 
@@ -72,6 +83,8 @@ def _shown(run: Row, entry: Row) -> dict[str, str]:
         ),
         "largest difference": "not finite" if None in gaps else f"{max(gaps, default=0):.1e}",
     }
+    if is_control(run):
+        row["loss curve"] = f"control: {row['loss curve']}"
     if seconds := run["seconds"]:
         total = sum(seconds.values())
         row |= {"step": text.quantity(total, "seconds"), "speed-up": f"{run['speedup']:.2f}×"}

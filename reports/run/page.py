@@ -78,5 +78,8 @@ def _chart(rows: Sequence[Row]) -> dict[str, Any]:
         "optimizer": rows[0]["optimizer"],
         "longest": max((row["seconds_high"] for row in timed), default=None),
         "least": max(least, default=None),
-        "bars": [{**row, "label": timings.duration(row)} for row in timings.fastest_first(rows)],
+        "bars": [
+            {**row, "label": timings.duration(row), "state": timings.state_size(row)}
+            for row in timings.fastest_first(rows)
+        ],
     }

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from truestep.reports import text
-from truestep.reports.run import findings, timings
+from truestep.reports.run import convergence, findings, timings
 from truestep.reports.run.tables import Results, Row, grouped
 
 _MOST_NAMES = 4
@@ -52,7 +52,8 @@ def problems(results: Results) -> list[Problem]:
             found.append(Problem("untested", [subject["target"]], findings.why_untested(subject), "subjects"))
     for entry in results.get("convergence", []):
         if entry["verdict"] != "pass":
-            found.append(Problem(entry["verdict"], [entry["target"]], entry["reason"], "training"))
+            what = entry["reason"] + (f" ({entry['formats']})" if entry.get("formats") else "")
+            found.append(Problem(entry["verdict"], [entry["target"]], what, "training"))
     return sorted(found, key=lambda problem: problem.verdict != "fault")
 
 
@@ -61,7 +62,7 @@ def peers_faults(results: Results) -> list[Problem]:
     found = [*_faults(results.get("peers", []), "peers"), *_not_timed(results, counts=False)]
     for entry in results.get("convergence", []):
         for run in entry["runs"]:
-            if run["verdict"] == "fault" and not run["counts"]:
+            if run["verdict"] == "fault" and not (run["counts"] or convergence.is_control(run)):
                 what = f"Its loss diverges from that of {entry['reference']}: {run['reason']}"
                 found.append(Problem("fault", [run["contender"]], what, "training"))
     return [problem for problem in found if problem.verdict == "fault"]
@@ -99,6 +100,8 @@ def _owner_and_name(target: str) -> tuple[str, str]:
 
 
 def _timed_target(row: Row) -> str:
+    if "subject" in row:
+        return f"truestep.impl.optim:{row['subject'] if row['part'] == 'classes' else 'AdamW'}"
     return f"truestep.impl:{row['part']}" if "part" in row else row["target"]
 
 

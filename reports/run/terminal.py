@@ -40,7 +40,7 @@ def show(results: Results, *, brief: bool) -> None:
     for entry in results.get("convergence", []):
         if entry["runs"]:
             shown.append(convergence.table(entry))
-        notes += [f"{entry['target']}: {line}" for line in convergence.notes(entry)]
+        notes += [f"{convergence.name(entry)}: {line}" for line in convergence.notes(entry)]
 
     for table in shown:
         _print_table(console, table)

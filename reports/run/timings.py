@@ -14,6 +14,10 @@ _COMPONENTS = {
     "static": "Programs: forward and backward, compared with eager autograd",
     "training": "Metric tracking: a training run whose steps only log three values",
 }
+_SIDE_BY_SIDE = {
+    "options": "AdamW's storage formats and clipping",
+    "classes": "Newer optimizers beside their usual packages",
+}
 
 
 def of_optimizers(results: Results) -> list[Row]:
@@ -59,7 +63,15 @@ def fused(rows: Sequence[Row]) -> list[Row]:
 
 def duration(row: Row) -> str:
     """Or why it has none."""
+    if _is_absent(row):
+        return "absent"
     return _NO_TIME.get(row["verdict"]) or text.quantity(row["seconds"], "seconds")
+
+
+def state_size(row: Row) -> str:
+    """Bytes of state for each parameter. Files of release 0.1 have none."""
+    size = row.get("state_bytes_per_parameter")
+    return "" if size is None else f"{size:.2f}"
 
 
 def figures(row: Row) -> dict[str, str]:
@@ -69,6 +81,7 @@ def figures(row: Row) -> dict[str, str]:
     return {
         "contender": row["contender"],
         "time": duration(row) + spread,
+        "state B/param": state_size(row),
         "speed-up": f"{row['speedup']:.2f}×" if row["speedup"] else "",
         "over": row["baseline"] or "",
         "GB/s": f"{rate / 1e9:.1f}" if rate else "",
@@ -133,6 +146,11 @@ def cold_start(results: Results) -> list[str]:
 def of_components(results: Results) -> Iterator[tuple[Table, list[str]]]:
     """A table for each component, and the sentences that go with it."""
     for name, rows in grouped(results.get("part_timings", []), lambda row: row["part"]).items():
+        if name in _SIDE_BY_SIDE:
+            for (workload, threads), own in grouped(rows, lambda x: (x["workload"], x["threads"])).items():
+                title = f"{_SIDE_BY_SIDE[name]}, on {workload} and {text.counted(threads, 'thread')}"
+                yield table(title, _side_by_side(own)), _notes_on_packages(own)
+            continue
         cells = ({"case": row["case"], "threads": str(row["threads"]), **figures(row)} for row in rows)
         refused = [
             f"No time for {x['contender']} on {x['case']}: {x['reason']}." for x in rows if x["reason"]
@@ -141,6 +159,25 @@ def of_components(results: Results) -> Iterator[tuple[Table, list[str]]]:
             yield _situations(rows), refused
             continue
         yield table(_COMPONENTS[name], cells), [*refused, *_means([row for row in rows if row["seconds"]])]
+
+
+def _is_absent(row: Row) -> bool:
+    return "version" in row and row["version"] is None
+
+
+def _side_by_side(rows: Sequence[Row]) -> Iterator[dict[str, str]]:
+    for subject, own in grouped(rows, lambda row: row["subject"]).items():
+        plain = own[0]["seconds"] if own[0]["part"] == "options" else None
+        for row in own:
+            relative = f"{row['seconds'] / plain:.2f}×" if plain and row["seconds"] else ""
+            first = {"case": subject, "contender": "", "time": "", "of plain": relative}
+            yield first | figures(row)
+
+
+def _notes_on_packages(rows: Sequence[Row]) -> list[str]:
+    absent = dict.fromkeys(f"{x['reason']}." for x in rows if _is_absent(x))
+    refused = [x for x in rows if x["reason"] and not _is_absent(x)]
+    return [*absent, *(f"No time for {x['contender']} on {x['case']}: {x['reason']}." for x in refused)]
 
 
 def _situations(rows: Sequence[Row]) -> Table:

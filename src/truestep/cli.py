@@ -137,6 +137,11 @@ def _parser() -> argparse.ArgumentParser:
     converge.add_argument(
         "--steps", type=_whole(20, 10**5), metavar="N", help="a multiple of 10 (default: 100)"
     )
+    converge.add_argument(
+        "--formats",
+        action="store_true",
+        help="compare each storage format with float32 (default target: AdamW)",
+    )
     converge.add_argument("--threads", type=_whole(1, 4096), default=1, metavar="N", help="default: 1")
     add = verify.add_argument
     add(
@@ -178,7 +183,13 @@ def _parser() -> argparse.ArgumentParser:
         "--threads", action="append", type=_whole(1, 4096), metavar="N", help="default: 1, and torch's number"
     )
     bench.add_argument("--compile", action="store_true", help="add the step under torch.compile")
-    bench.add_argument("--situations", action="store_true", help="time a trainer's usual cases beside torch")
+    add = bench.add_mutually_exclusive_group().add_argument
+    add("--situations", action="store_true", help="time a trainer's usual cases beside torch")
+    add(
+        "--packages",
+        action="store_true",
+        help="time the storage formats, clipping and newer classes beside bitsandbytes, torchao and others",
+    )
     bench.epilog = "--workload, --dtype and --threads may each be given more than once."
     gate = "Say whether HEAD's asv or pytest benchmarks are slower than BASE's. This runs their code."
     bisect = "Find the first commit after GOOD whose benchmarks are slower. This runs their code."

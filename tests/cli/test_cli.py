@@ -64,7 +64,7 @@ def test_run_verifies_times_and_reports(whole, entries, request, monkeypatch, ca
         "fused",
     ]
     assert list(found["cold_start_seconds"]) == ["SGD"]
-    assert [(x["verdict"], x["steps"]) for x in found["convergence"]] == [("pass", 30)]
+    assert [(x["verdict"], x["steps"]) for x in found["convergence"]] == [("pass", 30)] * 2
     assert "Training loss" in Path("new/folder/index.html").read_text()
 
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import Any
 
-from truestep.bench.converge import curves, runs
+from truestep.bench.converge import curves, formats, runs
 from truestep.bench.optim import targets, timings
 from truestep.impl import optim
 from truestep.reports import console
@@ -25,15 +25,22 @@ class Convergence:
         if others := [text for text in options.targets if components.named_by(Target.parse(text))]:
             raise CannotRun(f"converge trains with optimizers, and {others[0]} is none.")
         fixed = request.assignments(options.set)
+        example = [f"{optim.__name__}:{timings.EXAMPLE}"] if brief or options.formats else []
         self._targets = targets.load(
-            [f"{optim.__name__}:{timings.EXAMPLE}"] if brief else options.targets,
-            fixed,
-            request.single_target(options.factory),
+            options.targets or example, fixed, request.single_target(options.factory)
         )
+        if brief:
+            self._targets += list(formats.variants(self._targets[0], [formats.SMALLEST]))
+        elif options.formats:
+            self._targets = [x for target in self._targets for x in _in_each_format(target)]
+        if options.against and any(map(formats.Formats.of, self._targets)):
+            raise CannotRun(
+                "A storage format is compared with its own class in float32. Leave out --against."
+            )
         against = targets.load([options.against], {}) if options.against else [None]
         if len(against) != 1:
             raise CannotRun(f"--against needs one class, and {options.against} has {len(against)}.")
-        self._comparison = curves.CurveComparison(steps, device, options.seed, against[0])
+        self._comparison = curves.CurveComparison(steps, device, options.seed, against[0], brief)
         self._threads = 1 if brief else options.threads
         self.found: list[dict[str, Any]] = []
         """The "convergence" of a result file, which after Ctrl-C has the targets that were finished."""
@@ -43,3 +50,11 @@ class Convergence:
             for done, target in enumerate(self._targets):
                 progress(target.name, done, len(self._targets))
                 self.found.append(self._comparison.run(target))
+
+
+def _in_each_format(target: targets.BenchTarget) -> list[targets.BenchTarget]:
+    if formats.without(target.step_options) != target.step_options:
+        raise CannotRun("--formats sets state_format and rounding itself. Leave them out of --set.")
+    if not (found := list(formats.variants(target, formats.EACH))):
+        raise CannotRun(f"--formats needs truestep's state_format and rounding, which {target.name} lacks.")
+    return found

@@ -8,7 +8,7 @@ import torch
 
 from truestep.bench.components import timings as component_timings
 from truestep.bench.measure import harness
-from truestep.bench.optim import shapes, situations, targets, timings
+from truestep.bench.optim import shapes, side_by_side, situations, targets, timings
 from truestep.bench.optim.workload import Workload
 from truestep.bench.suites.situations import USUAL_OPTIMIZERS
 from truestep.bench.suites.workloads import WORKLOADS
@@ -28,8 +28,12 @@ class Timing:
         self._options, self._device = options, device
         self._effort = harness.BRIEF if options.command == "run" else harness.CAREFUL
         self._in_situations = options.command == "bench" and options.situations
+        self._with_packages = options.command == "bench" and options.packages
+        self._side_by_side: list[Workload] = []
         if self._in_situations:
             self._choose_for_situations()
+        elif self._with_packages:
+            self._choose_for_packages()
         else:
             self._choose_for_workloads()
         native.compiler()
@@ -44,6 +48,21 @@ class Timing:
         self._targets = targets.load(named, request.assignments(options.set))
         situations.refuse_others(self._targets)
         self._threads = list(dict.fromkeys(options.threads or [1]))
+
+    def _choose_for_packages(self) -> None:
+        options = self._options
+        given = [f"--{name}" for name in ("dtype", "set", "factory", "compile") if getattr(options, name)]
+        if given := [*options.targets, *given]:
+            raise CannotRun(f"{given[0]} does not apply to --packages, which sets up each case itself.")
+        self._targets, self._workloads, self._components = [], [], []
+        self._threads = list(dict.fromkeys(options.threads or [1]))
+        self._choose_side_by_side()
+
+    def _choose_side_by_side(self) -> None:
+        found = {name: shapes.read(name) for name in self._options.workload or [side_by_side.USUAL_WORKLOAD]}
+        self._side_by_side = [Workload(x, found[x], "float32", n) for x in found for n in self._threads]
+        for workload in self._side_by_side:
+            workload.check_room(self._device)
 
     def _choose_for_workloads(self) -> None:
         options, device = self._options, self._device
@@ -77,6 +96,8 @@ class Timing:
             ]
         for workload in self._workloads:
             workload.check_room(device)
+        if not (named or options.set or options.factory or options.compile or dtypes != ["float32"]):
+            self._choose_side_by_side()
 
     def run(self) -> dict[str, Any]:
         """The timings of a result file."""
@@ -89,6 +110,7 @@ class Timing:
                 found |= timings.measure(
                     self._targets, self._workloads, *shared, compiled=self._options.compile
                 )
-            if self._components:
-                found["part_timings"] = component_timings.measure(self._components, self._threads, *shared)
+            rows = side_by_side.measure(self._side_by_side, *shared, with_packages=self._with_packages)
+            if rows := rows + component_timings.measure(self._components, self._threads, *shared):
+                found["part_timings"] = rows
         return found

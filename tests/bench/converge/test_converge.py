@@ -176,6 +176,9 @@ def test_only_a_curve_that_was_compared_is_a_pass(converge, arguments, status, s
         (["--steps", "25"], "multiple of 10"),
         (["truestep.impl.static"], "is none"),
         (["--against", "torch.optim"], "needs one class"),
+        (["--formats", "torch.optim:AdamW"], "which AdamW lacks"),
+        (["--formats", "--set", "rounding='kahan'"], "Leave them out of --set"),
+        (["--formats", "--against", "torch.optim:AdamW"], "Leave out --against"),
         (["torch.optim:Adam", "--set", "momentum=0.9"], "no argument 'momentum'"),
     ],
 )

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from truestep.bench.measure import footprint, streaming
+from truestep.bench.measure import footprint, state, streaming
 from truestep.verify.core.devices import using_threads
 
 
@@ -31,3 +31,41 @@ def test_a_bare_pass_reaches_every_byte(monkeypatch):
     written = [[torch.zeros_like(grad) for grad in grads] for _ in range(2)]
     streaming.StreamingLimit(grads, written).passes["bare pass in C, prefetch 0"]()
     assert all(all(map(torch.equal, grads, column)) for column in written)
+
+
+def test_bare_passes_reach_every_byte_of_tensors_of_other_widths(monkeypatch):
+    monkeypatch.setattr(streaming, "_SOURCE", streaming._SOURCE.replace("= job->zero", "= 255"))
+    monkeypatch.setattr(streaming, "_PREFETCH", [0])
+    sizes = (130, 70_001)
+    grads = [torch.full((size,), -1, dtype=torch.int32) for size in sizes]
+    codes = [torch.zeros(size, dtype=torch.uint8) for size in sizes]
+    scales = [torch.zeros(0, dtype=torch.uint8), torch.zeros(2188, dtype=torch.uint8)]
+    limit = streaming.StreamingLimit(grads, [codes, scales], read_first=[[grads, codes]])
+    limit.passes["bare pass in C, prefetch 0"]()
+    assert all((x == 255).all() for x in (*codes, *scales))
+    assert all((x == -1).all() for x in grads)
+    assert limit.bytes_moved == (4 + 2 + 4 + 1) * sum(sizes) + 2 * 2188
+
+
+class _Packed(torch.Tensor):
+    """Looks like float32, and holds a byte for each element and one scale."""
+
+    def __new__(cls, size):
+        self = torch.Tensor._make_wrapper_subclass(cls, (size,))
+        self.codes, self.scale = torch.zeros(size, dtype=torch.uint8), torch.zeros(1)
+        return self
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
+
+
+def test_state_is_counted_by_the_memory_that_it_holds():
+    first, second = params = [torch.zeros(100), torch.zeros(100)]
+    optimizer, table = torch.optim.SGD(params), torch.zeros(24)
+    optimizer.state[first] = {"packed": _Packed(100), "table": table, "itself": first.detach()}
+    optimizer.state[second] = {"listed": [torch.zeros(100, dtype=torch.bfloat16)], "table": table[:5]}
+    assert state.bytes_per_parameter(optimizer) == (104 + 96 + 200) / 200

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from truestep.bench import pytest_suite
-from truestep.bench.suites import cases, step, workloads
+from truestep.bench.suites import cases, newer, step, workloads
+from truestep.impl import optim
 from truestep.verify.optim.registry import ENTRIES
 
 
@@ -36,7 +37,8 @@ def test_a_large_tensor_repeats_its_first_values_to_its_end(size):
 
 
 def test_the_suites_time_what_the_registry_lists():
-    assert {entry.name: entry.timed_with for entry in ENTRIES} == cases.OPTIMIZERS
+    listed = {**cases.OPTIMIZERS, **{name: {} for name in cases.NEWER}}
+    assert {entry.name: entry.timed_with for entry in ENTRIES} == listed
 
 
 def test_asv_times_a_steady_step_however_often_it_sets_up():
@@ -59,6 +61,23 @@ def test_a_case_of_the_pytest_benchmark_suite_times_the_step_that_it_names():
 
 @pytest.mark.deep
 def test_the_pytest_benchmark_suite_runs(python):
-    chosen = ["-k", "small and AdamW", "--benchmark-disable"]
+    chosen = ["-k", "test_step and small-AdamW", "--benchmark-disable"]
     run = python("-m", "pytest", "--pyargs", "truestep.bench.pytest_suite", *chosen)
     assert "3 passed" in run.stdout, run.stdout + run.stderr
+
+
+def test_asv_times_the_format_that_a_case_names():
+    case, suite = ("state-8bit", "many-small", "cpu"), newer.Options()
+    suite.setup(*case)
+    suite.time_step(*case)
+    assert suite.track_state_bytes(*case) == 2 + 2 * 2 / 64 + 4 / 256
+
+
+def test_asv_skips_what_an_older_commit_lacks(monkeypatch):
+    cases.steady_optimizer.cache_clear()
+    monkeypatch.delattr(optim, "Lamb")
+    monkeypatch.setattr(optim, "AdamW", torch.optim.AdamW)
+    with pytest.raises(NotImplementedError, match="no Lamb"):
+        newer.Optimizers().setup("Lamb", "fused", "many-small", "cpu")
+    with pytest.raises(NotImplementedError, match="no max_grad_norm"):
+        newer.Options().setup("clipping", "many-small", "cpu")

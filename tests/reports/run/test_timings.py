@@ -81,3 +81,11 @@ def test_the_mean_speedup_says_how_many_optimizers_it_covers(make):
     ]
     found = timings.mean_speedups(timings.of_optimizers({"timings": rows}))
     assert found == {"resnet50, 2 optimizers": pytest.approx(4)}
+
+
+def test_bytes_of_state_stand_beside_the_time_if_the_file_has_them(make):
+    rows = [make.timing("truestep", "fused", 1, 1, 1, state_bytes_per_parameter=2.0625)]
+    table = timings.case_table(timings.of_optimizers({"timings": rows}))
+    assert (table.columns[2:], table.rows[0][3]) == (["time", "state B/param"], "2.06")
+    older = timings.of_optimizers({"timings": [make.timing("truestep", "fused", 1, 1, 1)]})
+    assert timings.case_table(older).columns[2:] == ["time"]
