@@ -36,7 +36,7 @@ def warm_up() -> None:
 
 
 def compiles_well(subject: Subject, scenario: Scenario, evidence: Evidence) -> None:
-    """Each kernel that steps the scenario is exact, and moves its tensors 128 bits at a time."""
+    """Each kernel that steps the scenario is exact, and moves its widest tensors 128 bits at a time."""
     recorder = StepRecorder(subject, scenario)
     for step in range(scenario.steps):
         recorder.set_up(step)
@@ -45,9 +45,12 @@ def compiles_well(subject: Subject, scenario: Scenario, evidence: Evidence) -> N
     *reading, writing = (call.args[0] for call in launch.call_args_list)
     (param,) = recorder.params
     grad = _accesses(param, param)
-    written = grad + sum(_accesses(x, param) for x in recorder.optimizer.state[param].values())
+    counts = [grad, *(_accesses(x, param) for x in recorder.optimizer.state[param].values())]
+    # A thread has as many adjacent elements of each tensor, so only the widest fill 128 bits.
+    written = sum(x for x in counts if x == max(counts))
+    read = written + grad * (grad == max(counts))
     # A pass that only reads takes at least the gradient.
-    needs = {source: {"LDG": grad} for source in reading} | {writing: {"LDG": written + grad, "STG": written}}
+    needs = {source: {"LDG": grad} for source in reading} | {writing: {"LDG": read, "STG": written}}
     for capability in [scenario.capability] if scenario.capability else CAPABILITIES:
         for source, needed in needs.items():
             with blaming(f"compiling {subject} for sm_{capability}"):
@@ -64,7 +67,7 @@ def compiles_well(subject: Subject, scenario: Scenario, evidence: Evidence) -> N
 
 
 def _accesses(tensor: Tensor, param: Tensor) -> int:
-    """How many times 128 bits a thread has of a tensor. Of 8-bit codes it has less than that."""
+    """How many times 128 bits a thread has of a tensor, at the least."""
     bytes_each = tensor.nbytes // (param.numel() * (1 + param.is_complex()))
     return int(fused_triton.FusedTriton.block * bytes_each // (16 * 32 * triton_runtime.OPTIONS["num_warps"]))
 

@@ -59,7 +59,7 @@ def with_options(scenario: Scenario, options: Mapping[str, Any]) -> Scenario:
 def stored_in(entry: Entry, name: str, dtype: str) -> Scenario:
     """Blocks of every coding, and tensors whose blocks are not where their memory's are."""
     params = (
-        Param((18, 64), values="ordinary", grads="banded"),
+        Param((34, 64), values="ordinary", grads="banded"),
         Param((1041,), values="zero", grads="banded"),
         Param((200,)),
         Param((70,), values="tiny", grads="tiny", missing=(0,)),
@@ -79,7 +79,7 @@ def clipped(entry: Entry, dtype: str) -> Scenario:
     """Groups above and below their limits, a second dtype, and steps with an infinity and with a NaN."""
     groups = tuple({**entry.variants[0], "max_grad_norm": limit} for limit in (0.7, 20.0, 1e3))
     params = (
-        Param((1041,), grads="ordinary", not_finite=(1,)),
+        Param((2065,), grads="ordinary", not_finite=(1,)),
         Param((3, 5), grads="ordinary", grad_layout="transposed", missing=(2,), group=1),
         Param((70,), grads="ordinary", group=1, not_finite=(4,)),
         Param((9,), grads="ordinary", layout="strided", group=2),

@@ -137,7 +137,7 @@ def replayed(entry: Entry) -> Scenario:
 def awkward_tensors(entry: Entry, dtype: str) -> Scenario:
     """One group with every kind of shape, layout and absence."""
     params = (
-        Param((1041,)),
+        Param((2065,)),
         Param((0, 3)),
         Param((), values="ordinary", grads="ordinary"),
         Param((17,), missing=(0,)),

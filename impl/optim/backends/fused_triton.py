@@ -19,8 +19,10 @@ SIGNATURE = {"table": "*i64", "owners": "*i32"}
 
 class FusedTriton(Fused):
     block = 1024
+    """Of the kernel for one plain dtype."""
 
     def __init__(self, program: Program, entries: Sequence[Description]) -> None:
+        self.block = _block_size(program, [dtype.to_real() for dtype in entries[0].dtypes])
         super().__init__(program, entries)
         # A step uploads each row with its block count, and a row again if its tensors are not flat.
         row_bytes = 2 * self.table.itemsize + 64
@@ -56,15 +58,25 @@ def signature(source: str) -> dict[str, str]:
     return SIGNATURE | {"partials": "*fp64"} if "(table, owners, partials)" in source else SIGNATURE
 
 
+def _block_size(program: Program, dtypes: Sequence[torch.dtype]) -> int:
+    """Scales, noise and totals cost a thread the same for any number of elements, so it then takes more."""
+    return FusedTriton.block * (1 if _is_plain(program, dtypes) else 2)
+
+
+def _is_plain(program: Program, dtypes: Sequence[torch.dtype]) -> bool:
+    return len(set(dtypes)) == 1 and not (program.encodings or program.totals)
+
+
 @functools.cache
 def _rendered(program: Program, dtypes: tuple[torch.dtype, ...], interpreted: bool) -> str:
-    plain = len(dtypes) == 1 and not (program.encodings or program.totals)
+    plain = _is_plain(program, dtypes)
     return codegen.render(
         Path(__file__).with_name("kernel.triton.jinja" if plain else "blockwise.triton.jinja"),
         program,
         dtypes[0],
         kernel=triton_runtime.KERNEL,
-        block=FusedTriton.block,
+        block=_block_size(program, dtypes),
+        threads=32 * triton_runtime.OPTIONS["num_warps"],
         interpreted=interpreted,
         row_words=row_type(program, dtypes[0]).itemsize // 8,
         operands=operands(program, dtypes),
