@@ -169,7 +169,7 @@ def _batches(seats: list[_Seat], turns: list[int]) -> tuple[list[Batch], list[Ba
         shares = issubclass(member.lower, Fused) and not member.mode.on_device
         kind: tuple[object, ...] = member.program, member.lower, description.device, description.dtypes
         if shard := description.shard:  # One collective serves a batch.
-            kind += (shard.mesh, shard.placements, shard.first_block is None)
+            kind += (shard.mesh, shard.placements, shard.whole_blocks or not member.program.encodings)
         alike[turn, in_c, None if shares else seat.group, *kind].append(seat)
     batches: dict[object, list[Batch]] = {True: [], False: []}
     for key in sorted(alike, key=lambda key: key[:1]):

@@ -18,60 +18,101 @@ class Shard(NamedTuple):
     mesh: Any
     placements: tuple[Any, ...]
     shape: tuple[int, ...]
-    length: int
     """Of the whole, in reals."""
+    whole_blocks: bool
+    """Whether no block is cut, and the scales can be sharded as the parameter is. All ranks agree on it."""
     first_block: int | None
-    """None on all ranks, unless each one's part is a run of the whole's blocks."""
+    """None unless this rank's part is one run of places that starts where a block does."""
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def groups(self) -> list[Any]:
+        """The process groups whose ranks have different parts."""
+        cuts = (i for i, x in enumerate(self.placements) if _dim(x) is not None and self.mesh.size(i) > 1)
+        return [self.mesh.get_group(i) for i in cuts]
 
     def all_reduce(self, totals: Tensor, reductions: Sequence[str]) -> Tensor:
         """Combine the ranks' results, which have a row for each reduction."""
-        groups = [self.mesh.get_group(i) for i, x in enumerate(self.placements) if not x.is_replicate()]
         combined: dict[int, Tensor] = {}
         if sums := [i for i, op in enumerate(reductions) if op != "amax"]:
             part = torch.stack([totals[i] for i in sums])
-            for group in groups:
+            for group in self.groups:
                 dist.all_reduce(part, group=group)
             combined |= zip(sums, part, strict=True)
         if maxima := [i for i, op in enumerate(reductions) if op == "amax"]:
             part = torch.stack([totals[i] for i in maxima])
-            part = torch.stack(
-                [part.masked_fill(part.isnan(), 0), part.isnan().double()]
-            )  # MAX may lose NaN.
-            for group in groups:
+            is_nan = part.isnan()  # MAX may lose it.
+            part = torch.stack([part.masked_fill(is_nan, 0), is_nan.double()])
+            for group in self.groups:
                 dist.all_reduce(part, dist.ReduceOp.MAX, group=group)
             combined |= zip(maxima, part[0].masked_fill(part[1] > 0, math.nan), strict=True)
         return torch.stack([combined[i] for i in range(len(reductions))])
 
-    def gather(self, part: Tensor) -> Tensor:
-        """The whole of a tensor that is spread as the parameter is, and may have more dimensions."""
-        shape = (*self.shape, *part.shape[len(self.shape) :])
-        return whole(_from_local(part.detach(), self.mesh, self.placements, shape))
-
-    def cut(self, whole: Tensor) -> Tensor:
-        from torch.distributed.tensor import distribute_tensor
-
-        return distribute_tensor(whole, self.mesh, self.placements, src_data_rank=None).to_local()
-
 
 def shard_of(param: Any) -> Shard | None:
-    if (where := placement(param)) is None:
+    """None if it is no DTensor, or if its mesh leaves this rank out."""
+    if (where := placement(param)) is None or param.device_mesh.get_coordinate() is None:
         return None
-    from torch.distributed.tensor import Shard as Split
-
     mesh, placements = where
     shape = (*param.shape, 2) if param.is_complex() else tuple(param.shape)
-    cuts = [i for i, x in enumerate(placements) if not x.is_replicate() and mesh.size(i) > 1]
-    first_block = None if cuts or not _cuts_only_rows(placements) else 0
-    if len(cuts) == 1 and type(placements[cuts[0]]) is Split and _cuts_only_rows(placements):
-        ranks, (block_rows, *in_row) = mesh.size(cuts[0]), blocks_shape(shape)
-        blocks_each = -(-block_rows // ranks) * math.prod(in_row)
-        if -(-shape[0] // ranks) * math.prod(shape[1:]) == blocks_each * BLOCK:
-            first_block = mesh.get_local_rank(cuts[0]) * blocks_each
-    return Shard(mesh, placements, tuple(param.shape), math.prod(shape), first_block)
+    rows, *others = own_indices(mesh, placements, shape) or [[range(1)]]
+    start = rows[0].start * math.prod(shape[1:]) if rows else 0
+    is_run = len(rows) <= 1 and others == [[range(size)] for size in shape[1:]]
+    first_block = start // BLOCK if is_run and not start % BLOCK else None
+    return Shard(mesh, placements, shape, _keeps_blocks(mesh, placements, shape), first_block)
 
 
-def _cuts_only_rows(placements: Sequence[Any]) -> bool:
-    return all(x.is_replicate() or getattr(x, "dim", None) == 0 for x in placements)
+def own_indices(mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> list[list[range]]:
+    """For each dimension of a tensor, the runs of indices that this rank has, in their order there."""
+    found = [[range(size)] for size in shape]
+    for i, (x, rank) in enumerate(zip(placements, mesh.get_coordinate(), strict=True)):
+        if (dim := _dim(x)) is not None:
+            pieces = [_chunk(found[dim], _split_factor(x), j) for j in range(_split_factor(x))]
+            found[dim] = [run for piece in pieces for run in _chunk(piece, mesh.size(i), rank)]
+    return found
+
+
+def _chunk(runs: Sequence[range], count: int, index: int) -> list[range]:
+    """One of the pieces that `torch.chunk` would cut from the runs, joined end to end."""
+    size = -(-sum(map(len, runs)) // count)
+    start, found = index * size, []
+    for run in runs:
+        found.append(run[max(start, 0) : max(start + size, 0)])
+        start -= len(run)
+    return [run for run in found if run]
+
+
+def _keeps_blocks(mesh: Any, placements: Sequence[Any], shape: tuple[int, ...]) -> bool:
+    """Whether the placements cut a tensor of `shape` where they cut one with an element for each block."""
+    blocks = blocks_shape(shape)
+    for dim in {dim for dim in map(_dim, placements) if dim is not None}:
+        if dim >= len(blocks):
+            return False
+        if dim == 0 and len(blocks) == 2:
+            continue
+        size, count, inner = shape[dim], blocks[dim], math.prod(shape[dim + 1 :])
+        cuts = [(mesh.size(i), _split_factor(x)) for i, x in enumerate(placements) if _dim(x) == dim]
+        cuts = [(ranks, factor) for ranks, factor in cuts if ranks > 1]
+        for i, (ranks, factor) in enumerate(cuts):
+            pieces = ranks * factor
+            if -(-size // pieces) * inner != -(-count // pieces) * BLOCK:
+                return False
+            if (factor > 1 or cuts[i + 1 :]) and size % pieces:  # Only the last cut may be uneven.
+                return False
+            size, count = size // ranks, count // ranks
+    return True
+
+
+def _dim(placement: Any) -> int | None:
+    return getattr(placement, "dim", None)
+
+
+def _split_factor(placement: Any) -> int:
+    """FSDP2 over tensor parallelism cuts each of this many pieces, and not the whole."""
+    return int(getattr(placement, "split_factor", 1))
 
 
 def blocks_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -83,17 +124,13 @@ def blocks_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def zeros(like: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Of any shape, and spread as `like` is."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    own, _ = compute_local_shape_and_global_offset(shape, like.device_mesh, like.placements)
-    return _from_local(local(like).new_zeros(own, dtype=dtype), like.device_mesh, like.placements, shape)
-
-
-def _from_local(part: Tensor, mesh: Any, placements: Sequence[Any], shape: tuple[int, ...]) -> Tensor:
     from torch.distributed.tensor import DTensor
 
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(part.contiguous(), mesh, placements, shape=torch.Size(shape), stride=stride)
+    mesh, placements, own = like.device_mesh, like.placements, [0]
+    if mesh.get_coordinate() is not None:
+        own = [sum(map(len, runs)) for runs in own_indices(mesh, placements, shape)]
+    part, stride = local(like).new_zeros(own, dtype=dtype), torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)
 
 
 def any_sharded(tensors: Iterable[Any]) -> bool:

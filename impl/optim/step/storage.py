@@ -262,7 +262,7 @@ def _scales_shape(param: Tensor) -> tuple[tuple[int, ...], bool]:
 
 
 def _has_own_blocks(param: Tensor) -> bool:
-    return (shard := sharding.shard_of(param)) is None or shard.first_block is not None
+    return (shard := sharding.shard_of(param)) is None or shard.whole_blocks
 
 
 def _real_shape(param: Tensor) -> tuple[int, ...]:
