@@ -70,6 +70,7 @@ class Plan:
         self._members: dict[int, Member] = {id(inputs.params[seat.position]): seat.member for seat in seats}
         self._vacant = sorted(set(range(len(inputs.params))) - {seat.position for seat in seats})
         self._sharded = any(seat.member.sharded for seat in seats)
+        self._turns = {seat.position: turn for seat, turn in zip(seats, turns, strict=True)}
         in_c, in_python = _batches(seats, turns)
         self.batches = in_c + in_python
         self.programs = list(dict.fromkeys(batch.members[0].traced for batch in self.batches))
@@ -107,10 +108,18 @@ class Plan:
             return None
 
     def _prepare(self, inputs: Inputs, clipping: Clipping | None, *, trusted: bool) -> Calls:
-        checked = [found for part in self._parts if (found := part.check(inputs, trusted=trusted))]
+        parts = self._parts
+        if self._sharded:  # Ranks may have kept different idle members, which must not order the collectives.
+            parts = sorted(parts, key=functools.partial(self._first_in, inputs))
+        checked = [found for part in parts if (found := part.check(inputs, trusted=trusted))]
         if clipping:
             clipping.apply(inputs, [part.squares for part in checked], self._compute_dtype)
         return [part.finish() for part in checked]
+
+    def _first_in(self, inputs: Inputs, part: Batch | native_batches.NativeBatches) -> tuple[int, int]:
+        """The turn and the position of its first member that has a gradient."""
+        positions = part.positions if isinstance(part, Batch) else ()
+        return min(((self._turns[i], i) for i in positions if inputs.grads[i] is not None), default=(0, -1))
 
     def _seat(
         self, inputs: Inputs, traits_of: Callable[[int], Traits], kept: Mapping[int, Member], captured: bool
@@ -167,15 +176,26 @@ def _batches(seats: list[_Seat], turns: list[int]) -> tuple[list[Batch], list[Ba
         in_c = not turn and member.native_fingerprint is not None
         # Each row of a kernel's table has its own scalars, so groups share a launch whatever their options.
         shares = issubclass(member.lower, Fused) and not member.mode.on_device
-        kind: tuple[object, ...] = member.program, member.lower, description.device, description.dtypes
-        if shard := description.shard:  # One collective serves a batch.
-            kind += (shard.mesh, shard.placements, shard.whole_blocks or not member.program.encodings)
+        kind = _kind_of_step(member), member.lower, description.device, description.dtypes
         alike[turn, in_c, None if shares else seat.group, *kind].append(seat)
     batches: dict[object, list[Batch]] = {True: [], False: []}
     for key in sorted(alike, key=lambda key: key[:1]):
         positions, groups, members = zip(*alike[key], strict=True)
         batches[key[1]].append(Batch(members, positions, groups))
     return batches[True], batches[False]
+
+
+def _kind_of_step(member: Member) -> object:
+    """One collective serves a batch, so all ranks must sort their shards alike.
+
+    A rank that has checked a parameter again has traced its rule again, to an equal program that is another
+    object.
+    """
+    program = member.program
+    if (shard := member.description.shard) is None:
+        return program
+    traced = program.variant[0], program.absent, *program.columns, *program.encodings.items()
+    return traced, shard.mesh, shard.placements, shard.whole_blocks or not program.encodings
 
 
 def _add_state(state: dict[Tensor, ParamState], new_state: Mapping[Tensor, ParamState]) -> None:
