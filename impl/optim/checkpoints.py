@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from truestep.impl.optim import options
-from truestep.impl.optim.step import operands, scalar_state, storage
+from truestep.impl.optim.step import operands, scalar_state, sharding, storage
 from truestep.impl.tensors import is_shared
 
 
@@ -63,10 +63,13 @@ def fit_state(
     One in shared memory stays the same tensor, as in torch. torch has rounded `state` to the parameter's
     dtype, so whatever is kept in another comes from `saved`.
     """
+    _refuse_two_formats(saved)
     for key, value in saved.items():
         if storage.is_encoded(key, value) or (key in layout.others and isinstance(value, Tensor)):
             stays = is_shared(value) and param.is_cpu
             state[key] = value if stays else value.to(param.device, copy=True).contiguous()
+        if storage.is_encoded(key, value) and not value.dim() and not sharding.placement(value):
+            state[key] = sharding.like(state[key], param)  # set_state_dict leaves a 0-d tensor plain.
     for key in state.keys() & layout.numbers:
         value = saved[key] if isinstance(saved.get(key), Tensor) else state[key]
         if is_shared(value) and scalar_state.can_stay(key, value, numbers_on):
@@ -83,3 +86,15 @@ def fit_state(
         elif value.is_complex() == param.is_complex():
             fresh = torch.empty_like(param if shape == param.shape else state[key], dtype=dtype)
             state[key] = fresh.copy_(value.to_dense())
+
+
+def _refuse_two_formats(saved: Mapping[str, Any]) -> None:
+    """`set_state_dict` merges a full checkpoint into the optimizer's own state, and may show the keys that it
+    adds to one rank only. Whichever tensor were taken, some rank could go on with the wrong one."""
+    for key, value in saved.items():
+        if isinstance(value, Tensor) and storage.is_coded(saved, key):
+            raise ValueError(
+                f"The checkpoint has the state {key!r} both in 8 bits and not, as set_state_dict leaves it "
+                "with full_state_dict=True if the optimizer has another state_format than the checkpoint. "
+                "Build the optimizer with the checkpoint's, load, and then set state_format in its groups."
+            )
