@@ -138,7 +138,9 @@ def main() -> None:
     parser.add_argument("--widen", action="store_true", help="for a CPU without bfloat16 instructions")
     parser.add_argument("--run", nargs="+", choices=RUNS, default=list(RUNS))
     args = parser.parse_args()
-    print("| Run | Held-out loss | State, bytes a parameter | State, MiB | Peak RSS, MiB | Above start, MiB |")
+    print(
+        "| Run | Held-out loss | State, bytes a parameter | State, MiB | Peak RSS, MiB | Above start, MiB |"
+    )
     print("|---|---|---|---|---|---|")
     print(in_new_process(untrained), flush=True)
     for name in args.run:

@@ -146,7 +146,9 @@ class Placed(Backend):
         spaced = [x for size in sizes for x in (size, -size % _ALIGNMENT)]
         memory = torch.zeros(sum(spaced), dtype=torch.uint8, device=self._device)
         pieces = iter(memory.split_with_sizes(spaced)[::2])
-        return memory, {name: [next(pieces).view(dtypes[name]).view(x) for x in shapes[name]] for name in shapes}
+        return memory, {
+            name: [next(pieces).view(dtypes[name]).view(x) for x in shapes[name]] for name in shapes
+        }
 
     def _views(
         self, name: str, parts: Sequence[Tensor], copies: Sequence[Tensor], present: Sequence[int]

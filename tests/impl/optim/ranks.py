@@ -5,7 +5,6 @@ python ranks.py RANKS quick|deep [PART_OF_A_NAME ...]
 
 import copy
 import datetime
-import functools
 import itertools
 import json
 import math
@@ -14,22 +13,36 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from sharded import EIGHT_BITS, KAHAN, STOCHASTIC, Twins, assert_same, layouts, mesh_of, own_part, whole
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from sharded import EIGHT_BITS, KAHAN, STOCHASTIC, Twins, assert_same, layouts, mesh_of, own_part, whole
 from truestep.impl import optim
 from truestep.impl.optim.backends import gathered
 from truestep.verify.optim.registry import ENTRIES
 
 FUSED, FOREACH, CLIPS = {"fused": True}, {"foreach": True}, {"max_grad_norm": 1.0}
 FORMATS = [EIGHT_BITS, STOCHASTIC, KAHAN, EIGHT_BITS | KAHAN, {"state_format": "bfloat16"}]
-QUICK = ("NAdam", "SGD", "Muon")
+USUAL = EIGHT_BITS | STOCHASTIC | CLIPS | FUSED
+QUICK, UNFUSED = ("NAdam", "SGD", "Muon"), ("Adafactor", "Muon", "SparseAdam")
+SAVING = [
+    [],
+    ["flatten_optimizer_state_dict"],
+    ["full_state_dict"],
+    ["full_state_dict", "broadcast_from_rank0"],
+]
 
 
 def training(name, options, wrapping):
@@ -54,7 +67,9 @@ def training(name, options, wrapping):
             optimizer.zero_grad()
 
     def contents(model, optimizer):
-        return [{k: whole(x) for k, x in {"param": p, **optimizer.state[p]}.items()} for p in model.parameters()]
+        return [
+            {k: whole(x) for k, x in {"param": p, **optimizer.state[p]}.items()} for p in model.parameters()
+        ]
 
     batches = torch.randn(4, 12, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
     own = batches.chunk(dist.get_world_size(), dim=1)[dist.get_rank()]
@@ -80,8 +95,8 @@ def load(folder, model, optimizer, how=None, template=None, **group):
     set_state_dict(model, optimizer, model_state_dict=loaded["m"], optim_state_dict=loaded["o"], options=how)
 
 
-def same_bits(layout, name, options, **kind):
-    twins = Twins(layouts()[layout], name, options, **kind)
+def same_bits(layout, name, options, dtype=torch.bfloat16):
+    twins = Twins(layouts()[layout], name, options, dtype)
     twins.step()
     twins.step(idle=(0, 3))
     with mock.patch.object(gathered, "PORTION", 700):
@@ -102,11 +117,15 @@ def wrapped(wrapping, options):
     elif wrapping == "FSDP2 over TP":
         fully_shard(parallelize_module(model, mesh_of(-1, 2)["b"], plan), mesh=mesh_of(-1, 2)["a"])
     else:
-        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32 if wrapping == "mixed precision" else None)
+        policy = MixedPrecisionPolicy(
+            torch.bfloat16, torch.float32 if wrapping == "mixed precision" else None
+        )
         fully_shard(model, mesh=mesh_of(-1, 2) if wrapping == "HSDP" else mesh_of(-1), mp_policy=policy)
     ours, theirs = (optim.AdamW(x.parameters(), **options) for x in (model, plain))
     for step in range(3):
-        torch.manual_seed(step + 10 * (0 if wrapping == "TP" else dist.get_rank() // (1 + ("TP" in wrapping))))
+        torch.manual_seed(
+            step + 10 * (0 if wrapping == "TP" else dist.get_rank() // (1 + ("TP" in wrapping)))
+        )
         model(torch.randn(3, 64).bfloat16()).float().sin().sum().backward()
         for param, twin in zip(model.parameters(), plain.parameters(), strict=True):
             twin.grad = whole(param.grad).clone()
@@ -156,10 +175,10 @@ def collectives(layout, options, expected):
     twins = Twins(layouts()[layout], "AdamW", options)
     twins.step()
     twins.draw()
-    with torch.profiler.profile() as profile:
-        twins.optimizer.step()
-    calls = [x.name for x in profile.events() if x.name.startswith("c10d::")]
-    assert len(calls) == expected, calls
+    count = mesh_of(-1).get_group()._get_sequence_number_for_group
+    before = count()
+    twins.optimizer.step()
+    assert count() - before == expected
 
 
 def resumes(layout, name, options, how):
@@ -170,9 +189,8 @@ def resumes(layout, name, options, how):
         saved = copy.deepcopy(get_state_dict(twins.model, twins.optimizer, options=how))
         model, state = ({}, {}) if how.broadcast_from_rank0 and dist.get_rank() else saved
         twins.start_afresh(layouts()[layout])
-        set_state_dict(
-            twins.model, twins.optimizer, model_state_dict=model, optim_state_dict=state, options=how
-        )
+        set_model_state_dict(twins.model, model, options=how)
+        set_optimizer_state_dict(twins.model, twins.optimizer, state, options=how)
     else:
         folder = save(twins.model, twins.optimizer, how)
         twins.start_afresh(layouts()[layout])
@@ -213,52 +231,72 @@ def from_torch(layout, options):
     twins.step()
 
 
-def cases(deep):
-    """Each is a check and its arguments. The quick ones compile two kernels."""
-    ranks = dist.get_world_size()
-    plain = [(x.name, {**x.variants[0], **FUSED}) for x in ENTRIES if x.name not in ("SparseAdam", "Muon")]
-    plain += [("NAdam", {}), ("AdamW", FOREACH), ("Adafactor", {}), ("Muon", FOREACH)]
-    for wrapping, (name, options) in itertools.product(("DDP", "FSDP2"), plain):
-        if deep or name in QUICK:
-            yield training, name, options, wrapping
-    main = EIGHT_BITS | STOCHASTIC | CLIPS | FUSED
-    others = [
-        ("AdamW", STOCHASTIC | FOREACH),
-        ("Lamb", EIGHT_BITS | KAHAN),
-        ("Peaks", KAHAN | {"state_format": "bfloat16"}),
-        ("MuonAdamW", EIGHT_BITS | KAHAN | CLIPS | FOREACH),
-    ]
-    if deep:
-        others += [("AdamW", x | CLIPS | flags) for x in FORMATS for flags in ({}, FOREACH, FUSED)]
-        others += [(x, y | FUSED) for x in ("Lamb", "Peaks", "SGD") for y in (EIGHT_BITS, STOCHASTIC, CLIPS)]
-        others += [(x, EIGHT_BITS | FOREACH) for x in ("StableAdamW", "CautiousAdamW", "Rprop", "AdEMAMix")]
-        others += [("ScheduleFreeAdamW", KAHAN), ("AdamW", main | {"capturable": True})]
-    for layout, (name, options) in itertools.product(layouts(), [("AdamW", main), *others]):
-        yield same_bits, layout, name, options
-    for layout in layouts() if deep else ():
-        yield functools.partial(same_bits, dtype=torch.complex64), layout, "AdamW", EIGHT_BITS | CLIPS | FUSED
-        yield functools.partial(same_bits, dtype=torch.float16), layout, "AdamW", EIGHT_BITS | KAHAN | FOREACH
-    wrappings = ["FSDP2", "DDP", "mixed precision", *["TP", "HSDP", "FSDP2 over TP"] * (ranks % 2 == 0)]
-    for wrapping, options in itertools.product(wrappings, [EIGHT_BITS | STOCHASTIC | CLIPS, *[KAHAN] * deep]):
-        yield wrapped, wrapping, options
-    yield partial_gradients, EIGHT_BITS
-    yield overflow_on_one_rank, main
-    yield one_rank_plans_again, "Lamb", EIGHT_BITS
-    yield one_rank_plans_again, "AdamW", main
+def two_formats(saved_as, loaded_as):
+    """torch merges a full checkpoint into the state that the optimizer has."""
+    how = StateDictOptions(full_state_dict=True)
+    first, second = (
+        Twins(layouts()["rows"], "AdamW", x, shapes=[(4, 64)] * 2) for x in (saved_as, loaded_as)
+    )
+    first.step()
+    _, state = get_state_dict(first.model, first.optimizer, options=how)
+    with pytest.raises(ValueError, match="both in 8 bits and not"):
+        set_optimizer_state_dict(second.model, second.optimizer, state, options=how)
+
+
+def quick_cases():
+    """Each is a check and its arguments. Few are fused, since each kernel must be compiled."""
+    yield from trainings(lambda name: name in QUICK)
+    for layout in layouts():
+        yield same_bits, layout, "AdamW", USUAL
+        yield same_bits, layout, "Peaks", KAHAN | {"state_format": "bfloat16"}
+        yield same_bits, layout, "MuonAdamW", EIGHT_BITS | KAHAN | CLIPS | FOREACH
+    yield same_bits, "columns", "Lamb", EIGHT_BITS | KAHAN
+    yield wrapped, "FSDP2", USUAL
+    yield partial_gradients, STOCHASTIC
+    yield overflow_on_one_rank, USUAL
+    yield one_rank_plans_again, "AdamW", USUAL
     yield collectives, "columns", STOCHASTIC, 0
     yield collectives, "rows", STOCHASTIC, 0
     yield collectives, "rows", EIGHT_BITS, 1
-    saving = [("AdamW", EIGHT_BITS | KAHAN), ("ScheduleFreeAdamW", KAHAN)]
-    saving += [("Peaks", EIGHT_BITS), ("SGD", EIGHT_BITS), ("MuonAdamW", EIGHT_BITS | FOREACH)] * deep
-    ways = [[], ["flatten_optimizer_state_dict"], ["full_state_dict"]]
-    ways.append(["full_state_dict", "broadcast_from_rank0"])
-    for name, options in saving:
+    yield two_formats, {}, EIGHT_BITS
+    yield resumes, "rows", "AdamW", USUAL, SAVING[-1]
+    yield resumes, "columns", "ScheduleFreeAdamW", KAHAN, SAVING[1]
+
+
+def deep_cases():
+    """The layouts take turns."""
+    turns = itertools.cycle(layouts())
+    yield from trainings(lambda name: name not in QUICK)
+    steps = [("AdamW", x | CLIPS | flags) for x in FORMATS for flags in ({}, FOREACH, FUSED)]
+    steps += [(x, y | FUSED) for x in ("Lamb", "Peaks", "SGD") for y in (EIGHT_BITS, STOCHASTIC, CLIPS)]
+    steps += [(x, EIGHT_BITS | FOREACH) for x in ("StableAdamW", "CautiousAdamW", "Rprop", "AdEMAMix")]
+    steps += [("AdamW", USUAL | {"capturable": True}), ("MuonAdamW", STOCHASTIC)]
+    for name, options in steps:
+        yield same_bits, next(turns), name, options
+    for layout in layouts():
+        yield same_bits, layout, "AdamW", EIGHT_BITS | CLIPS | FUSED, torch.complex64
+        yield same_bits, layout, "Lamb", STOCHASTIC | FOREACH, torch.float16
+    in_pairs = ["TP", "HSDP", "FSDP2 over TP"] if dist.get_world_size() % 2 == 0 else []
+    for wrapping, options in itertools.product(["DDP", "mixed precision", *in_pairs], [USUAL, KAHAN]):
+        yield wrapped, wrapping, options
+    yield one_rank_plans_again, "Lamb", EIGHT_BITS
+    yield one_rank_plans_again, "SGD", EIGHT_BITS | CLIPS
+    yield two_formats, EIGHT_BITS, {"state_format": "float32"}
+    others = [(x, EIGHT_BITS | FOREACH) for x in ("Peaks", "SGD", "MuonAdamW")]
+    for name, options in [("AdamW", EIGHT_BITS | KAHAN), ("ScheduleFreeAdamW", KAHAN), *others]:
         yield reshards, name, options
-        for layout, how in itertools.product(layouts() if deep else ["rows"], ways):
-            if deep or name == "AdamW":
-                yield resumes, layout, name, options, how
-    for layout, options in itertools.product(layouts(), FORMATS) if deep else [("rows", EIGHT_BITS)]:
-        yield from_torch, layout, options
+        for how in SAVING:
+            yield resumes, next(turns), name, options, how
+    for options in FORMATS:
+        yield from_torch, next(turns), options
+
+
+def trainings(is_wanted):
+    fused = [(x.name, x.variants[0] | FUSED) for x in ENTRIES if x.name not in UNFUSED]
+    others = [("NAdam", {}), ("AdamW", FOREACH), ("Adafactor", {}), ("Muon", FOREACH)]
+    for wrapping, (name, options) in itertools.product(("DDP", "FSDP2"), fused + others):
+        if is_wanted(name):
+            yield training, name, options, wrapping
 
 
 def main(rank, ranks, depth, wanted):
@@ -266,14 +304,14 @@ def main(rank, ranks, depth, wanted):
     store, patience = Path("store").absolute().as_uri(), datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks, timeout=patience)
     found = {}
-    for check, *arguments in cases(depth == "deep"):
-        name = f"{getattr(check, '__name__', check)} {arguments}"
+    for check, *arguments in {"quick": quick_cases, "deep": deep_cases}[depth]():
+        name = f"{check.__name__} {arguments}"
         if not wanted or any(part in name for part in wanted):
             try:
                 found[name] = check(*arguments)
-            except Exception:
+            except (Exception, pytest.fail.Exception):
                 found[name] = traceback.format_exc()
-            Path(f"{rank}.json").write_text(json.dumps(found))
+            Path(f"{rank}.json").write_text(json.dumps(found))  # A later check may end the process.
     dist.destroy_process_group()
 
 

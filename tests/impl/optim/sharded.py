@@ -60,7 +60,9 @@ def assert_same(optimizer, reference, gather=False):
     found, expected = {}, {}
     params = ([x for group in each.param_groups for x in group["params"]] for each in (optimizer, reference))
     for i, (param, twin) in enumerate(zip(*params, strict=True)):
-        ours, theirs = ({"param": x, **y.state.get(x, {})} for x, y in ((param, optimizer), (twin, reference)))
+        ours, theirs = (
+            {"param": x, **y.state.get(x, {})} for x, y in ((param, optimizer), (twin, reference))
+        )
         assert ours.keys() == theirs.keys()
         for key, x in ours.items():
             name, is_local = f"{key} of {i}", isinstance(x, DTensor) and not gather
@@ -76,11 +78,11 @@ def assert_same(optimizer, reference, gather=False):
 
 
 class Twins:
-    def __init__(self, layout, name, options, dtype=torch.bfloat16):
+    def __init__(self, layout, name, options, dtype=torch.bfloat16, shapes=SHAPES):
         options = {"momentum": 0.9, **options} if name == "SGD" else options
         self._make = functools.partial(Peaks if name == "Peaks" else getattr(optim, name), lr=0.01, **options)
         self._generator, self._dtype = torch.Generator().manual_seed(0), dtype
-        self.plain = torch.nn.ParameterList(map(self._random, SHAPES))
+        self.plain = torch.nn.ParameterList(map(self._random, shapes))
         self.reference = self._make(self.plain.parameters())
         self._spread(layout, [x.detach().clone() for x in self.plain])
         for optimizer in (self.optimizer, self.reference):
