@@ -12,19 +12,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from truestep.impl.compiler import stages, templates
+from truestep.impl.compiler import elementary, elementary_code, stages, templates
 from truestep.impl.compiler.graph import COMPARISONS, REDUCTIONS, SYMBOLS, Node
 from truestep.impl.compiler.program import Program
 from truestep.impl.compiler.terms import formula
-from truestep.impl.errors import StepRefused
 
 _C_WORDS = "auto break case char const continue default do double enum extern float goto inline int linux "
 _C_WORDS += "long register restrict short signed sizeof static struct switch typedef union unix unsigned "
 _C_WORDS += "void volatile"
-_INFIX = SYMBOLS.keys() - {"pow", "mod"}
 
 Functions = Mapping[str, str]
 """A format string for each operation that a language does not write as an infix operator."""
+
+_ELEMENTARY: Functions = {
+    op: f"{name}({', '.join(['{}'] * elementary.ARITY[op])})" for op, name in elementary_code.NAMES.items()
+}
 
 
 def _c_row_functions(dtype: torch.dtype) -> Functions:
@@ -39,6 +41,7 @@ _C_FUNCTIONS: Functions = {
     "sign": "sign({})",
     "sqrt": "root({})",
     "where": "choose({}, {}, {})",
+    **_ELEMENTARY,
 }
 """On vectors. operations.c.jinja defines them."""
 
@@ -51,6 +54,7 @@ def _triton_functions(dtype: torch.dtype) -> Functions:
         "sign": "(({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype))",
         "sqrt": "tl.sqrt({})",
         "where": "tl.where({}, {}, {})",
+        **_ELEMENTARY,
     }
     if dtype != torch.float64:  # In float32, tl.sqrt and / are approximate on a GPU.
         functions |= {"sqrt": "tl.sqrt_rn({})", "div": "tl.div_rn({}, {})"}
@@ -72,9 +76,15 @@ def render(
     in_c = ".c" in template.suffixes
     on_vectors = _C_FUNCTIONS if in_c else _triton_functions(dtype)
     on_rows = _c_row_functions(dtype) if in_c else on_vectors
-    reserved = [*keyword.kwlist, *_C_WORDS.split(), *templates.words(template)]
+    reserved = [*keyword.kwlist, *_C_WORDS.split(), *templates.words(template), *elementary_code.WORDS]
     code = Code(program, on_vectors, on_rows, per_row or (), reserved, pipelined=in_c and per_row is None)
-    return templates.render(template, dtype, code=code, title=re.sub(r"\W", "_", program.name), **values)
+    used = sorted({node.op for node in program.nodes} & _ELEMENTARY.keys())
+    if used and in_c:
+        values["elementary_functions"] = elementary_code.in_c(used, dtype)
+    source = templates.render(template, dtype, code=code, title=re.sub(r"\W", "_", program.name), **values)
+    if used and not in_c:
+        source += elementary_code.in_triton(used, dtype, interpreted=values["interpreted"])
+    return source
 
 
 class Statement(NamedTuple):
@@ -113,7 +123,6 @@ class Code:
         self.second_roots = [node for node in program.nodes if node.op == "sqrt" and pipelined][1::2]
         self._functions |= {node: {"sqrt": "second_root({})"} for node in self.second_roots}
         self._taken = set(reserved)
-        self._refuse_missing_functions()
 
         self.pointers = {
             column: self._identifier(f"{column}_ptr") for column in [*program.columns, *program.totals]
@@ -187,14 +196,6 @@ class Code:
             if node in needed and node not in self.per_row:
                 needed.update(node.args)
         return [x for node, x in self.statements.items() if node in needed and node not in self.per_row]
-
-    def _refuse_missing_functions(self) -> None:
-        always = {"input", "neg", *_INFIX, *REDUCTIONS}
-        if missing := {node.op for node, known in self._functions.items() if node.op not in known} - always:
-            raise StepRefused(
-                f"The rule {self.program.name} uses {min(missing)} on a tensor, which the fused kernels "
-                "lack, since they could not round it alike. Leave out fused=True."
-            )
 
     def _nodes_to_name(self) -> list[Node]:
         """Those that get a statement, in order. A comparison never does, as it is not a number."""

@@ -1,5 +1,6 @@
 """A rule's operations as ordinary torch calls, on tensors and numbers."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from truestep.impl.compiler.graph import COMPARISONS, Node
+from truestep.impl.compiler.graph import COMPARISONS, ROUNDINGS, UNARY_FUNCTIONS, Node
 from truestep.impl.compiler.program import Program
 
 
@@ -21,9 +22,20 @@ def _bound(with_tensor: Callable[..., Tensor], with_number: Callable[..., Tensor
     return bound
 
 
+def _on_tensors(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def with_numbers(a: Any, b: Any) -> Tensor:
+        like = a if isinstance(a, Tensor) else b
+        return function(*(x if isinstance(x, Tensor) else like.new_full((), x) for x in (a, b)))
+
+    return with_numbers
+
+
 OPERATIONS: Mapping[str, Callable[..., Any]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "mod", "neg", "pow", *COMPARISONS)},
-    **{op: getattr(torch, op) for op in ("abs", "sign", "sqrt", "exp", "log", "tanh")},
+    **{op: getattr(torch, op) for op in ("abs", "sign", "sqrt", *UNARY_FUNCTIONS, *ROUNDINGS)},
+    "atan2": _on_tensors(torch.atan2),
+    "copysign": _on_tensors(torch.copysign),
+    "floordiv": _on_tensors(functools.partial(torch.div, rounding_mode="floor")),
     "div": operator.truediv,
     "maximum": _bound(torch.maximum, torch.clamp_min),
     "minimum": _bound(torch.minimum, torch.clamp_max),

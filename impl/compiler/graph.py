@@ -1,20 +1,24 @@
-"""The symbolic values that a rule is called with, and the operations that it may use on them.
+"""The graph that a rule is traced to, and its basic operations. symbols.py has what a rule is called with.
 
 Terms made of options alone are *scalar*: they are worked out in float64 on every step, so a new learning
 rate needs no new kernel. A reduction, and what is made of reductions and scalars, is *per tensor*. All else
 has a value for each element.
 """
 
-import inspect
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import numbers
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
+
+from torch import Tensor
 
 Operand: TypeAlias = "Node | float"
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "pow": "**", **COMPARISONS}
+SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "mod": "%", "floordiv": "//", "pow": "**"}
+SYMBOLS |= COMPARISONS
+ROUNDINGS = ("floor", "ceil", "trunc", "round")
+UNARY_FUNCTIONS = ("exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tanh", "sigmoid")
 REDUCTIONS = ("sum_over_row", "mean_over_row")
 """Only the embeddings' rules use these."""
 TENSOR_REDUCTIONS = ("sum", "sum_of_squares", "amax")
@@ -25,7 +29,7 @@ def _method(op: str, *, reflected: bool = False) -> Callable[..., "Node"]:
     return lambda *operands: apply(op, *(operands[::-1] if reflected else operands))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     """A value in a rule: a leaf ("input", "option", "constant") or an operation on other nodes.
 
@@ -38,6 +42,7 @@ class Node:
     is_tensor: bool = False
     constant: float = 0.0
     nonzero: bool | None = None
+    """For an option, whether it is nonzero wherever this trace is used."""
     per_tensor: bool = False
     """For a tensor node, whether it has one value for the whole parameter."""
 
@@ -94,51 +99,22 @@ class Node:
     def amin(self) -> "Node":
         return -(-self).amax()
 
-    def norm(self, p: float | str = 2) -> "Node":
-        if p not in (1, 2, "fro", math.inf):
-            raise TypeError(f"A rule can take the norms 1, 2 and inf, and not {p!r}.")
-        if p in (2, "fro") and self.is_elementwise:
-            return apply("sum_of_squares", self).sqrt()
-        return abs(self).sum() if p == 1 else abs(self).amax()
+    def norm(self) -> "Node":
+        return apply("sum_of_squares", self).sqrt() if self.is_elementwise else abs(self)
 
     @property
     def is_elementwise(self) -> bool:
         return self.is_tensor and not self.per_tensor
 
     def __bool__(self) -> bool:
-        if self.nonzero is None:
-            raise TypeError(
-                "A rule can branch only on an option, as in `if h.momentum:`, and not on a tensor, a step "
-                "count or a result. Use torch.where."
-            )
-        return self.nonzero
+        raise TypeError("A traced value has no truth. Compare nodes with `is`.")
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise _lacking(name)
+    def __repr__(self) -> str:
+        return f"<{self.name or (self.constant if self.op == 'constant' else self.op)}>"
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> "Node":
-        name = function.__name__
-        if name not in (*_METHODS, "where"):
-            raise _lacking(name)
-        found: Node = (where if name == "where" else getattr(cls, name))(*args, **(kwargs or {}))
-        return found
-
-
-_METHODS = (  # noqa: SIM905
-    "abs amax amin clamp exp lerp log maximum mean minimum norm numel pow rsqrt sign sqrt square sum tanh"
-).split()
-
-
-def _lacking(name: str) -> TypeError:
-    return TypeError(
-        f"A rule cannot use {name}. It works out of place, with + - * / **, "
-        f"comparisons, torch.where and {', '.join(_METHODS)}."
-    )
+    @staticmethod
+    def _note_use(args: Sequence["Node"]) -> None:
+        """For a subclass: these are about to be the arguments of a new node of its kind."""
 
 
 def sqrt(x: Node) -> Node:
@@ -160,42 +136,34 @@ def stored(x: Node) -> Node:
 
 
 def apply(op: str, *operands: Operand) -> Node:
-    """A comparison can only be the condition of a `where`. Anywhere else it becomes 1 or 0."""
+    """A comparison can only be the condition of a `where`. Anywhere else it becomes 1 or 0.
+
+    If an operand is of a subclass of Node, so is the result.
+    """
     first = op == "where"
-    args = (*map(_node, operands[:first]), *map(number, operands[first:]))
-    _name_after_variables(args)
-    node = Node(op, args, is_tensor=any(arg.is_tensor for arg in args))
+    args = (*map(as_node, operands[:first]), *map(number, operands[first:]))
+    kind = next((type(arg) for arg in args if type(arg) is not Node), Node)
+    kind._note_use(args)
+    node = kind(op, args, is_tensor=any(arg.is_tensor for arg in args))
     reduces = op in (*TENSOR_REDUCTIONS, "numel")
     node.per_tensor = node.is_tensor and (reduces or not any(arg.is_elementwise for arg in args))
-    if (
-        op in ("eq", "ne")
-        and args[0].nonzero is not None
-        and args[1].op == "constant"
-        and not args[1].constant
-    ):
-        node.nonzero = args[0].nonzero == (op == "ne")
     return node
 
 
 def number(x: Operand) -> Node:
-    node = _node(x)
+    node = as_node(x)
     return where(node, 1, 0) if node.op in COMPARISONS else node
 
 
-def _node(x: Operand) -> Node:
-    if not isinstance(x, Node | float | int):
-        raise TypeError(f"A rule cannot use a {type(x).__name__}. Use its arguments and plain numbers.")
-    return x if isinstance(x, Node) else Node("constant", constant=float(x))
-
-
-def _name_after_variables(nodes: Sequence[Node]) -> None:
-    """Give nodes the names that the calling rule has for them, so that generated code reads like it."""
-    frame, wanted = inspect.currentframe(), set(nodes)
-    while frame is not None and frame.f_globals is globals():
-        frame = frame.f_back
-    for name, value in frame.f_locals.items() if frame else ():
-        if isinstance(value, Node) and value.name is None and value in wanted:
-            value.name = name
+def as_node(x: object) -> Node:
+    if isinstance(x, Node):
+        return x
+    if isinstance(x, numbers.Real) or (isinstance(x, Tensor) and x.numel() == 1 and not x.requires_grad):
+        return Node("constant", constant=float(x))
+    raise TypeError(
+        f"A rule cannot use a {type(x).__name__}. Use its arguments and plain numbers, and keep any other "
+        "tensor in the state."
+    )
 
 
 def in_order(roots: Iterable[Node]) -> list[Node]:

@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from truestep.impl.compiler.graph import Node, in_order
 
-Switches: TypeAlias = tuple[tuple[str, bool | None], ...]
-"""For each option, whether it is nonzero, or None if it is None."""
+Switches: TypeAlias = tuple[tuple[str, bool | str | None], ...]
+"""For each option, whether it is nonzero. A string or None stands as it is."""
 
 Encoding: TypeAlias = Literal["stochastic", "kahan", "8bit"]
 """How a tensor is stored, other than rounded to nearest. docs/storage-formats.md defines them."""
@@ -61,9 +62,9 @@ class Program:
 
     @functools.cached_property
     def limits(self) -> set[Node]:
-        """The scalar terms that only bound a tensor, and so may be infinite."""
+        """The scalar terms that may be infinite: those that only bound a tensor, and infinity itself."""
         others = (node for node in self.nodes if node.op not in ("maximum", "minimum"))
-        return set(self.scalars) - {arg for node in others for arg in node.args}
+        return set(self.scalars) - {x for node in others for x in node.args if not math.isinf(x.constant)}
 
     @functools.cached_property
     def dead_after(self) -> dict[Node, list[Node]]:

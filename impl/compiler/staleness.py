@@ -4,13 +4,13 @@ outside its arguments, such as a global variable or a random draw."""
 import dis
 import functools
 import math
-from types import CellType, CodeType, FunctionType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType
 
 import torch
 
 from truestep.impl.compiler.graph import Node, in_order
 from truestep.impl.compiler.program import Program
-from truestep.impl.compiler.tracing import Rule, trace
+from truestep.impl.compiler.tracing import Rule, trace_afresh
 
 _IMMUTABLE = frozenset([bool, int, float, str, type(None)])
 _EMPTY_CELL = CellType()
@@ -19,12 +19,15 @@ _confirmed: dict[Program, list[object] | None] = {}
 """What the rule could read when it last gave each program."""
 
 
-def is_stale(program: Program, rule: Rule) -> bool:
-    """Tracing takes longer than a small step, so it is repeated only if the answer may have changed."""
-    values = _readable(rule)
+def is_stale(program: Program, rule: Rule, written: Rule) -> bool:
+    """`rule` wraps what the user has `written`.
+
+    Tracing takes longer than a small step, so it is repeated only if the answer may have changed.
+    """
+    values = _readable(written)
     if values is not None and values == _confirmed.get(program):
         return False
-    if _listing(trace.__wrapped__(rule, *program.variant)) != _listing(program):
+    if _listing(trace_afresh(rule, *program.variant, {})) != _listing(program):
         return True
     _confirmed[program] = values
     return False
@@ -37,7 +40,7 @@ def _readable(rule: Rule) -> list[object] | None:
     seen = set()
     while pending:
         value = pending.pop()
-        if type(value) in _IMMUTABLE or value is torch or value is math:
+        if type(value) in _IMMUTABLE or value is torch or value is math or _is_pure(value):
             found.append(value)
         elif type(value) is tuple:
             pending += value
@@ -51,6 +54,10 @@ def _readable(rule: Rule) -> list[object] | None:
             pending += value.__defaults__ or ()
             pending += {**(value.__kwdefaults__ or {}), **vars(value)}.values()
     return found
+
+
+def _is_pure(value: object) -> bool:
+    return type(value) is BuiltinFunctionType and value.__module__ == "math"
 
 
 @functools.cache

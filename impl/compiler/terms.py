@@ -10,12 +10,21 @@ import torch
 from torch import Tensor
 
 from truestep.impl.compiler import eager
-from truestep.impl.compiler.graph import COMPARISONS, SYMBOLS, Node, in_order
+from truestep.impl.compiler.graph import COMPARISONS, ROUNDINGS, SYMBOLS, UNARY_FUNCTIONS, Node, in_order
 from truestep.impl.tensors import count_dtype
 
+
+def _to_whole(function: Callable[[float], int]) -> Callable[[float], float]:
+    return lambda x: math.copysign(function(x), x) if math.isfinite(x) else x
+
+
 _ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "mod", "neg", "abs", *COMPARISONS)},
-    **{op: getattr(math, op) for op in ("pow", "sqrt", "exp", "log", "tanh")},
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "mod", "floordiv", "neg", "abs")},
+    **{op: getattr(operator, op) for op in COMPARISONS},
+    **{op: getattr(math, op) for op in ("pow", "sqrt", "atan2", "copysign")},
+    **{op: getattr(math, op) for op in UNARY_FUNCTIONS if op != "sigmoid"},
+    **{op: _to_whole(round if op == "round" else getattr(math, op)) for op in ROUNDINGS},
+    "sigmoid": lambda x: math.exp(min(x, 0)) / (1 + math.exp(-abs(x))),
     "div": operator.truediv,
     "sign": lambda x: float((x > 0) - (x < 0)),
     "maximum": max,
@@ -97,7 +106,7 @@ def formula(node: Node) -> str:
     """A scalar node as a Python expression. A long part that has a name goes by that."""
     if node.op == "constant":
         return f"{node.constant:g}"
-    if node.op == "option":
+    if node.op in ("option", "input"):
         return str(node.name)
     args = []
     for arg in node.args:

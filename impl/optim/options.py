@@ -42,8 +42,8 @@ class Range:
         return kind + (f" of {self.low:g} or more" if self.low > -math.inf else "")
 
 
-Kind: TypeAlias = type[bool] | Range | Mapping[str, Range]
-"""A switch, a number, or a tuple of numbers by the names that its items get."""
+Kind: TypeAlias = type[bool] | type[str] | Range | Mapping[str, Range]
+"""A switch, a string, a number, or a tuple of numbers by the names that its items get."""
 
 KINDS: Mapping[str, Kind] = {
     **dict.fromkeys(("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov"), bool),
@@ -93,12 +93,16 @@ def read(
     for name in names:
         if (kind := kinds.get(name)) is None:
             continue
-        if isinstance(kind, type):
+        if kind is bool:
             values[name] = bool(group.get(name))
         elif name not in group:
             raise ValueError(
                 f"A parameter group has no {name!r}. Is it from another kind of optimizer? If not, add it."
             )
+        elif isinstance(kind, type):
+            if not isinstance(group[name], str):
+                raise TypeError(f"Invalid {name}: {group[name]!r}. Pass a string.")
+            values[name] = str.__str__(group[name])
         elif isinstance(kind, Range):
             values[name] = _number(name, group[name], kind, tracked, stepping, on_device, checked)
         else:
@@ -167,7 +171,10 @@ def flags(group: Mapping[str, Any]) -> dict[str, Any]:
 def nonzero(options: Mapping[str, Any]) -> Switches:
     """Which options are on. A tensor always is: it has a derivative even at zero, or cannot be read."""
     return tuple(
-        [(name, None if x is None else type(x) not in _PLAIN_TYPES or bool(x)) for name, x in options.items()]
+        [
+            (name, x if x is None or isinstance(x, str) else type(x) not in _PLAIN_TYPES or bool(x))
+            for name, x in options.items()
+        ]
     )
 
 

@@ -1,17 +1,17 @@
 """Turns a user's rule into an optimizer class."""
 
-import contextlib
+import dataclasses
 import functools
 import inspect
-import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from truestep.impl.compiler import branches, patterns
 from truestep.impl.compiler.graph import Node
-from truestep.impl.compiler.program import Program, Switches
+from truestep.impl.compiler.interception import adapted
 from truestep.impl.compiler.staleness import is_stale
-from truestep.impl.compiler.tracing import GRAD_SCALE, Options, Rule, State, item_name, trace
+from truestep.impl.compiler.tracing import GRAD_SCALE, Options, Rule, State, item_name
 from truestep.impl.errors import StepRefused
 from truestep.impl.optim import options
 from truestep.impl.optim.base import RuleOptimizer
@@ -20,7 +20,7 @@ from truestep.impl.optim.step.plan import Plan
 
 _FLAGS = {"maximize": False, **options.BACKEND_FLAGS, "capturable": False, "triton": False}
 _TAKEN = (*_FLAGS, "self", "params", "param_names", "step", GRAD_SCALE)
-_NEVER_NEGATIVE = ("lr", "eps", "weight_decay", "momentum")
+_NEVER_NEGATIVE = ("lr", *branches.NEVER_NEGATIVE)
 
 
 class _FromRule(RuleOptimizer):
@@ -29,8 +29,9 @@ class _FromRule(RuleOptimizer):
         return bool(self.defaults["triton"])
 
     def _check_plan(self, plan: Plan) -> None:
+        rule = type(self)._rule
         for program in plan.programs:
-            if is_stale(program, type(self)._rule):
+            if is_stale(program, rule, getattr(rule, "__wrapped__", rule)):
                 raise StepRefused(
                     f"{program.name} no longer computes what it did when it was traced: it reads a variable "
                     "that has changed, or draws a random number. Make that value an option, and set it in "
@@ -38,7 +39,22 @@ class _FromRule(RuleOptimizer):
                 )
 
 
-def from_rule(**defaults: float | tuple[float, ...]) -> Callable[[Rule], type[Any]]:
+class _OwnOptions:
+    """Switches are Python's own, so that `h.nesterov is True` holds, and `h.betas` leaves out a `beta3`."""
+
+    def __init__(self, given: Options, kinds: Mapping[str, options.Kind]) -> None:
+        self._given, self._kinds = given, kinds
+
+    def __getattr__(self, name: str) -> Any:
+        if isinstance(kind := self._kinds.get(name), Mapping):
+            return tuple(getattr(self._given, item) for item in kind)
+        value = getattr(self._given, name)
+        return bool(value) if kind is bool else value
+
+    __getitem__ = __getattr__
+
+
+def from_rule(**defaults: float | tuple[float, ...] | str | None) -> Callable[[Rule], type[Any]]:
     """Decorates `rule(param, grad, state, h)`, which then names an optimizer class with these options.
 
     The class also takes `maximize`, `capturable`, the back ends' flags, and `triton`, which is `fused` but
@@ -52,10 +68,11 @@ def from_rule(**defaults: float | tuple[float, ...]) -> Callable[[Rule], type[An
     def decorate(rule: Rule) -> type[Any]:
         @functools.wraps(rule)
         def descending(param: Node, grad: Node, state: State, h: Options) -> Mapping[str, Node]:
-            return rule(param, -grad if h.maximize else grad, state, h)
+            own: Any = _OwnOptions(h, kinds)
+            run: Rule = adapted(rule)
+            return run(param, -grad if h.maximize else grad, state, own)
 
-        trace(descending, options.nonzero(values), frozenset())  # A mistake shows where the rule is defined.
-        _check_state_keys(descending, options.nonzero(values))
+        patterns.check(descending, options.nonzero(values))  # A mistake shows where the rule is defined.
         signature = _signature(defaults)
 
         def initialise(self: _FromRule, /, *args: Any, **kwargs: Any) -> None:
@@ -71,52 +88,6 @@ def from_rule(**defaults: float | tuple[float, ...]) -> Callable[[Rule], type[An
         return type(rule.__name__, (_FromRule,), members)
 
     return decorate
-
-
-def _check_state_keys(rule: Rule, switches: Switches) -> None:
-    """Refuse state that would keep its first value for ever, as after a slip in the spelling of its key.
-
-    A rule may leave a key alone under some options, or on some steps, if it returns it under others, and does
-    not return another in its place.
-    """
-    variants = []
-    # With the defaults, with any one or two options switched, and with all of them on.
-    names = [name for name, _ in switches]
-    few = [x for count in range(3) for x in itertools.combinations(names, count)]
-    for switched in [*few, [name for name, on in switches if not on]]:
-        with contextlib.suppress(Exception):  # It is raised again if a step has these options.
-            variants.append(
-                _over_steps(rule, tuple((x, not on if x in switched else on) for x, on in switches))
-            )
-    read = {key for variant in variants for x in variant for key in (*x.initial, *x.absent)}
-    returned = list(map(_returned, variants))
-    for variant, own in zip(variants, returned, strict=True):
-        for key in sorted({key for x in variant for key in x.unreturned | x.absent} - own):
-            elsewhere = [keys for keys in returned if key in keys]
-            instead = ", ".join(map(repr, sorted(own.difference(read, *elsewhere))))
-            if instead or not elsewhere:
-                raise TypeError(
-                    f"{rule.__name__} uses the state {key!r} but does not return it, so it never changes."
-                    + (f" It returns {instead}, which it never reads." if instead else "")
-                    + f" Return its new value under {key!r}, or its old one if it is meant to stay."
-                )
-
-
-def _over_steps(rule: Rule, switches: Switches) -> list[Program]:
-    """The rule with no state, and then with all that it made or looked for."""
-    first = trace(rule, switches, frozenset())
-    return [
-        first,
-        trace(
-            rule,
-            switches,
-            frozenset([*first.state_keys, *first.per_tensor_keys, *first.numbers, *first.absent]),
-        ),
-    ]
-
-
-def _returned(programs: list[Program]) -> set[str]:
-    return {key for x in programs for key in (*x.outputs, *x.numbers) if key not in (*x.unreturned, "param")}
 
 
 def _signature(defaults: Mapping[str, Any]) -> inspect.Signature:
@@ -142,12 +113,15 @@ def _kind(name: str, default: object) -> options.Kind:
         )
     if isinstance(default, bool):
         return bool
+    if isinstance(default, str) and name not in (*_NEVER_NEGATIVE, "betas"):
+        return str
     any_number = options.Range(f"{name} value", low=-math.inf)
-    if isinstance(default, float | int):
-        return options.KINDS[name] if name in _NEVER_NEGATIVE else any_number
+    if isinstance(default, float | int | None):
+        allowed = options.KINDS[name] if name in _NEVER_NEGATIVE else any_number
+        assert isinstance(allowed, options.Range)
+        return dataclasses.replace(allowed, optional=default is None)
     if isinstance(default, tuple) and default:
         item = options.Range("beta", high=1) if name == "betas" else any_number
         return {item_name(name, i): item for i in range(len(default))}
-    raise TypeError(
-        f"The default of {name} is {default!r}. It must be a bool, a number or a tuple of numbers."
-    )
+    kinds = "a number or None" if name in _NEVER_NEGATIVE else "a bool, a number, None, a string or a tuple"
+    raise TypeError(f"The default of {name} is {default!r}. It must be {kinds}.")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._C._nn import flatten_dense_tensors, unflatten_dense_tensors
 
-from truestep.impl.compiler import eager, encodings
+from truestep.impl.compiler import eager, elementary_code, encodings
 from truestep.impl.compiler.encodings import BLOCK
 from truestep.impl.compiler.program import COMPENSATION, Program
 from truestep.impl.optim.backends.base import Backend, Description, Lists, Scalars, totals_by_tensor
@@ -31,7 +31,7 @@ def _sqrt(x: Tensor) -> Tensor:
     return x.double().sqrt_().float() if x.is_cpu and x.dtype == torch.float32 else x.sqrt()
 
 
-EXACT_OPERATIONS = {**eager.OPERATIONS, "sqrt": _sqrt}
+EXACT_OPERATIONS = {**eager.OPERATIONS, **elementary_code.IN_TORCH, "sqrt": _sqrt}
 
 
 class _Span(NamedTuple):

@@ -1,5 +1,8 @@
 """The loop under autograd, through any number of steps."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,7 +23,15 @@ def _sqrt(x: Tensor) -> Tensor:
     return torch.where(zero, 0, torch.where(zero, 1, x).sqrt())
 
 
-OPERATIONS = {**eager.OPERATIONS, "sqrt": _sqrt}
+def _pow(x: Tensor | float, y: Tensor | float) -> Tensor:
+    """The same for any other root."""
+    if not isinstance(x, Tensor):
+        return torch.pow(x, torch.as_tensor(y))
+    steep = (x == 0) & (y > 0) & (y < 1)
+    return torch.where(steep, 0, torch.where(steep, 1, x) ** y)
+
+
+OPERATIONS: Mapping[str, Callable[..., Any]] = {**eager.OPERATIONS, "sqrt": _sqrt, "pow": _pow}
 
 
 class Differentiable(Backend):

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from truestep.impl.compiler.graph import COMPARISONS, Node, apply
 from truestep.impl.compiler.program import Program
 
+_NOT_IN_FOREACH = ("where", "atan2", "copysign", *COMPARISONS)
+
 
 @dataclass(frozen=True, eq=False)
 class Call:
@@ -71,7 +73,7 @@ class _Matcher:
             return self._sum(node)
         tensors = [self.value(arg) for arg in node.args if arg.is_tensor]
         scalar = next((arg for arg in node.args if not arg.is_tensor), None)
-        if node.op in ("where", "mod", *COMPARISONS) or (scalar is node.args[0] and node.op == "pow"):
+        if node.op in _NOT_IN_FOREACH or (scalar is node.args[0] and node.op == "pow"):
             return _Value(node.op, tensors, each=node)
         if scalar is node.args[0] and node.op == "sub":
             return _Value("add", [_Value("neg", tensors)], scalar)

@@ -64,6 +64,8 @@ class Settings:
         for name, value in amended.items():
             if bool(value) != bool(old := values[name]) or (value is None) != (old is None):
                 return None
+            if type(value) is str:  # Each string has its own program.
+                return None
         return Setting({**values, **amended}, setting.mode, setting.max_grad_norm)
 
 

@@ -178,10 +178,9 @@ def test_a_drawn_rule(backend, examples):
 @pytest.mark.parametrize(
     ("rule", "error", "message"),
     [
-        (lambda p, g, state, h: {"param": p if g else -p}, TypeError, "branch only on an option"),
-        (lambda p, g, state, h: {"param": p if h.step else -p}, TypeError, "branch only on an option"),
+        (lambda p, g, state, h: {"param": p if g else -p}, TypeError, "cannot branch on a tensor's elements"),
         (lambda p, g, state, h: {"param": p.median()}, TypeError, "cannot use median"),
-        (lambda p, g, state, h: {"param": torch.sin(p)}, TypeError, "cannot use sin"),
+        (lambda p, g, state, h: {"param": torch.erf(p)}, TypeError, "cannot use erf"),
         (lambda p, g, state, h: {"param": p.add_(g)}, TypeError, "cannot use add_"),
         (lambda p, g, state, h: {"param": p, "grad": p}, TypeError, "cannot change 'grad'"),
         (lambda p, g, state, h: {"param": p * h.gamma}, AttributeError, "option 'gamma'"),

@@ -1,6 +1,7 @@
 """The tutorial as it is printed, and what else `from_rule` promises."""
 
 import json
+import math
 import pickle
 import re
 import shlex
@@ -15,6 +16,7 @@ from truestep.verify.core.targets import Target
 
 TUTORIAL = (Path(__file__).parents[3] / "docs/own-rule.md").read_text()
 CODE, COMMANDS = (re.search(f"```{kind}\n(.*?)```", TUTORIAL, re.DOTALL)[1] for kind in ("python", "sh"))
+EXAMPLES = re.findall("```python\n(.*?)```", TUTORIAL, re.DOTALL)
 FLAGS = ["foreach", "fused", "differentiable", "capturable", "triton"]
 
 
@@ -70,12 +72,20 @@ def test_it_pickles_with_its_scalar_state(param):
     assert weight.tolist() == [-0.5 * (2 + 4)] * 3
 
 
-def test_only_the_back_end_that_lacks_an_operation_refuses_it(param):
-    weight = param(0.0)
-    with pytest.raises(optim.StepRefused, match="Counting uses tanh"):
-        Counting([weight], squash=True, fused=True).step()
-    Counting([weight], squash=True, foreach=True).step()
-    torch.testing.assert_close(weight, -torch.ones(3).tanh())
+@pytest.mark.parametrize("flag", FLAGS)
+def test_the_tutorials_rule_with_a_reduction(flag, param):
+    exec(CODE + EXAMPLES[1], made := {})
+    weights = [param([3.0, 4.0], [0.0, -2.0]), param([0.0], [1.0])]
+    optimizer = made["Lars"](weights, lr=1, momentum=0.5, trust=0.1, warmup=4, **{flag: True})
+    optimizer.step()
+    assert [x.tolist() for x in weights] == [[3, 4 + 0.5 / 4], [-1 / 4]]
+    optimizer.step()
+    moved = (0.5 * 0.5 + 0.1 * math.hypot(3, 4.125)) / 2
+    torch.testing.assert_close(torch.cat(weights), torch.tensor([3, 4.125 + moved, -0.25 - 0.525 / 2]))
+
+
+def test_the_tutorial_has_no_example_that_is_not_run():
+    assert len(EXAMPLES) == 2
 
 
 @pytest.mark.parametrize(
