@@ -122,7 +122,7 @@ class _Function(_StandIn):
         function = _real(self)
         given = [*args, *kwargs.values()]
         if function is isinstance and args and isinstance(args[0], Symbol):
-            return issubclass(torch.Tensor if args[0].is_tensor else float, args[1])
+            return _is_instance(*args)
         if _package(function) == "torch":
             only_numbers = args and all(isinstance(x, numbers.Real) for x in given)
             lifts = only_numbers and function.__name__ in FUNCTIONS and "tensor" not in function.__name__
@@ -139,6 +139,12 @@ class _Function(_StandIn):
                 return PYTHONS[function](*args)
             return function(*args, **kwargs)
         return adapted(function)(*args, **kwargs)
+
+
+def _is_instance(value: Symbol, kinds: Any) -> bool:
+    if not value.is_tensor and issubclass(int, kinds) != issubclass(float, kinds):
+        raise TypeError("A rule cannot tell an int from a float. Compare the value, or add a bool option.")
+    return issubclass(torch.Tensor if value.is_tensor else float, kinds)
 
 
 def _for_a_constant(kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,8 @@ def _sources(program: Program) -> list[str]:
     """The keys that the new parameter is made of, if it does not start from the old one."""
     keys = {program.outputs[key]: key for key in program.state_keys if key in program.outputs}
     reached = _reached(program, keys)
-    return [] if _has_param(reached) else [key for node, key in keys.items() if node in reached]
+    sources = [] if _has_param(reached) else [node for node in keys if node in reached]
+    return [keys[node] for node in sorted(sources, key=lambda node: "param" not in _inputs(node))]
 
 
 def _reached(program: Program, ends: Iterable[Node]) -> set[Node]:

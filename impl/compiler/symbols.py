@@ -51,7 +51,20 @@ def call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         )
     if args and not (name.startswith("bitwise_") and isinstance(args[0], bool)):
         args = [_symbol(args[0]), *args[1:]]
-    return FUNCTIONS[name](*args, **named)
+    try:
+        return FUNCTIONS[name](*args, **named)
+    except TypeError:
+        _check_arguments(name, args, named)
+        raise
+
+
+def _check_arguments(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Python's own error would name the function that stands for torch's."""
+    signature = inspect.signature(FUNCTIONS[name])
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"In a rule, {name} takes ({', '.join(signature.parameters)}): {error}.") from None
 
 
 def _symbol(x: object) -> "Symbol":

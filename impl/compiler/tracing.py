@@ -6,6 +6,7 @@ make a pattern, and each pattern is traced on its own. Any other `if` becomes a 
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeAlias, overload
 
@@ -142,6 +143,8 @@ def trace_afresh(rule: Rule, nonzero: Switches, present: frozenset[str], asked: 
             break
         per_tensor |= found
     used = set(in_order(outputs.values()))
+    if any(math.isnan(node.constant) for node in used):
+        raise TypeError("A rule cannot use NaN as a number. To find one, write x.isnan().")
     unreturned = frozenset(key for key, node in nodes.items() if node in used and key not in outputs)
     numbers = {key: outputs.pop(key, node) for key, node in nodes.items() if not node.is_tensor}
     elementwise = {"param", *(key for key, node in nodes.items() if node.is_elementwise)}

@@ -97,6 +97,8 @@ def _pow(input: Node, exponent: Operand) -> Node:
     if input.is_tensor and isinstance(exponent, float | int):
         if exponent == 3:
             return apply("mul", input * input, input)
+        if exponent == 0.25:
+            return apply("sqrt", input.sqrt())
         if exponent in (-1, -0.5):
             return apply("div", 1, input if exponent == -1 else input.sqrt())
     return Node.__pow__(input, exponent)

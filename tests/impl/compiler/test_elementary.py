@@ -67,7 +67,9 @@ def Everything(param, grad, state, h):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.deep)])
-@pytest.mark.parametrize("kernel", ["c", "interpreted", pytest.param("emulated", marks=pytest.mark.deep)])
+@pytest.mark.parametrize(
+    "kernel", ["c", *(pytest.param(x, marks=pytest.mark.deep) for x in ("interpreted", "emulated"))]
+)
 def test_a_kernel_has_the_same_bits(kernel, dtype, param, monkeypatch):
     if kernel != "c":
         pytest.importorskip("triton")
@@ -104,7 +106,7 @@ def test_with_a_format_every_back_end_has_the_kernels_bits(flag, param):
 
 def test_a_root_of_zero_has_a_finite_derivative():
     grad = torch.tensor([0.0, 2.0], requires_grad=True)
-    rule = optim.from_rule()(lambda p, g, state, h: {"param": p - g / ((g * g) ** 0.25 + 1)})
+    rule = optim.from_rule(power=0.25)(lambda p, g, state, h: {"param": p - g / ((g * g) ** h.power + 1)})
     weight = torch.zeros(2, requires_grad=True).clone()
     weight.grad = grad.clone()
     rule([weight], differentiable=True).step()

@@ -33,8 +33,9 @@ def average_of_weights_scaled_by_their_norm(p, g, state, h):
 
 
 def dual_averaging(p, g, state, h):
+    squares = state["squares"] + g * g
     total = state["kept"] + g - g.abs() * p
-    return {"kept": total, "param": -h.lr * total}
+    return {"squares": squares, "kept": total, "param": -h.lr * total / squares.sqrt()}
 
 
 @pytest.mark.parametrize(
