@@ -47,6 +47,8 @@ def test_a_number_out_of_range_is_refused_wherever_it_comes_in(entry, name, para
         with pytest.raises(ValueError, match=message):
             optimizer.add_param_group({"params": [param()], name: value})
         assert len(optimizer.param_groups) == 2
+        if entry.has_modes:
+            optimizer.train()
         optimizer.param_groups[1][name] = value
         with refused(optimizer, ValueError, message):
             optimizer.step()

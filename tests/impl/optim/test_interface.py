@@ -79,6 +79,8 @@ def test_a_closure_runs_once_with_grad_enabled_and_its_loss_comes_back():
 def test_hooks_run_once_around_a_step(entry, param):
     weight, seen = param(), []
     optimizer = entry.cls([weight], fused=True)
+    if entry.has_modes:
+        optimizer.train()
     optimizer.register_step_pre_hook(lambda *_: seen.append(weight[0].item()))
     optimizer.register_step_post_hook(lambda *_: seen.append(weight[0].item()))
     optimizer.step()
@@ -111,6 +113,8 @@ def test_an_option_that_is_switched_on_later_is_followed(build, param):
 def test_a_copy_goes_on_alone(entry, param, duplicate):
     weight = param()
     original = entry.cls([weight], fused=True, **entry.variants[0])
+    if entry.has_modes:
+        original.train()
     for _ in range(2):
         original.step()
     twin = duplicate(original)
@@ -151,6 +155,8 @@ def test_a_model_learns(entry, flag):
     model, inputs = torch.nn.Linear(4, 1), torch.randn(32, 4)
     lr = {"Adadelta": 10, "RMSprop": 0.03}.get(entry.name, 0.2)
     optimizer = entry.cls(model.named_parameters(), lr=lr, **flag)
+    if entry.has_modes:
+        optimizer.train()
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95 if entry.name == "Lion" else 1)
     losses = []
     for _ in range(100):
