@@ -19,7 +19,13 @@ NUMBERS = [
     for name in inspect.signature(x.cls).parameters
     if isinstance(x.cls._kinds.get(name), Range)
 ]
-ANY_SIGN = {("SGD", "dampening"), ("ASGD", "lambd"), ("ASGD", "alpha"), ("ASGD", "t0")}
+ANY_SIGN = {
+    ("SGD", "dampening"),
+    ("ASGD", "lambd"),
+    ("ASGD", "alpha"),
+    ("ASGD", "t0"),
+    ("ScheduleFreeAdamW", "r"),
+}
 
 
 @contextlib.contextmanager
