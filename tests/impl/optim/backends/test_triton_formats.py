@@ -39,8 +39,9 @@ def Assigned(param, grad, state, h):
 @optim.from_rule()
 def Totals(param, grad, state, h):
     """Its first pass reads the state too. The sums of whole numbers are exact in any order."""
-    total = (grad + state["kept"].sign()).sum() + grad.norm() + grad.amax()
-    return {"param": torch.where(grad > 0, total, grad.amax()), "kept": grad}
+    total = grad + state["kept"].sign()  # The kernel's own names must not collide with it.
+    mixed = total.sum() + grad.norm() + grad.amax()
+    return {"param": torch.where(grad > 0, mixed, grad.amax()), "kept": grad}
 
 
 def awkward(step, size):

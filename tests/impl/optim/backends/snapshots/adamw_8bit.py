@@ -121,11 +121,11 @@ def truestep_step(table, owners):
         exp_avg_scales_ptr = exp_avg_scales_ptr_at.to(tl.pointer_type(tl.uint8)) + 2 * (offset // 64) + 2 * runs
         exp_avg_sq_codes_ptr = tl.multiple_of(exp_avg_sq_codes_ptr_at.to(tl.pointer_type(tl.uint8)), 16) + offset + offsets
         exp_avg_sq_scales_ptr = exp_avg_sq_scales_ptr_at.to(tl.pointer_type(tl.uint8)) + 2 * (offset // 64) + 2 * runs
-        flags_2 = tl.load(exp_avg_scales_ptr + 1)
-        exp_avg = decode_blocks(tl.load(exp_avg_codes_ptr).reshape([4, 32, 4, 4]), tl.load(exp_avg_scales_ptr), flags_2, True)
+        exp_avg_scales_ptr_flags = tl.load(exp_avg_scales_ptr + 1)
+        exp_avg = decode_blocks(tl.load(exp_avg_codes_ptr).reshape([4, 32, 4, 4]), tl.load(exp_avg_scales_ptr), exp_avg_scales_ptr_flags, True)
         grad = tl.load(grad_ptr).reshape([4, 32, 4, 4])
-        flags_3 = tl.load(exp_avg_sq_scales_ptr + 1)
-        exp_avg_sq = decode_blocks(tl.load(exp_avg_sq_codes_ptr).reshape([4, 32, 4, 4]), tl.load(exp_avg_sq_scales_ptr), flags_3, True)
+        exp_avg_sq_scales_ptr_flags = tl.load(exp_avg_sq_scales_ptr + 1)
+        exp_avg_sq = decode_blocks(tl.load(exp_avg_sq_codes_ptr).reshape([4, 32, 4, 4]), tl.load(exp_avg_sq_scales_ptr), exp_avg_sq_scales_ptr_flags, True)
         param = tl.load(param_ptr).reshape([4, 32, 4, 4])
         new_exp_avg = (beta1 * exp_avg) + (s1 * grad)
         new_exp_avg_sq = (beta2 * exp_avg_sq) + ((s3 * grad) * grad)
@@ -133,8 +133,8 @@ def truestep_step(table, owners):
         new_param = param_1 - tl.div_rn(step_size * new_exp_avg, (tl.sqrt_rn(new_exp_avg_sq) * correction) + eps)
         # Leaving what is not finite to the other branch saves a sixth of the instructions.
         usual = in_no_block(
-            ((flags_2 & 64) != 0)
-            | ((flags_3 & 64) != 0)
+            ((exp_avg_scales_ptr_flags & 64) != 0)
+            | ((exp_avg_sq_scales_ptr_flags & 64) != 0)
             | has_huge(new_exp_avg)
             | has_huge(new_exp_avg_sq)
             | has_huge(new_param)
@@ -169,11 +169,11 @@ def truestep_step(table, owners):
             exp_avg_scales_ptr = exp_avg_scales_ptr_at.to(tl.pointer_type(tl.uint8)) + 2 * (at // 64) + 2 * runs
             exp_avg_sq_codes_ptr = exp_avg_sq_codes_ptr_at.to(tl.pointer_type(tl.uint8)) + at + offsets
             exp_avg_sq_scales_ptr = exp_avg_sq_scales_ptr_at.to(tl.pointer_type(tl.uint8)) + 2 * (at // 64) + 2 * runs
-            flags_2 = tl.load(exp_avg_scales_ptr + 1, mask=run_mask)
-            exp_avg = decode_blocks(tl.load(exp_avg_codes_ptr, mask=mask).reshape([4, 8, 16, 1]), tl.load(exp_avg_scales_ptr, mask=run_mask), flags_2, False)
+            exp_avg_scales_ptr_flags = tl.load(exp_avg_scales_ptr + 1, mask=run_mask)
+            exp_avg = decode_blocks(tl.load(exp_avg_codes_ptr, mask=mask).reshape([4, 8, 16, 1]), tl.load(exp_avg_scales_ptr, mask=run_mask), exp_avg_scales_ptr_flags, False)
             grad = tl.load(grad_ptr, mask=mask).reshape([4, 8, 16, 1])
-            flags_3 = tl.load(exp_avg_sq_scales_ptr + 1, mask=run_mask)
-            exp_avg_sq = decode_blocks(tl.load(exp_avg_sq_codes_ptr, mask=mask).reshape([4, 8, 16, 1]), tl.load(exp_avg_sq_scales_ptr, mask=run_mask), flags_3, False)
+            exp_avg_sq_scales_ptr_flags = tl.load(exp_avg_sq_scales_ptr + 1, mask=run_mask)
+            exp_avg_sq = decode_blocks(tl.load(exp_avg_sq_codes_ptr, mask=mask).reshape([4, 8, 16, 1]), tl.load(exp_avg_sq_scales_ptr, mask=run_mask), exp_avg_sq_scales_ptr_flags, False)
             param = tl.load(param_ptr, mask=mask).reshape([4, 8, 16, 1])
             new_exp_avg = (beta1 * exp_avg) + (s1 * grad)
             new_exp_avg_sq = (beta2 * exp_avg_sq) + ((s3 * grad) * grad)
