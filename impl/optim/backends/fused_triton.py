@@ -24,13 +24,17 @@ class FusedTriton(Fused):
     def __init__(self, program: Program, entries: Sequence[Description]) -> None:
         self.block = _block_size(program, [dtype.to_real() for dtype in entries[0].dtypes])
         super().__init__(program, entries)
-        # A step uploads each row with its block count, and a row again if its tensors are not flat.
-        row_bytes = 2 * self.table.itemsize + 64
+        # A step uploads each row with a few indices, and a row again if its tensors are not flat.
+        row_bytes = 2 * self.table.itemsize + 96
         uploads.reserve(self, self.device, len(self.table) * row_bytes)
 
     @staticmethod
     def source(program: Program, *dtypes: torch.dtype) -> str:
         return _rendered(program, dtypes, interpreted=False)
+
+    def reduce_table(self, scalars: Tensor | None = None) -> Tensor:
+        _keep_for_this_stream(self._block_counts)
+        return super().reduce_table(scalars)
 
     def bind(self, table: Table) -> Launch:
         interpreted = triton_runtime.interprets(self.device)
@@ -105,7 +109,12 @@ def _launch(
         words[:, addresses].masked_fill_(skip, 0)
     if len(owners):
         triton_runtime.launch(source, owners.device, len(owners), words, owners, *_given(partials))
-    if owners.is_cuda:  # The plan may be dropped while a stream other than the one that made it is reading.
-        for tensor in (owners, *_given(partials)):
-            tensor.record_stream(torch.cuda.current_stream(owners.device))
+    for tensor in (owners, *_given(partials)):
+        _keep_for_this_stream(tensor)
     return partials
+
+
+def _keep_for_this_stream(tensor: Tensor) -> None:
+    """The plan may be dropped while a stream other than the one that made it is reading."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))

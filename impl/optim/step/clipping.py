@@ -1,6 +1,5 @@
 """Measures the norm of all gradients, once they are checked and before any scalar is worked out."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -70,22 +69,26 @@ class Clipping:
         return Setting({**values, GRAD_CLIP: coefficient}, mode, limit)
 
 
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """On the first one's device, so that the host waits for them once at most."""
+    return parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].device) for part in parts])
+
+
 def _has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
 def _norm_as_tensor(parts: Sequence[Tensor], scale: Tensor | float) -> Tensor:
     parts = parts or [torch.zeros(1, dtype=torch.float64, device=CPU)]
-    device = parts[0].device
-    total = torch.cat([part.to(device) for part in parts]).sum()
+    total = joined(parts).sum()
     root = differentiable.OPERATIONS["sqrt"](total) if total.requires_grad else total.sqrt()
-    norm: Tensor = root / (scale.to(device) if isinstance(scale, Tensor) else scale)
+    norm: Tensor = root / (scale.to(total.device) if isinstance(scale, Tensor) else scale)
     return norm
 
 
 def _exact_sum(parts: Sequence[Tensor]) -> float:
     """The order of the parameters and of their batches makes no difference to it."""
     try:
-        return math.fsum(itertools.chain.from_iterable(part.tolist() for part in parts))
+        return math.fsum(joined(parts).tolist()) if parts else 0.0
     except OverflowError:
         return math.inf

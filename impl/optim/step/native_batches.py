@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch._C import _is_torch_function_mode_enabled
@@ -19,6 +18,7 @@ from torch._C import _is_torch_function_mode_enabled
 from truestep.impl.optim.backends.fused import Fused
 from truestep.impl.optim.backends.reducing import ReducingKernels
 from truestep.impl.optim.step.batch import Batch, Checked
+from truestep.impl.optim.step.clipping import joined
 from truestep.impl.optim.step.inputs import Inputs, PlanOutdated, Setting
 from truestep.impl.runtime import native, torch_abi
 
@@ -106,7 +106,7 @@ class NativeBatches:
             assert isinstance(norm, Fused)
             norm.take_gradients(kernel.table, norm.lengths * (in_case >= 0))
             parts.append(norm.reduce_table()[0])
-        return parts[0] if len(parts) == 1 else torch.cat([part.cpu() for part in parts])
+        return joined(parts)
 
     def _finish(self, settings: Sequence[Setting], count: int, held: list[object]) -> Callable[[], None]:
         results, launches = [], {}
