@@ -6,12 +6,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
 import truestep
+from truestep.impl.compiler import encodings
 from truestep.impl.optim.backends import fused_triton
 from truestep.impl.runtime import triton_runtime
 from truestep.verify.core.errors import Violation
@@ -156,3 +158,40 @@ def test_make_rehearses_a_stage_without_the_packages_that_a_gpu_machine_may_lack
     settings = [f"STAGE={stage}", "DEVICE=cpu", f"PYTHON={sys.executable}", f"GPU_OUT={tmp_path}"]
     subprocess.run(["make", "gpu-check", *settings], cwd=ROOT, check=True)
     assert "pass" in {verdict for verdict, _ in verdicts(tmp_path / f"{stage}.json").values()}
+
+
+@pytest.mark.parametrize("name", ["bits_of_the_cpu", "replayed", "far_blocks"])
+def test_a_last_scale_that_is_wrong_is_caught(name, tool, entries, monkeypatch):
+    formats, subject = tool("formats"), Subject(entries["AdamW"], "foreach")
+    test, given = getattr(formats, name), subject if name == "far_blocks" else (subject, formats.CASES[0])
+    encode, count, wrong = encodings.encode_blocks, 0, None
+
+    def counted(values, noise):
+        nonlocal count
+        codes, scales = encode(values, noise)
+        scales[-1, 0] += (count := count + 1) == wrong
+        return codes, scales
+
+    monkeypatch.setattr(encodings, "encode_blocks", counted)
+    test(given, 0, evidence := Evidence(examples=1))
+    assert evidence.gap() is None
+    count, wrong = 0, count
+    with pytest.raises(Violation, match="differ"):
+        test(given, 0, Evidence())
+
+
+@pytest.mark.parametrize(("seconds", "is_marked"), [(1.2e-3, False), (1.4e-3, True)])
+def test_a_format_is_timed_beside_the_plain_step(seconds, is_marked, tool):
+    def row(name, seconds, size):
+        timing = {"library": "truestep", "backend": "fused-triton", "workload": "gpt2", "dtype": "float32"}
+        timing |= {"seconds": seconds, "bytes_per_second": size / seconds, "limit_bytes_per_second": 3e12}
+        return SimpleNamespace(
+            check=SimpleNamespace(name=name), timings={"timings": [timing]}, verdict="pass"
+        )
+
+    rows = [row("AdamW on gpt2, float32", 1e-3, 3e9), row("AdamW on gpt2, float32, x=8bit", seconds, 2e9)]
+    stage = SimpleNamespace(name="speed", rows=rows, seconds=1, path="speed.json")
+    plain, stored = tool("summary").of([stage], "pass", "cuda").splitlines()[1:3]
+    assert plain.endswith("for 3,000.0 MB, 100% of 3,000 GB/s")
+    assert f"{seconds * 1e3:.2f} times the plain step" in stored
+    assert ("BELOW THE AIM" in stored) == is_marked

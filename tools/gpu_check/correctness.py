@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpu_check import trainer_steps
+from gpu_check import formats, trainer_steps
 from gpu_check.stage import LEFT_OUT, NEEDS_A_GPU, Check
 from truestep.verify import components, report, runner
 from truestep.verify.blackbox.task import task as black_box_task
@@ -18,7 +18,7 @@ from truestep.verify.core.worker import Call
 from truestep.verify.embedding import built_in, options, rounding, strategies
 from truestep.verify.embedding.case import Case
 from truestep.verify.embedding.check import PROPERTIES as EMBEDDING_PROPERTIES
-from truestep.verify.optim import large, outcomes, registry
+from truestep.verify.optim import large, outcomes, registry, step_options
 from truestep.verify.optim.checks import Check as ClaimCheck
 from truestep.verify.optim.checks import Claim, checks_for
 from truestep.verify.optim.registry import Entry
@@ -29,6 +29,8 @@ ENTRIES = sorted(
     key=lambda entry: {"AdamW": 0, "SGD": 1, "Adagrad": 2}.get(entry.name, 3),
 )
 """The most used first, each with all its quick checks."""
+
+BY_NAME = {entry.name: entry for entry in ENTRIES}
 
 _FUSED = "fused-triton"
 _DTYPES = ("float32", "bfloat16", "float16", "float64", "complex64", "complex128")
@@ -49,6 +51,23 @@ def kernels(device: str, seed: int) -> Iterator[Check]:
                 crowded = replace(crowded, batch=24, steps=1)
             call = functools.partial(_embedding, "oracle", [plain, crowded], device)
             yield check(f"embedding, {optimizer}, {dtype}", call, device, rehearsed=dtype == _DTYPES[turn])
+        if dtype == "float32":
+            yield from _formats(device, seed)
+
+
+def _formats(device: str, seed: int) -> Iterator[Check]:
+    """With reductions and clipping: against the CPU's bits, and then against the oracle."""
+    for turn, stored in enumerate(formats.CASES):
+        for backend in (_FUSED, "foreach"):
+            given = Subject(BY_NAME[stored.optimizer], backend, device), stored
+            call: Call = functools.partial(_alone, formats.bits_of_the_cpu, given, seed)
+            yield check(f"{stored}: {backend} has the CPU's bits", call, device, rehearsed=turn < 2)
+    for entry in ENTRIES:
+        claims = (x.claim for x in checks_for(entry, "cuda", "quick") if x.claim.subject.backend == _FUSED)
+        for name in dict.fromkeys(x.property for x in claims if x.property in step_options.NAMES):
+            call = functools.partial(_claims, entry, device, seed, [_FUSED], name, None)
+            rehearsed = entry.name == "AdamW" and name in ("8-bit state", step_options.CLIPPING)
+            yield check(f"{entry.name}, {name}", call, device, rehearsed=rehearsed)
 
 
 def capture(device: str, seed: int) -> Iterator[Check]:
@@ -59,6 +78,21 @@ def capture(device: str, seed: int) -> Iterator[Check]:
         if device == "cpu" and rehearsed:
             yield Check(f"{subject}: {rehearsal}", call)
 
+    def of_formats(adamw: Subject) -> Iterator[Check]:
+        for turn, stored in enumerate(formats.CASES):
+            for backend in (_FUSED, "foreach"):
+                given = Subject(BY_NAME[stored.optimizer], backend, device), stored
+                call = functools.partial(_alone, formats.replayed, given, seed)
+                yield from on_a_gpu(f"{stored}, {backend}", "in a CUDA graph", "no graph", call, turn == 1)
+        call = functools.partial(_alone, formats.far_blocks, adamw, seed)
+        yield from on_a_gpu("AdamW, 8bit", "over 2**31 elements", "a small tensor", call, True)
+        options = {**BY_NAME["SGD"].timed_with, "state_format": "8bit", "max_grad_norm": 1.0}
+        sgd = Subject(replace(BY_NAME["SGD"], variants=[options], timed_with=options), _FUSED, device)
+        for (what, rehearsal), test in (trainer_steps.OF_EVERY_OPTIMIZER | trainer_steps.OF_SGD).items():
+            if test is not trainer_steps.many_groups_in_a_graph:  # Its equal rows would draw different noise.
+                call = functools.partial(_alone, test, sgd, seed)
+                yield from on_a_gpu("SGD, 8bit, clipped", what, rehearsal, call, True)
+
     for turn, entry in enumerate(ENTRIES):
         subject = Subject(entry, _FUSED, device)
         call: Call = functools.partial(_claims, entry, device, seed, [_FUSED, "foreach"], "capturable", None)
@@ -68,6 +102,8 @@ def capture(device: str, seed: int) -> Iterator[Check]:
             yield from on_a_gpu(entry.name, what, rehearsal, call, turn < 3)
         call = functools.partial(_large, subject, seed)
         yield from on_a_gpu(entry.name, "over 2**31 elements", "equal rows, small tensor", call, turn < 3)
+        if entry.name == "AdamW":
+            yield from of_formats(subject)
         if entry.name == "SGD":
             for (what, rehearsal), test in trainer_steps.OF_SGD.items():
                 yield from on_a_gpu(
@@ -143,7 +179,8 @@ def _other_claims(entry: Entry, device: str, seed: int, tell: Callable[[Result],
     def elsewhere(claim: Claim) -> bool:
         if claim.property == "capturable":
             return claim.subject.backend in (_FUSED, "foreach")
-        return claim.subject.backend == _FUSED and claim.property in ("oracle", "large tensor")
+        in_other_stages = ("oracle", "large tensor", *step_options.NAMES)
+        return claim.subject.backend == _FUSED and claim.property in in_other_stages
 
     _run_claims(entry, [x for x in checks_for(entry, device, "quick") if not elsewhere(x.claim)], seed, tell)
 

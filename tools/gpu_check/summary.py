@@ -12,6 +12,8 @@ _MOST_REASONS, _MOST_NAMES = 6, 3
 """For each stage and verdict. The stage's file has them all."""
 _LEAST_SHARE = 0.9
 """The aim on gpt2, as a share of the device's copy bandwidth."""
+_MOST_TIMES_PLAIN = 1.3
+"""The aim for a format or for clipping on gpt2 in float32."""
 
 
 def heading(setting: Mapping[str, Any]) -> str:
@@ -29,8 +31,9 @@ def show_progress(stage: Stage, row: Row) -> None:
 def of(stages: Sequence[Stage], verdict: str, device: str) -> str:
     lines = [""]
     for stage in stages:
+        seconds: dict[str, float] = {}
         for row in stage.rows:
-            lines += _times(row, on_gpu=device != "cpu")
+            lines += _times(row, seconds, on_gpu=device != "cpu")
     for stage in stages:
         lines += _problems(stage)
     lines += ["", f"{'stage':<12}{''.join(f'{x:>10}' for x in (*_VERDICTS, 'seconds'))}  file"]
@@ -68,8 +71,8 @@ def _shortened(reason: str) -> str:
     return (f"{first.partition(':')[0]}: {others[-1]}" if others else first)[:300]
 
 
-def _times(row: Row, *, on_gpu: bool) -> Iterator[str]:
-    """truestep's fused time, beside each peer's and the copy bandwidth."""
+def _times(row: Row, seconds: dict[str, float], *, on_gpu: bool) -> Iterator[str]:
+    """truestep's fused time, beside each peer's and the copy bandwidth. It joins the earlier `seconds`."""
     rows = [*row.timings.get("timings", []), *row.timings.get("part_timings", [])]
     named = {x.get("contender") or f"{x['library']} {x['backend']}": x for x in rows}
     own = next((x for name, x in named.items() if name.startswith("truestep fused")), named.get("truestep"))
@@ -82,10 +85,15 @@ def _times(row: Row, *, on_gpu: bool) -> Iterator[str]:
     ]
     share = own["bytes_per_second"] / own["limit_bytes_per_second"]
     line = (
-        f"{row.check.name}: {text.quantity(own['seconds'], 'seconds')}, {share:.0%} of "
+        f"{row.check.name}: {text.quantity(own['seconds'], 'seconds')} for "
+        f"{own['bytes_per_second'] * own['seconds'] / 1e6:,.1f} MB, {share:.0%} of "
         f"{own['limit_bytes_per_second'] / 1e9:,.0f} GB/s"
     )
     line = "; ".join([line, *peers])
     fused = named.get("torch fused", {}).get("seconds")
     missed = {"gpt2": share < _LEAST_SHARE, "resnet50": fused and fused < own["seconds"]}
+    if plain := seconds.get(", ".join(row.check.name.split(", ")[:2])):  # The same name without options.
+        line += f"; {own['seconds'] / plain:.2f} times the plain step"
+        missed = {"gpt2": own["dtype"] == "float32" and own["seconds"] > _MOST_TIMES_PLAIN * plain}
+    seconds[row.check.name] = own["seconds"]
     yield line + ("  BELOW THE AIM" if on_gpu and missed.get(own.get("workload")) else "")

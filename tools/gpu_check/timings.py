@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from gpu_check import correctness
-from gpu_check.correctness import ENTRIES, check
+from gpu_check.correctness import BY_NAME, ENTRIES, check
 from gpu_check.stage import Check
 from truestep.bench.components import embedding as embedding_timings
 from truestep.bench.converge import curves
@@ -30,17 +30,30 @@ _FIRST = (
     ("Adagrad", "resnet50", "float32"),
 )
 """`few_large` is also timed under `torch.compile`, which takes minutes over hundreds of tensors."""
+_WITH_OPTIONS: tuple[tuple[str, str, dict[str, Any]], ...] = (
+    ("gpt2", "float32", {"state_format": "8bit"}),
+    ("gpt2", "float32", {"max_grad_norm": 1.0}),
+    ("gpt2", "float32", {"state_format": "bfloat16"}),
+    ("gpt2", "bfloat16", {"state_format": "8bit", "rounding": "stochastic"}),
+    ("gpt2", "bfloat16", {"rounding": "kahan"}),
+    ("many-small", "float32", {"state_format": "8bit", "max_grad_norm": 1.0}),
+)
+"""AdamW's. The summary sets each beside the plain step, which is among the first."""
 
 
 def speed(device: str, seed: int) -> Iterator[Check]:
     """Beside torch's fused, foreach and compiled steps, and a copy of as many bytes."""
-    others = [(entry.name, name, "float32") for name in ("gpt2", "few_large") for entry in ENTRIES]
-    entries = {entry.name: entry for entry in ENTRIES}
-    for case in dict.fromkeys([*_FIRST, *others]):
-        optimizer, name, dtype = case
-        call = functools.partial(_optimizer, entries[optimizer].target, name, dtype, device, seed)
-        rehearsed = case in _FIRST and name != "gpt2"
-        yield check(f"{optimizer} on {name}, {dtype}", call, device, rehearsed=rehearsed, timed=True)
+
+    def timed(optimizer: str, name: str, dtype: str, options: dict[str, Any], *, first: bool) -> Check:
+        call = functools.partial(_optimizer, BY_NAME[optimizer].target, options, name, dtype, device, seed)
+        label = ", ".join([f"{optimizer} on {name}", dtype, *(f"{key}={x}" for key, x in options.items())])
+        return check(label, call, device, rehearsed=first and name != "gpt2", timed=True)
+
+    others = [(entry.name, "gpt2", "float32") for entry in ENTRIES]
+    others += [(entry.name, "few_large", "float32") for entry in ENTRIES if entry.peer]
+    yield from (timed(*case, {}, first=True) for case in _FIRST)
+    yield from (timed("AdamW", *case, first=True) for case in _WITH_OPTIONS)
+    yield from (timed(*case, {}, first=False) for case in others if case not in _FIRST)
 
 
 def embedding(device: str, seed: int) -> Iterator[Check]:
@@ -60,10 +73,13 @@ def converge(device: str, seed: int) -> Iterator[Check]:
         yield check(f"{entry.name}, {steps} steps", call, device, rehearsed=turn < 3, timed=True)
 
 
-def _optimizer(text: str, name: str, dtype: str, device: str, seed: int, tell: Tell, _: object) -> None:
-    (target,), workload = targets.load([text], {}), Workload(name, _SHAPES[name], dtype, 1)
+def _optimizer(
+    text: str, options: dict[str, Any], name: str, dtype: str, device: str, seed: int, tell: Tell, _: object
+) -> None:
+    (target,), workload = targets.load([text], options), Workload(name, _SHAPES[name], dtype, 1)
     workload.check_room(device)
-    each = comparison(target, SharedTensors(workload, device, seed), compiled=name == "few_large")
+    tensors, fused_only = SharedTensors(workload, device, seed), ["truestep"] if options else []
+    each = comparison(target, tensors, fused_only=fused_only, compiled=name == "few_large")
     tell({"timings": [row.as_json() for row in each.run(device, _EFFORT, seed)]})
 
 

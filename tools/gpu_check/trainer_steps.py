@@ -20,13 +20,13 @@ from truestep.verify.optim import strategies
 from truestep.verify.optim.step_recorder import StepRecorder
 from truestep.verify.optim.subject import Subject
 
-_WARM_UP = 2
+WARM_UP = 2
 _SIZES = (5, 1024, 3000)
 _BUSY_CYCLES = 10**9
 """About half a second, in which the host gets several steps ahead of the GPU."""
 
 
-def _taking_turns(test: Callable[[Any, int, Evidence], None]) -> Callable[[Any, int, Evidence], None]:
+def taking_turns(test: Callable[[Any, int, Evidence], None]) -> Callable[[Any, int, Evidence], None]:
     """For one that needs gigabytes on the device. The check of a large tensor holds the same lock."""
 
     @functools.wraps(test)
@@ -49,9 +49,9 @@ def float_rate_in_a_graph(subject: Subject, seed: int, evidence: Evidence) -> No
 
     for step in range(scenario.steps):
         recorder.set_up(step)
-        if step == _WARM_UP:
+        if step == WARM_UP:
             with blaming("capturing a step"), contextlib.suppress(StepRefused):
-                take = functools.partial(replay, _captured(recorder.optimizer, subject.device))
+                take = functools.partial(replay, captured(recorder.optimizer, subject.device))
         _judge(recorder, take, evidence)
 
 
@@ -76,7 +76,9 @@ def side_stream(subject: Subject, seed: int, evidence: Evidence) -> None:
         params = _with_grads(start)
         with blaming("step()"):
             optimizer = subject.build(params, subject.entry.variants[0])
-            for _ in range(_WARM_UP):
+            if (group := optimizer.param_groups[0]).get("max_grad_norm"):
+                group["capturable"] = True  # Otherwise a step waits for the norm.
+            for _ in range(WARM_UP):
                 optimizer.step()
             library.synchronize(subject.device)
             with _on_a_busy_stream(subject.device) if queued else contextlib.nullcontext():
@@ -88,7 +90,7 @@ def side_stream(subject: Subject, seed: int, evidence: Evidence) -> None:
                         library.synchronize(subject.device)
                 ends.append([x.clone() for x in params])
             library.synchronize(subject.device)
-    _require_equal(*ends, start, "queued on another stream", evidence)
+    require_equal(*ends, start, "queued on another stream", evidence)
 
 
 def grad_scaler(subject: Subject, seed: int, evidence: Evidence) -> None:
@@ -107,16 +109,16 @@ def grad_scaler(subject: Subject, seed: int, evidence: Evidence) -> None:
                 optimizers[0].step()
             scaler.step(optimizers[1])
             scaler.update()
-    _require_equal(plain, scaled, start, "under a GradScaler", evidence)
+    require_equal(plain, scaled, start, "under a GradScaler", evidence)
 
 
-@_taking_turns
+@taking_turns
 def many_groups_in_a_graph(subject: Subject, seed: int, evidence: Evidence) -> None:
     """Twenty groups of equal rows replay as one such row steps."""
     rows = 1 if subject.device == "cpu" else 25_000
     (_, _, start), (_, _, grad) = _values(2, seed, subject.device)
     start, grad = start.bfloat16(), grad.bfloat16()
-    _require_room(subject.device, 45 * rows * start.nbytes)
+    require_room(subject.device, 45 * rows * start.nbytes)
     small, large = start.clone(), [start.repeat(rows, 1) for _ in range(20)]
     for param in (small, *large):
         param.grad = grad.expand_as(param).clone()
@@ -124,20 +126,20 @@ def many_groups_in_a_graph(subject: Subject, seed: int, evidence: Evidence) -> N
         reference = subject.build([small], {"lr": 0.1})
         optimizer = subject.build([{"params": [x]} for x in large], {"lr": 0.1})
         optimizer.step()
-        replay = _captured(optimizer, subject.device)
+        replay = captured(optimizer, subject.device)
         for _ in range(2):
             replay()
         for _ in range(3):
             reference.step()
-    _require_equal([small] * len(large), large, [start], "replayed from a graph", evidence)
+    require_equal([small] * len(large), large, [start], "replayed from a graph", evidence)
 
 
-@_taking_turns
+@taking_turns
 def far_rows(subject: tuple[str, str], seed: int, evidence: Evidence) -> None:
     """Rows past a table's first 2**31 elements are pooled and stepped as those of a small table."""
     (optimizer, device), dim, count = subject, 64, 8
     rows = 1000 if device == "cpu" else 2**31 // dim + count
-    _require_room(device, 2 * 4 * rows * dim)
+    require_room(device, 2 * 4 * rows * dim)
     generator = torch.Generator().manual_seed(seed)
     start, grad = torch.randn(2, count, dim, generator=generator).to(device)
     # One row occurs often enough to get a program of its own.
@@ -151,7 +153,7 @@ def far_rows(subject: tuple[str, str], seed: int, evidence: Evidence) -> None:
                 module.weights[0][-count:] = start
             (output := module(indices + (size - count), offsets)).backward(grad)
         ends.append([*(x[-count:].clone() for x in (*module.weights, *module.state)), output.detach()])
-    _require_equal(*ends, [start], "at the end of a large table", evidence)
+    require_equal(*ends, [start], "at the end of a large table", evidence)
 
 
 OF_EVERY_OPTIMIZER = {
@@ -167,7 +169,7 @@ OF_SGD = {
 """Its scalars are the same bits on the host and on the device, so these can compare exactly."""
 
 
-def _captured(optimizer: Optimizer, device: str) -> Callable[[], object]:
+def captured(optimizer: Optimizer, device: str) -> Callable[[], object]:
     if device == "cpu":
         return optimizer.step
     graph = torch.cuda.CUDAGraph()
@@ -191,7 +193,7 @@ def _on_a_busy_stream(device: str) -> Iterator[None]:
             torch.cuda.set_sync_debug_mode("default")
 
 
-def _require_room(device: str, size: int) -> None:
+def require_room(device: str, size: int) -> None:
     if device != "cpu" and torch.cuda.mem_get_info(device)[0] < size:
         raise CannotRun(f"it needs {size / 2**30:.0f} GiB of free memory on {device}")
 
@@ -215,7 +217,7 @@ def _judge(recorder: StepRecorder, take: Callable[[], object] | None, evidence: 
     evidence.moved |= any(change.moved for change in changes)
 
 
-def _require_equal(
+def require_equal(
     expected: Sequence[Tensor],
     actual: Sequence[Tensor],
     start: Sequence[Tensor],
@@ -223,7 +225,7 @@ def _require_equal(
     evidence: Evidence,
 ) -> None:
     for index, (right, seen) in enumerate(zip(expected, actual, strict=True)):
-        if wrong := int((right != seen).count_nonzero()):
+        if wrong := int(((right != seen) & ~(right.isnan() & seen.isnan())).count_nonzero()):
             raise Violation(f"{when}, {wrong:,} of the {seen.numel():,} elements of tensor {index} differ")
         evidence.judged += seen.numel()
     evidence.moved += not expected[0].equal(start[0])
