@@ -43,7 +43,7 @@ asv: $(READY)
 	$(BIN)/asv machine --yes
 	$(BIN)/asv continuous $(ARGS) $(BASE) HEAD
 
-BENCH ?= ^step.Step.*many-small|^situations.Step
+BENCH ?= ^step.Step.*many-small|^situations.Step|^newer.*time_step.*many-small.*cpu
 gate: $(READY)
 	$(BIN)/truestep gate --bench '$(BENCH)' $(ARGS) $(BASE)
 

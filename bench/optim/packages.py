@@ -93,13 +93,13 @@ HALF_WEIGHTS = [
 ]
 CLIPPING = [
     Peer(
-        "torch clip_grad_norm_ and fused",
+        "torch clip + fused",
         "torch",
         f"{__name__}:torch_clipping",
         {"max_grad_norm": MAX_GRAD_NORM},
     )
 ]
-MUON = Peer("torch Muon and fused AdamW", "torch", f"{__name__}:torch_muon", share=NARROW)
+MUON = Peer("torch Muon + AdamW", "torch", f"{__name__}:torch_muon", share=NARROW)
 CLASSES = {
     "AdEMAMix": [
         Peer("bitsandbytes", "bitsandbytes", "bitsandbytes.optim:AdEMAMix"),

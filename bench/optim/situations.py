@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 from unittest import mock
 
+import torch
+
 from truestep.bench.measure.harness import Checked, Comparison, Contender, Effort
+from truestep.bench.optim import traffic
 from truestep.bench.optim.spot_check import SpotCheck
 from truestep.bench.optim.targets import BenchTarget
 from truestep.bench.optim.workload import SharedTensors, Workload
@@ -43,7 +46,11 @@ def measure(
 ) -> list[dict[str, Any]]:
     """The "part_timings" of a result file."""
     situations = [*SITUATIONS.values(), *([HOST_ALONE] if device == "cpu" else [])]
-    planned = list(itertools.product(threads, situations, targets))
+    planned = [
+        (count, situation, target)
+        for count, situation, target in itertools.product(threads, situations, targets)
+        if situation is not HOST_ALONE or _has_one_pass(target)
+    ]
     rows = []
     for done, (count, situation, target) in enumerate(planned):
         case = f"{target.name}, {situation.title}"
@@ -55,6 +62,11 @@ def measure(
             rows += Comparison(labels, contenders).run(device, effort, seed)
         del contenders  # Before the next tensors are allocated.
     return [row.as_json() for row in rows]
+
+
+def _has_one_pass(target: BenchTarget) -> bool:
+    """Without their kernels, the other passes would leave the host no norms to work with."""
+    return not traffic.reading_passes(target.builder.build([torch.zeros(1)], target.builder.fixed))
 
 
 def _contenders(target: BenchTarget, situation: Situation, tensors: SharedTensors) -> Iterator[Contender]:

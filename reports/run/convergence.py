@@ -33,7 +33,7 @@ def is_control(run: Row) -> bool:
 
 
 def name(entry: Row) -> str:
-    return entry["target"] + (f" with {entry['formats']}" if entry.get("formats") else "")
+    return f"{entry['target']} with {entry['formats']}" if entry.get("formats") else str(entry["target"])
 
 
 def table(entry: Row) -> tables.Table:

@@ -49,7 +49,8 @@ def _matrix(rows: Sequence[Row]) -> dict[str, Any]:
 def _speed(results: Results) -> dict[str, Any]:
     rows = timings.of_optimizers(results)
     speedups = [
-        {"optimizer": name} | {row["case"]: _speedup(row) for row in own}
+        {"optimizer": name, "state B/param": timings.state_size(own[0])}
+        | {row["case"]: _speedup(row) for row in own}
         for name, own in grouped(timings.fused(rows), lambda row: row["optimizer"]).items()
     ]
     return {

@@ -29,7 +29,10 @@ class Timing:
         self._effort = harness.BRIEF if options.command == "run" else harness.CAREFUL
         self._in_situations = options.command == "bench" and options.situations
         self._with_packages = options.command == "bench" and options.packages
+        self._targets: list[targets.BenchTarget] = []
+        self._workloads: list[Workload] = []
         self._side_by_side: list[Workload] = []
+        self._components: list[str] = []
         if self._in_situations:
             self._choose_for_situations()
         elif self._with_packages:
@@ -54,7 +57,6 @@ class Timing:
         given = [f"--{name}" for name in ("dtype", "set", "factory", "compile") if getattr(options, name)]
         if given := [*options.targets, *given]:
             raise CannotRun(f"{given[0]} does not apply to --packages, which sets up each case itself.")
-        self._targets, self._workloads, self._components = [], [], []
         self._threads = list(dict.fromkeys(options.threads or [1]))
         self._choose_side_by_side()
 
@@ -83,7 +85,6 @@ class Timing:
                 f"--workload, --dtype, --set, --factory and --compile do not apply to {options.targets[0]}."
             )
         self._components = [x for x in components.TARGETS if x in named.values() or not (named or narrowed)]
-        self._targets, self._workloads = [], []
         if optimizers or not named:
             self._targets = targets.load(
                 optimizers, request.assignments(options.set), request.single_target(options.factory)
