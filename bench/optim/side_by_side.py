@@ -21,6 +21,7 @@ from truestep.verify.core.progress import Progress, silent
 from truestep.verify.optim import registry
 
 USUAL_WORKLOAD = "resnet50"
+_ENTRIES = {entry.name: entry for entry in registry.ENTRIES}
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def measure(
     with_packages: bool = False,
 ) -> list[dict[str, Any]]:
     """Entries of a result file's "part_timings". Each case sets its own dtype."""
+    workloads = workloads[:1] if effort.brief else workloads
     cases = [*_OPTIONS, *(_CLASSES if with_packages else ())]
     planned = [
         (x, case) for x in workloads for case in sorted(cases, key=lambda case: case.dtype != "float32")
@@ -107,7 +109,7 @@ def _fused(name: str, options: Mapping[str, Any]) -> Build:
 
 
 def _own(case: Case, tensors: SharedTensors, effort: Effort) -> Iterator[Contender]:
-    entry = registry.find(f"{optim.__name__}:{case.optimizer}")
+    entry = _ENTRIES[case.optimizer]
     for label, options in case.own.items():
         if effort.brief and label in _LEFT_OUT_WHEN_BRIEF:
             continue

@@ -63,6 +63,8 @@ def test_run_verifies_times_and_reports(whole, entries, request, monkeypatch, ca
         "fused-cpu",
         "fused",
     ]
+    sizes = {row["contender"]: round(row["state_bytes_per_parameter"]) for row in found["part_timings"]}
+    assert (sizes["truestep float32"], sizes["truestep 8bit"], sizes["truestep kahan"]) == (8, 2, 6)
     assert list(found["cold_start_seconds"]) == ["SGD"]
     assert [(x["verdict"], x["steps"]) for x in found["convergence"]] == [("pass", 30)] * 2
     assert "Training loss" in Path("new/folder/index.html").read_text()
@@ -76,7 +78,7 @@ def test_torchs_full_sweep_is_behind_a_flag(flags, count, sample, without_worker
     monkeypatch.setattr(components, "TARGETS", {})
     verifying.Verification(cli._parser().parse_args(["run", *flags])).run()
     assert [x for target, x in samples.items() if target.source == "torch.optim"] == [sample] * count
-    assert [x for target, x in samples.items() if target.source != "torch.optim"] == [5] * 15
+    assert [x for target, x in samples.items() if target.source != "torch.optim"] == [5] * 21
 
 
 def test_a_later_stage_that_fails_does_not_lose_the_findings(subject, monkeypatch, capsys):
