@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from truestep import cli, commands
+from truestep.bench.converge import model
 from truestep.commands import timing, verifying
 from truestep.reports import console
 from truestep.verify import components, runner, verification
@@ -34,6 +35,8 @@ def _outside_the_checkout(tmp_path, monkeypatch):
 def test_run_verifies_times_and_reports(whole, entries, request, monkeypatch, capfd):
     if not whole:
         request.getfixturevalue("without_workers")
+        for name, value in {"WIDTH": 32, "LAYERS": 1, "CONTEXT": 8}.items():
+            monkeypatch.setattr(model, name, value)
         monkeypatch.setattr(
             runner, "checks_for", lambda entry, *_: list(checks_for(entry, depth="quick"))[5:10]
         )
@@ -42,6 +45,7 @@ def test_run_verifies_times_and_reports(whole, entries, request, monkeypatch, ca
         )
     monkeypatch.setattr(registry, "ENTRIES", [entries["SGD"]])
     monkeypatch.setattr(registry, "LIMITED", ())
+    monkeypatch.setattr(registry, "COMPOSED", ())
     monkeypatch.setattr(components, "TARGETS", {})
     assert cli.main(["run", "--workload", "many-small", "--seed", "7", "--out", "new/folder"]) == 0
     shown = capfd.readouterr()
