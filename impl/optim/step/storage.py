@@ -128,14 +128,16 @@ def is_coded(state: Mapping[str, Any], key: str) -> bool:
 
 
 def with_notes(state: dict[str, Any]) -> dict[str, Any]:
-    """For a checkpoint. Under the key of each tensor that is in 8 bits, it says where that is."""
-    coded = sorted(rule_keys(state) - state.keys())
-    notes = {key: "In 8 bits, as {} and {}.".format(*codes_and_scales(key)) for key in coded}
+    """For a checkpoint. Under the key of each tensor that is in 8 bits, it has the number 8.
+
+    torch.distributed.checkpoint could not flatten a string.
+    """
+    notes = dict.fromkeys(sorted(rule_keys(state) - state.keys()), 8)
     return state | notes if notes else state
 
 
 def without_notes(state: Mapping[str, Any]) -> Changes:
-    return {key: None for key, x in state.items() if isinstance(x, str) and is_coded(state, key)}
+    return {key: None for key, x in state.items() if isinstance(x, int) and is_coded(state, key)}
 
 
 def rule_keys(state: Mapping[str, Any]) -> frozenset[str]:
