@@ -159,6 +159,15 @@ def overflow_on_one_rank(options):
     assert [int(x["step"]) for x in twins.optimizer.state.values()] == [2] * len(twins.pairs)
 
 
+def scaled_loss(layout, options):
+    """As under a GradScaler, the step unscales the gradients in place."""
+    twins = Twins(layouts()[layout], "AdamW", options)
+    for optimizer in (twins.optimizer, twins.reference):
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor(4.0), torch.tensor(0.0)
+    twins.step()
+    assert all(torch.equal(whole(param.grad), twin.grad) for param, twin in twins.pairs)
+
+
 def one_rank_plans_again(name, options):
     twins = Twins(layouts()["rows"], name, options)
     twins.step()
@@ -273,6 +282,10 @@ def deep_cases():
     steps += [("AdamW", USUAL | {"capturable": True}), ("MuonAdamW", STOCHASTIC)]
     for name, options in steps:
         yield same_bits, next(turns), name, options
+    for layout in ("rows", "columns"):
+        yield scaled_loss, layout, STOCHASTIC | CLIPS | FUSED
+    if dist.get_world_size() == 2:  # Triton's interpreter is slow.
+        yield same_bits, "rows", "Peaks", EIGHT_BITS | STOCHASTIC | {"triton": True}
     for layout in layouts():
         yield same_bits, layout, "AdamW", EIGHT_BITS | CLIPS | FUSED, torch.complex64
         yield same_bits, layout, "Lamb", STOCHASTIC | FOREACH, torch.float16
@@ -285,8 +298,11 @@ def deep_cases():
     others = [(x, EIGHT_BITS | FOREACH) for x in ("Peaks", "SGD", "MuonAdamW")]
     for name, options in [("AdamW", EIGHT_BITS | KAHAN), ("ScheduleFreeAdamW", KAHAN), *others]:
         yield reshards, name, options
-        for how in SAVING:
-            yield resumes, next(turns), name, options, how
+        for how, layout in zip(SAVING, turns, strict=False):
+            is_beyond_torch = layout == "strided" and how == [
+                "full_state_dict"
+            ]  # It scatters even shards only.
+            yield resumes, "rows" if is_beyond_torch else layout, name, options, how
     for options in FORMATS:
         yield from_torch, next(turns), options
 
