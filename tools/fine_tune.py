@@ -107,9 +107,12 @@ def fine_tune(name: str, steps: int, lr: float, widen: bool) -> str:
         optimizer = torch.optim.AdamW(params, lr, fused=True)
     else:
         optimizer = optim.AdamW(params, lr, fused=True, max_grad_norm=MAX_GRAD_NORM, **run.formats)
+    products: Callable[[], Any] = contextlib.nullcontext
+    if widen and run.dtype == torch.bfloat16:
+        products = WidenedProducts
     for step in range(steps):
         batch = training[step % len(training)]
-        with WidenedProducts() if widen and run.dtype == torch.bfloat16 else contextlib.nullcontext():
+        with products():
             model(batch, labels=batch, use_cache=False).loss.backward()
         if run.formats is None:
             torch.nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM)
