@@ -55,7 +55,9 @@ class Fused(Backend):
         self.launch: Launch = (lambda scalars=None, skip=None: None) if idle else launch
         """Steps what `table` holds now."""
         if program.totals:
-            self._block_counts = uploads.upload(torch.from_numpy(self.blocks(self.table)), self.device)
+            counts = self.blocks(self.table)
+            self._block_counts = uploads.upload(torch.from_numpy(counts), self.device)
+            self._blocks_are_tensors = bool((counts == 1).all())
 
     @staticmethod
     def describe(program: Program, tensors: Sequence[Tensor]) -> Description:
@@ -117,15 +119,12 @@ class Fused(Backend):
         return totals
 
     def reduce_table(self, scalars: Tensor | None = None) -> Tensor:
-        """The totals of what `table` holds now, with a column for each of its rows."""
+        """The totals of what `table` holds now, with a column for each row. The next call may reuse them."""
         partials = self.launch(scalars)
         assert partials is not None
+        if self._blocks_are_tensors:
+            return partials
         return totals_by_tensor(self.program, partials, self._block_counts)
-
-    def take_gradients(self, table: Table, lengths: NDArray[np.int64]) -> None:
-        """From another table of the same entries. One whose length is 0 has no gradient in this step."""
-        self.table["address"][:, 1] = table["address"][:, 1]
-        self.table["numel"] = lengths
 
     def _fill_table(self, lists: Lists, scalars: Scalars) -> Tensor | None:
         """Gives the scalars of each of the table's rows, if they are on the device."""

@@ -129,7 +129,8 @@ class ReducingKernels(Reducing):
         known = dict(zip(self.scalars, uploaded(self.table["scalars"].T).unbind(), strict=True))
         known |= {node: uploaded(self.lengths) for node in self._sizes}
         for kernel in self._fused:
-            kernel.take_gradients(self.table, self.table["numel"])
+            kernel.table["address"][:, 1] = self.table["address"][:, 1]  # The gradients'.
+            kernel.table["numel"] = self.table["numel"]
         *reading, writing = self._fused
         for kernel, each in zip(reading, self._passes.reading, strict=True):
             self._learn(each, kernel.reduce_table(self._rows_of(kernel, known, len(self.table))), known)

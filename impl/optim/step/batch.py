@@ -30,7 +30,7 @@ class Checked(NamedTuple):
     """A part of a step whose tensors have been checked."""
 
     squares: Callable[[], Tensor]
-    """The sum of the squares of each gradient, over all ranks."""
+    """A row with the sum of the squares of each gradient, over all ranks."""
     finish: Callable[[], Callable[[], None]]
     """Works out the scalars, and gives the step, past everything that could refuse it."""
 
@@ -104,7 +104,7 @@ class Batch:
         totals = self.norm_backend.reduce(pairs, Scalars([()], [0] * len(present), present))
         if shard := self.members[0].description.shard:
             totals = shard.all_reduce(totals, ["sum"])
-        return totals[0]
+        return totals
 
     def _finish(
         self, inputs: Inputs, present: list[int], states: list[ParamState], lists: Lists, held: object

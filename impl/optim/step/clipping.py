@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
@@ -15,7 +17,10 @@ from truestep.impl.optim.step.inputs import Inputs, Setting
 from truestep.impl.tensors import CPU
 
 Squares: TypeAlias = Callable[[], Tensor]
-"""Gives the sum of the squares of each of some gradients, in float64 and over all ranks."""
+"""Gives a row with the sum of the squares of each of some gradients, in float64 and over all ranks."""
+
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float32, torch.float64)}
+_is_tracked, _is_on_device = attrgetter("tracked"), attrgetter("on_device")
 
 
 class Clipping:
@@ -35,8 +40,9 @@ class Clipping:
         if self.norm is not None:
             return
         distinct = {id(setting): setting for setting in inputs.settings}
-        tracked = any(x.mode.tracked for x in distinct.values())
-        stays = not tracked and all(x.mode.on_device for x in distinct.values())
+        modes = [setting.mode for setting in distinct.values()]
+        tracked = any(map(_is_tracked, modes))
+        stays = not tracked and all(map(_is_on_device, modes))
         scale = inputs.settings[0].values.get(GRAD_SCALE, 1.0)
         norm: Tensor | float
         with grad_mode(tracked):
@@ -44,13 +50,17 @@ class Clipping:
             if stays or tracked:
                 norm = _norm_as_tensor(parts, scale)
                 self.norm = norm.detach().to(dtype)
+                is_finite = stays or math.isfinite(self.norm.item())
             else:
-                norm = math.sqrt(_exact_sum(parts)) / float(scale)
-                self.norm = torch.tensor(norm, dtype=dtype, device=CPU)
+                norm = math.sqrt(_sum_on_host(parts)) / float(scale)
+                is_finite = norm <= _LARGEST[dtype]
+                self.norm = torch.scalar_tensor(
+                    norm if is_finite else norm * math.inf, dtype=dtype, device=CPU
+                )
             if stays:
                 overflowed, earlier = ~self.norm.isfinite(), inputs.skip
                 inputs.skip = overflowed if earlier is None else overflowed | earlier.to(overflowed)
-            elif not math.isfinite(self.norm.item()):
+            elif not is_finite:
                 self.skips = True
                 return
             clipped = {key: self._clipped(setting, norm) for key, setting in distinct.items()}
@@ -71,7 +81,7 @@ class Clipping:
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
     """On the first one's device, so that the host waits for them once at most."""
-    return parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].device) for part in parts])
+    return parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].device) for part in parts], 1)
 
 
 def _has_values(tensor: Tensor) -> bool:
@@ -79,16 +89,18 @@ def _has_values(tensor: Tensor) -> bool:
 
 
 def _norm_as_tensor(parts: Sequence[Tensor], scale: Tensor | float) -> Tensor:
-    parts = parts or [torch.zeros(1, dtype=torch.float64, device=CPU)]
+    parts = parts or [torch.zeros((1, 1), dtype=torch.float64, device=CPU)]
     total = joined(parts).sum()
     root = differentiable.OPERATIONS["sqrt"](total) if total.requires_grad else total.sqrt()
     norm: Tensor = root / (scale.to(total.device) if isinstance(scale, Tensor) else scale)
     return norm
 
 
-def _exact_sum(parts: Sequence[Tensor]) -> float:
-    """The order of the parameters and of their batches makes no difference to it."""
-    try:
-        return math.fsum(joined(parts).tolist()) if parts else 0.0
-    except OverflowError:
-        return math.inf
+def _sum_on_host(parts: Sequence[Tensor]) -> float:
+    """From the least up, so that neither the order of the parameters nor idle ones make a difference."""
+    if not parts:
+        return 0.0
+    terms = np.sort(joined(parts).numpy(force=True), None)
+    if terms[-1] < _LARGEST[torch.float64] / len(terms):
+        return float(terms.cumsum()[-1])
+    return sum(terms.tolist())  # It may overflow, of which numpy would warn.

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch._C import _is_torch_function_mode_enabled
 
-from truestep.impl.optim.backends.fused import Fused
+from truestep.impl.optim.backends.fused import Fused, Table
 from truestep.impl.optim.backends.reducing import ReducingKernels
 from truestep.impl.optim.step.batch import Batch, Checked
 from truestep.impl.optim.step.clipping import joined
@@ -25,7 +25,9 @@ from truestep.impl.runtime import native, torch_abi
 SOURCE = Path(__file__).with_suffix(".c.jinja")
 
 _BATCH = "keys tensor_count number_count absent_count counts_steps scalar_count real_bytes is_complex"
-_MEMBER = "position group batch words row length bytes item_bytes numbers state_place in_case param grad"
+_MEMBER = (
+    "position group batch words row norm_row length bytes item_bytes numbers state_place in_case param grad"
+)
 
 
 class _Library(NamedTuple):
@@ -45,9 +47,9 @@ def fingerprint(tensors: list[Tensor]) -> NDArray[np.int64] | None:
 
 
 class NativeBatches:
-    """Every member of these batches has a `native_fingerprint`."""
+    """Every member of these batches has a `native_fingerprint`. With `clips`, steps measure the norm."""
 
-    def __init__(self, batches: Sequence[Batch], params: Sequence[Tensor]) -> None:
+    def __init__(self, batches: Sequence[Batch], params: Sequence[Tensor], *, clips: bool) -> None:
         library = _library()
         assert library is not None
         self._scan, self._commit = library.scan, library.commit
@@ -56,6 +58,7 @@ class NativeBatches:
         )
         self._batches = batches
         self._kernels = [x.backend for x in batches if isinstance(x.backend, Fused | ReducingKernels)]
+        self._norms = [x.norm_backend for x in batches if clips and isinstance(x.norm_backend, Fused)]
         self._calls: dict[float, Any] = {
             i: (batches[i].terms.on_host, x.launch) for i, x in enumerate(self._kernels)
         }
@@ -73,10 +76,6 @@ class NativeBatches:
             arithmetic = scalar_bytes, batch.members[0].description.dtypes[0].is_complex
             described[i] = (names, *counts, len(backend.scalars), *arithmetic)
         members = np.concatenate([self._members(i, batch) for i, batch in enumerate(batches)])
-
-        ends = np.cumsum([len(batch.members) for batch in batches])
-        self._in_case = np.split(members["in_case"], ends[:-1])
-        """For each batch's members, what the last scan wrote: -1 for one without a gradient."""
 
         size, numbers_each = len(members), int(described["number_count"].max())
         self._cases = np.zeros((size, 2 + numbers_each))
@@ -100,13 +99,7 @@ class NativeBatches:
         return Checked(self._squares, functools.partial(self._finish, settings, count, held))
 
     def _squares(self) -> Tensor:
-        parts = []
-        for batch, kernel, in_case in zip(self._batches, self._kernels, self._in_case, strict=True):
-            norm = batch.norm_backend
-            assert isinstance(norm, Fused)
-            norm.take_gradients(kernel.table, norm.lengths * (in_case >= 0))
-            parts.append(norm.reduce_table()[0])
-        return joined(parts)
+        return joined([norm.reduce_table() for norm in self._norms])
 
     def _finish(self, settings: Sequence[Setting], count: int, held: list[object]) -> Callable[[], None]:
         results, launches = [], {}
@@ -127,7 +120,8 @@ class NativeBatches:
         kernel, members = self._kernels[index], batch.members
         found = _structs(_MEMBER, len(members))
         found["position"], found["group"], found["batch"] = batch.positions, batch.groups, index
-        found["row"] = kernel.table.ctypes.data + kernel.table.itemsize * np.arange(len(members))
+        found["row"] = _rows(kernel.table)
+        found["norm_row"] = _rows(self._norms[index].table) if self._norms else 0
         found["length"] = kernel.lengths
         grad_dtype = members[0].description.dtypes[1]
         found["bytes"] = [member.description.length * grad_dtype.to_real().itemsize for member in members]
@@ -145,6 +139,11 @@ class NativeBatches:
     def _address(self, array: NDArray[Any]) -> int:
         self._arrays.append(array)
         return array.ctypes.data
+
+
+def _rows(table: Table) -> NDArray[np.int64]:
+    """The address of each."""
+    return table.ctypes.data + table.itemsize * np.arange(len(table))
 
 
 def _structs(fields: str, count: int) -> NDArray[np.void]:

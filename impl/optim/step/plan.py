@@ -77,7 +77,8 @@ class Plan:
         self._compute_dtype = compute_dtype([torch.float32, *(x.backend.compute_dtype for x in self.batches)])
         self._parts: list[Batch | native_batches.NativeBatches] = [*in_python]
         if in_c:
-            self._parts.insert(0, native_batches.NativeBatches(in_c, inputs.params))
+            clips = any(setting.max_grad_norm for setting in inputs.settings)
+            self._parts.insert(0, native_batches.NativeBatches(in_c, inputs.params, clips=clips))
 
     def prepare_first(self, inputs: Inputs, clipping: Clipping | None) -> Calls:
         """The step for the inputs that the plan was made from."""
