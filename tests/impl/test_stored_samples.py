@@ -1,4 +1,4 @@
-"""What truestep 0.1 saved opens whole, and goes on as it did there. Never rewrite a file in data/.
+"""What earlier releases saved opens whole, and goes on as it did there. Never rewrite a file in data/.
 
 A pickle names each class by its module, so these tests fail if one of those classes moves.
 """
@@ -16,11 +16,16 @@ from truestep.impl.embedding import TableBatchedEmbedding
 from truestep.impl.training import Loop, MetricLog, PhaseTracker
 
 DATA = Path(__file__).with_name("data")
-OPTIMIZER_STATES = torch.load(DATA / "optimizer-states-0.1.pt", weights_only=True)
+OPTIMIZER_STATES = {
+    name: (path.stem.removeprefix("optimizer-states-"), state)
+    for path in sorted(DATA.glob("optimizer-states-*.pt"))
+    for name, state in torch.load(path, weights_only=True).items()
+}
+"""Each with the ending of its file's name."""
 
 
-def unpickled(name):
-    return torch.load(DATA / f"pickled-{name}-0.1.pt", weights_only=False)
+def unpickled(name, ending="0.1"):
+    return torch.load(DATA / f"pickled-{name}-{ending}.pt", weights_only=False)
 
 
 shared = functools.cache(unpickled)
@@ -52,11 +57,12 @@ def test_a_pickled_optimizer_and_its_state_dict(name):
     """Both were saved after two steps. "later" has the values after two more."""
     if "triton" in name:
         pytest.importorskip("triton")
-    sample = shared("optimizers")[name]
+    ending, state_dict = OPTIMIZER_STATES[name]
+    sample = shared("optimizers", ending)[name]
     pickled = sample["optimizer"]
     flags = {"triton": True} if "triton" in name else {}
     loaded = type(pickled)([tensors_of(pickled)["param"].clone()], **flags)
-    loaded.load_state_dict(OPTIMIZER_STATES[name])
+    loaded.load_state_dict(state_dict)
     for optimizer in (pickled, loaded):
         assert optimizer.backend().name == sample["backend"]
         assert as_lists(tensors_of(optimizer)) == sample["saved"]
