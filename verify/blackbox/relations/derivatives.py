@@ -1,12 +1,18 @@
 """Derivatives through several differentiable steps."""
 
+import itertools
 from collections.abc import Iterable
 
 from truestep.verify import bounds
 from truestep.verify.blackbox import program
 from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.experiments import Differed
 from truestep.verify.blackbox.program import Experiment
-from truestep.verify.blackbox.relations.base import Relation
+from truestep.verify.blackbox.relations.base import Explanation, Relation
+from truestep.verify.blackbox.tolerance import FLOAT32
+
+_FLOAT32_STEPS = (2.0**-9, 2.0**-12)
+"""For central differences. float32's rounding and the rule's curvature cost about the same here."""
 
 _MOVED_GRADIENTS = """
 for p, g in zip(params, gradients[step]):
@@ -68,25 +74,38 @@ by_start, by_gradients = torch.autograd.grad(total(a, b), (a, b), materialize_gr
 """
 
     def experiment(self, case: InputCase) -> Experiment | None:
+        return self._against_differences(case, bounds.DIFFERENCE_STEP, 10 * bounds.DIFFERENCE_ERROR)
+
+    def explain(self, case: InputCase, difference: Differed) -> Explanation | None:
+        """A step that rounds to float32 on the way has differences that are mostly noise at the usual size.
+
+        Larger ones are then tried on several inputs, since each may cross a kink of the rule.
+        """
+        usual = self.experiment(case)
+        longer = self._against_differences(case, 1.7 * bounds.DIFFERENCE_STEP, 0.0)
+        if not (usual and usual.expected and longer and longer.expected):
+            return None
+        if not self.runner.differs(usual.but(actual=longer.expected, tolerance=0.0)):
+            return None
+        for seed, h in itertools.product(range(case.seed, case.seed + 3), _FLOAT32_STEPS):
+            if self.runner.agrees(self._against_differences(case.but(seed=seed), h, 8 * FLOAT32 / h)):
+                summary = "it rounds float64 to float32, so its derivatives are checked to a few digits only"
+                return Explanation("trait", summary, general=False)
+        return None
+
+    def _against_differences(self, case: InputCase, h: float, error: float) -> Experiment | None:
         if not (total := self._total(case)):
             return None
         differences = f"""
 {total}
 
-h = {bounds.DIFFERENCE_STEP:.3g}
+h = {h:.3g}
 by_start, by_gradients = (total(h, 0) - total(-h, 0)) / (2 * h), (total(0, h) - total(0, -h)) / (2 * h)
 {_RETURN}
 """
         actual = self.runner.plain(case, "by autograd", body=self._by_autograd(total))
         expected = self.runner.plain(case, "by central differences", body=differences)
-        return Experiment(
-            case,
-            actual,
-            expected,
-            absolute=10 * bounds.DIFFERENCE_ERROR,
-            tolerance=1e-3,
-            float64_default=True,
-        )
+        return Experiment(case, actual, expected, absolute=error, tolerance=1e-3, float64_default=True)
 
 
 class FiniteDerivatives(Derivatives):
