@@ -24,6 +24,8 @@ DRAWN = 8
 """The number of random cases."""
 NARROW = 2
 """With the number of regions added: each gets one in so many of the long cases and the mixtures."""
+MOST_SPARSE = 2**14
+"""Elements. Making a larger sparse gradient takes far longer than any step."""
 LONG_RUN = 4
 """In a region whose runs take this many times as long, only torch's own options are varied."""
 HEAVY = 120

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from truestep.verify.blackbox.case import InputCase
-from truestep.verify.blackbox.cases import LONG_RUN, CaseSource, Region
+from truestep.verify.blackbox.cases import LONG_RUN, MOST_SPARSE, CaseSource, Region
 from truestep.verify.blackbox.execution import Completed, Raised
 from truestep.verify.blackbox.experiments import ExperimentRunner
 from truestep.verify.blackbox.program import Driver
@@ -27,8 +27,6 @@ MOST_NESTED = 3
 MOST_LINES = 500_000
 """That the search may run. That takes a few seconds, and is enough for 500 inputs to Adam."""
 _MOST_KEYS = 8
-_MOST_SPARSE = 2**14
-"""Elements. Making a larger sparse gradient takes far longer than any step."""
 _ELEMENTS_A_LINE = 25
 """Drawing and stepping so many elements takes as long as a traced line."""
 _ELEMENTS = 2000
@@ -164,7 +162,7 @@ class _Search:
         ) > self._lines_left:
             return None
         elements = max(map(math.prod, tried.case.shapes))
-        if tried.runner.driver.needs == "sparse" and elements > _MOST_SPARSE:
+        if tried.runner.driver.needs == "sparse" and elements > MOST_SPARSE:
             return None
         if not tried.runner.affordable(tried.case):
             return None

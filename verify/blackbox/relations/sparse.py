@@ -1,8 +1,10 @@
 """Sparse gradients as an embedding gives them: with rows named twice, and beside dense ones."""
 
+import math
 from collections.abc import Iterable
 
 from truestep.verify.blackbox.case import InputCase
+from truestep.verify.blackbox.cases import MOST_SPARSE
 from truestep.verify.blackbox.execution import Completed
 from truestep.verify.blackbox.experiments import PARAMETERS, Differed
 from truestep.verify.blackbox.program import Experiment, TrainingRun, block
@@ -20,6 +22,8 @@ def with_gradients(relation: Relation, case: InputCase, about: str, gradient: st
 
 def takes_sparse(relation: Relation, case: InputCase) -> bool:
     if relation.runner.driver.needs not in ("gradients", "sparse"):
+        return False
+    if max(map(math.prod, case.shapes)) > MOST_SPARSE:
         return False
     short = case.but(steps=2)
     return isinstance(relation.runner.run(short, with_gradients(relation, short, "", SPARSE)), Completed)
