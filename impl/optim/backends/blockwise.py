@@ -223,7 +223,7 @@ class _Pack:
     def _is_padding(self) -> Tensor:
         ends = [start * BLOCK + span.length for span, start in zip(self._spans, self._starts, strict=False)]
         left = self._by_block(ends) - self._numbered(self._size) * BLOCK
-        return left <= self._numbered(BLOCK).T
+        return self._numbered(BLOCK).T.ge(left)
 
     def _numbered(self, count: int) -> Tensor:
         return torch.arange(count, device=self._device).unsqueeze(1)
