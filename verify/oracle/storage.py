@@ -41,7 +41,9 @@ def of_param(dtype: str, options: Mapping[str, Any]) -> Format:
 def of_state(dtype: str, options: Mapping[str, Any]) -> Format:
     """The format of the state tensors of a parameter of `dtype`."""
     return {
-        None: Format(dtype, "nearest" if of_param(dtype, options).encoding == "nearest" else "stochastic"),
+        None: Format(dtype)
+        if of_param(dtype, options).encoding == "nearest"
+        else Format("bfloat16", "stochastic"),
         "float32": Format("float32"),
         "bfloat16": Format("bfloat16", "stochastic"),
         "8bit": Format("uint8", "blocks"),

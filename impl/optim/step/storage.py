@@ -66,8 +66,17 @@ class Storage(NamedTuple):
         return None
 
     def dtype(self, param: Tensor) -> torch.dtype | None:
-        """That of the state's tensors, if the format says."""
+        """That of the state's tensors, if it is not the parameter's.
+
+        A second moment underflows in float16, and small updates would then be divided by eps alone.
+        """
         dtype = _DTYPES[self.state_format]
+        if (
+            self.state_format is None
+            and self.rounding != "nearest"
+            and param.dtype.to_real() == torch.float16
+        ):
+            dtype = torch.float32 if param.is_complex() else torch.bfloat16
         return dtype.to_complex() if dtype is torch.float32 and param.is_complex() else dtype
 
     def plain_dtype(self, param: Tensor) -> torch.dtype | None:

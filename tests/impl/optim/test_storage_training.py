@@ -31,7 +31,7 @@ STORAGES = {
     "8bit": (torch.float32, {"state_format": "8bit"}),
     "bfloat16 state": (torch.float32, {"state_format": "bfloat16"}),
     "bfloat16 with kahan": (torch.bfloat16, {"rounding": "kahan"}),
-    "float16 stochastic": (torch.float16, {"rounding": "stochastic", "state_format": "bfloat16"}),
+    "float16 stochastic": (torch.float16, {"rounding": "stochastic"}),
 }
 STEPS = 200
 
