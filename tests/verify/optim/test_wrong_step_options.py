@@ -74,7 +74,7 @@ MISTAKES = {
         ("no margin", clipping.Clipping._clipped, "number + self._eps", "number", BOUND),
         ("small gradients scaled up", clipping.Clipping._clipped, "self._eps, limit)",
          "self._eps, 0)", BOUND),
-        ("a batch left out", clipping._sum_on_host, "in parts", "in parts[:1]", "grad_norm is"),
+        ("a batch left out", clipping._sum_on_host, "joined(parts)", "joined(parts[:1])", "grad_norm is"),
         ("a step with an infinity", clipping.Clipping.apply, "self.skips = True", "pass", "is not finite"),
     ],
     "AdamW (foreach): capturable": [

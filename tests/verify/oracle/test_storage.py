@@ -63,7 +63,7 @@ def test_compensations_worked_by_hand():
     ("dtype", "options", "param", "state"),
     [
         ("float32", {"rounding": "kahan"}, "nearest", Format("float32")),
-        ("float16", {"rounding": "kahan"}, "compensated", Format("float16", "stochastic")),
+        ("float16", {"rounding": "kahan"}, "compensated", Format("bfloat16", "stochastic")),
         ("bfloat16", {"rounding": "stochastic", "state_format": "float32"}, "stochastic", Format("float32")),
         ("float64", {"state_format": "bfloat16"}, "nearest", Format("bfloat16", "stochastic")),
     ],
