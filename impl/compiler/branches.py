@@ -87,9 +87,9 @@ def _from_options(condition: Node, asked: dict[str, None]) -> bool | None:
         has_sign = condition.op in ("eq", "ne") or x.name in NEVER_NEGATIVE
         if x.op == "constant":
             values.append(x.constant)
-        elif x.nonzero is False or (x.nonzero and with_zero and has_sign):
+        elif x.is_on is False or (x.is_on and with_zero and has_sign):
             asked[str(x.name)] = None
-            values.append(float(x.nonzero))
+            values.append(float(x.is_on))
         else:
             return None
     return bool(getattr(operator, condition.op)(*values))

@@ -41,7 +41,7 @@ class Node:
     name: str | None = None
     is_tensor: bool = False
     constant: float = 0.0
-    nonzero: bool | None = None
+    is_on: bool | None = None
     """For an option, whether it is nonzero wherever this trace is used."""
     per_tensor: bool = False
     """For a tensor node, whether it has one value for the whole parameter."""

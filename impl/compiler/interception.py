@@ -24,6 +24,7 @@ from truestep.impl.compiler.vocabulary import FUNCTIONS, PYTHONS, Unknown
 
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch"}
 _EMPTY_CELL = CellType()
+_INT_OR_FLOAT = "A rule cannot tell an int from a float. Compare the value, or add a bool option."
 
 
 def adapted(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -34,7 +35,12 @@ def adapted(function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(_stand_in(function.func), *function.args, **function.keywords)
     if not isinstance(function, FunctionType) or (uses := _uses(function.__code__)) is None:
         return function
-    closure = tuple(map(_adapted_cell, function.__closure__ or ()))
+    if not _compares_identities(function.__code__):
+        closure = tuple(map(_adapted_cell, function.__closure__ or ()))
+    elif uses := {name: {"call"} for name in ("type", "isinstance") if uses.get(name) == {"call"}}:
+        closure = function.__closure__ or ()  # `type(h.k) is int` would quietly be false.
+    else:
+        return function
     names = _Globals(function.__globals__, uses)
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
@@ -48,17 +54,24 @@ def _adapted_cell(cell: CellType) -> CellType:
 
 
 @functools.cache
+def _compares_identities(code: CodeType) -> bool:
+    """Whether it has an `is` that could tell a stand-in from the real thing."""
+    names = (x.opname for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG")
+    return any(after == "IS_OP" and this != "LOAD_CONST" for this, after in itertools.pairwise(names)) or any(
+        _compares_identities(x) for x in code.co_consts if isinstance(x, CodeType)
+    )
+
+
+@functools.cache
 def _uses(code: CodeType) -> Mapping[str, set[str]] | None:
     """Whether each global is called, asked for an attribute, or used otherwise.
 
-    None if the code could tell a stand-in or other globals from the real ones.
+    None if the code could tell other globals from the real ones.
     """
     found: dict[str, set[str]] = defaultdict(set)
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     for this, after in itertools.pairwise(instructions):
         if this.opname in ("STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"):
-            return None
-        if after.opname == "IS_OP" and this.opname != "LOAD_CONST":
             return None
         if this.opname == "LOAD_GLOBAL":
             called = (this.arg or 0) & 1  # As dis documents: the load also pushes the NULL that a call needs.
@@ -73,7 +86,7 @@ def _uses(code: CodeType) -> Mapping[str, set[str]] | None:
 
 
 class _Globals(dict[str, Any]):
-    """Looks each name up when it is read."""
+    """Looks each name up when it is read. One that `uses` lacks gets no stand-in."""
 
     def __init__(self, real: Mapping[str, Any], uses: Mapping[str, set[str]]) -> None:
         super().__init__({name: real[name] for name in ("__name__", "__package__") if name in real})
@@ -81,7 +94,9 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         value = self._real[name] if name in self._real else vars(builtins)[name]
-        if (uses := self._uses.get(name)) == {"attribute"}:
+        if (uses := self._uses.get(name)) is None:
+            return value
+        if uses == {"attribute"}:
             return _Attributes(value)
         return _stand_in(value) if uses == {"call"} or isinstance(value, ModuleType) else value
 
@@ -123,6 +138,8 @@ class _Function(_StandIn):
         given = [*args, *kwargs.values()]
         if function is isinstance and args and isinstance(args[0], Symbol):
             return _is_instance(*args)
+        if function is type and len(args) == 1 and isinstance(args[0], Symbol):
+            return _type_of(args[0])
         if _package(function) == "torch":
             only_numbers = args and all(isinstance(x, numbers.Real) for x in given)
             lifts = only_numbers and function.__name__ in FUNCTIONS and "tensor" not in function.__name__
@@ -143,8 +160,14 @@ class _Function(_StandIn):
 
 def _is_instance(value: Symbol, kinds: Any) -> bool:
     if not value.is_tensor and issubclass(int, kinds) != issubclass(float, kinds):
-        raise TypeError("A rule cannot tell an int from a float. Compare the value, or add a bool option.")
+        raise TypeError(_INT_OR_FLOAT)
     return issubclass(torch.Tensor if value.is_tensor else float, kinds)
+
+
+def _type_of(value: Symbol) -> type:
+    if not value.is_tensor:
+        raise TypeError(_INT_OR_FLOAT)
+    return torch.Tensor
 
 
 def _for_a_constant(kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -164,7 +187,7 @@ def _is_pythons(value: object) -> bool:
 def _stand_in(value: Any) -> Any:
     if issubclass(type(value), ModuleType):
         return _Attributes(value)
-    if _is_pythons(value) or value is isinstance or value is torch.finfo:
+    if _is_pythons(value) or value is isinstance or value is type or value is torch.finfo:
         return _Function(value)
     if type(value) in (FunctionType, BuiltinFunctionType) and _package(value) == "torch":
         return _Function(value)

@@ -30,6 +30,10 @@ _ADVICE = {
     ),
     **dict.fromkeys(("int", "long"), "Write x.trunc(), or for a comparison x.float()."),
     **dict.fromkeys(("finfo", "iinfo"), "It is the same for every dtype. Make that number an option."),
+    **dict.fromkeys(
+        ("nonzero", "argwhere", "masked_select"),
+        "Write torch.where(mask, a, b) to treat some elements apart, or x.count_nonzero() to count them.",
+    ),
     "grad": "The gradient is its second argument.",
     "fmod": "Write x - y * torch.trunc(x / y).",
     "softplus": "Write torch.relu(x) + torch.log1p(torch.exp(-abs(x))).",

@@ -32,7 +32,7 @@ class Options:
 
     def __init__(self, nonzero: Mapping[str, bool | str | None]) -> None:
         self._nodes = {
-            name: Symbol("option", name=name, nonzero=x) if isinstance(x, bool) else x
+            name: Symbol("option", name=name, is_on=x) if isinstance(x, bool) else x
             for name, x in nonzero.items()
         }
         self._nodes["step"] = Symbol("option", name="step")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from truestep.impl import optim
+from truestep.impl.compiler.symbols import Symbol
 
 
 def _imports_math(step):
@@ -49,6 +50,11 @@ def _assigns_by_mask(g):
         (lambda g, state, h: torch.finfo(g.dtype).eps, "an option"),
         (lambda g, state, h: g.to(torch.bfloat16), "Leave the conversion out"),
         (lambda g, state, h: isinstance(h.c, int), "an int from a float"),
+        (lambda g, state, h: type(h.c) is int, "an int from a float"),
+        (lambda g, state, h: type(h.c) in (int, float), "an int from a float"),
+        (lambda g, state, h: g is h or isinstance(h.c, int), "an int from a float"),
+        (lambda g, state, h: g.nonzero(), "count_nonzero"),
+        (lambda g, state, h: torch.nonzero(g), "count_nonzero"),
         (lambda g, state, h: g.round(decimals=2), r"round takes \(input\).*decimals"),
         (lambda g, state, h: g == math.nan, "isnan"),
         (lambda g, state, h: g % 2, "torch.floor"),
@@ -67,6 +73,25 @@ def test_a_misuse_behind_several_options_is_refused_where_the_rule_is_defined(va
         optim.from_rule(a=False, b=1.0, c=None, mode="usual")(rule)
     assert "Node" not in str(caught.value)
     assert caught.value.__notes__[-1] == "That is with a on and b off or zero and c on and mode 'rare'."
+
+
+def test_no_field_of_a_symbol_hides_a_method_of_tensors():
+    methods = {name for name in dir(torch.Tensor) if callable(getattr(torch.Tensor, name))}
+    assert not methods & vars(Symbol("input")).keys()
+
+
+def test_the_types_that_a_rule_can_know_are_the_real_ones():
+    library = math
+
+    @optim.from_rule(betas=(0.5, 0.25), mode="a")
+    def Typed(p, g, state, h):
+        known = type(g) is torch.Tensor and type(h.betas) is tuple and type(h.mode) is str
+        return {"param": p - (g if known and library is math else 0)}
+
+    weight = torch.ones(2)
+    weight.grad = torch.ones(2)
+    Typed([weight]).step()
+    assert weight.tolist() == [0, 0]
 
 
 def test_state_that_would_appear_on_a_later_step_cannot_be_looked_for():
