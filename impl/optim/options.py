@@ -145,12 +145,10 @@ def _number(
 
 
 def max_grad_norm(value: Any) -> float | None:
-    allowed = Range("max_grad_norm", high_allowed=True, optional=True)
-    limit = read({"max_grad_norm": value}, ["max_grad_norm"], {"max_grad_norm": allowed})["max_grad_norm"]
-    if limit == 0:
-        raise ValueError(
-            "Invalid max_grad_norm: 0. It would zero every gradient. For no clipping, pass None."
-        )
+    kinds = {"max_grad_norm": Range("max_grad_norm", low=-math.inf, high_allowed=True, optional=True)}
+    limit = read({"max_grad_norm": value}, kinds, kinds, checked=False)["max_grad_norm"]
+    if limit is not None and not limit > 0:
+        raise ValueError(f"Invalid max_grad_norm: {limit:g}. It must be above 0. For no clipping, pass None.")
     return None if limit is None else float(limit)
 
 

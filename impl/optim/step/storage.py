@@ -35,6 +35,8 @@ class Storage(NamedTuple):
         for name, value, allowed in zip(cls._fields, found, (tuple(_DTYPES), _ROUNDINGS), strict=True):
             if value not in allowed:
                 hint = did_you_mean(str(value).removeprefix("torch."), [x for x in allowed if x])
+                if hint and not isinstance(value, str):
+                    hint += " Pass it as a string."
                 raise ValueError(
                     f"Invalid {name}: {value!r}. Use one of {', '.join(map(repr, allowed))}.{hint}"
                 )

@@ -167,6 +167,12 @@ def test_derivatives_go_through_the_norm(limit):
         assert torch.autograd.gradcheck(stepped, grads)
 
 
+@pytest.mark.parametrize("limit", [0, -1, False, -math.inf])
+def test_other_libraries_ways_to_turn_clipping_off_are_pointed_to_none(limit):
+    with pytest.raises(ValueError, match=r"above 0\. For no clipping, pass None"):
+        make("SGD", new_params(), max_grad_norm=limit)
+
+
 @pytest.mark.parametrize("limit", [0, -1.0, math.nan, "1", torch.ones(2)])
 def test_a_bad_limit_is_refused(limit):
     with pytest.raises((ValueError, TypeError), match="max_grad_norm"):

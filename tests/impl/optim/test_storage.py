@@ -181,7 +181,7 @@ def test_rounding_leaves_wider_parameters_alone(dtype):
         ("Adam", torch.complex64, FORMATS["bfloat16"], "cannot hold complex"),
         ("Adam", torch.float32, {"differentiable": True, **FORMATS["8bit"]}, "no derivative"),
         ("Adam", torch.float32, {"differentiable": True, **FORMATS["kahan"]}, "no derivative"),
-        ("Adam", torch.float32, {"state_format": torch.bfloat16}, "Did you mean"),
+        ("Adam", torch.float32, {"state_format": torch.bfloat16}, "Did you mean.*as a string"),
         ("Adam", torch.float32, {"state_format": 8}, "Invalid state_format: 8"),
         ("Adam", torch.float32, {"rounding": None}, "Invalid rounding: None"),
         ("SparseAdam", torch.float32, FORMATS["8bit"], "only the listed elements"),
