@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from truestep.impl.optim.options import STEP_OPTIONS
 from truestep.verify import components, ptx, runner
 from truestep.verify.blackbox.task import task as black_box_task
 from truestep.verify.core import discovery
@@ -92,8 +93,14 @@ def _optimizer_tasks(target: Target, request: Request) -> list[Task]:
     if limited and not (request.spec or request.against or request.factory):
         request = replace(request, against=Target("torch.optim", target.name))
     entries = [] if request.fixed or request.factory else [*registry.ENTRIES, *registry.LIMITED]
-    own = [runner.task(entry, request) for entry in entries if entry.target == str(target)]
-    return [*own, black_box_task(target, request)]
+    if (entry := next((x for x in entries if x.target == str(target)), None)) is None:
+        return [black_box_task(target, request)]
+    own = runner.task(entry, request)
+    if request.brief and entry.sampled_in:
+        return [own]
+    if request.brief and not limited and entry.name != "AdamW":
+        request = replace(request, fixed=STEP_OPTIONS)
+    return [own, black_box_task(target, request)]
 
 
 def _shard(items: Sequence[Item], request: Request) -> Sequence[Item]:

@@ -36,6 +36,8 @@ class Request:
     thorough: bool = False
     device: str = "cpu"
     quick: bool = False
+    brief: bool = False
+    """Whether the black box leaves to the oracles what the built-in optimizers share, as in `run`."""
     require_coverage: float = 0.0
     """The percentage of an optimizer's step that must be reached for a pass."""
     first_fault: bool = False

@@ -38,6 +38,7 @@ class Verification:
             seed=options.seed,
             thorough=options.thorough,
             quick=options.quick,
+            brief=options.command == "run" and options.quick,
             require_coverage=options.require_coverage,
             device=options.device,
             baseline=_baseline(options),

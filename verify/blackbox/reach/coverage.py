@@ -1,6 +1,7 @@
 """Counts the lines of a step, and names the condition in front of each stretch that never ran."""
 
 import ast
+import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from types import CodeType, ModuleType
@@ -56,8 +57,9 @@ class _Count:
     def _named(
         self, statements: Sequence[ast.stmt], names: dict[str, Any]
     ) -> Iterator[tuple[CodeType, dict[str, Any]]]:
-        for node in (node for statement in statements for node in ast.walk(statement)):
-            found = self._resolved(node, names)
+        for node in (node for statement in statements for node in _names_in(statement)):
+            if (found := self._resolved(node, names)) is None:
+                continue
             found = inspect.getattr_static(found, "fn", found)  # A Triton kernel keeps its function there.
             if inspect.isfunction(found) or isinstance(found, staticmethod | classmethod):
                 function = inspect.unwrap(found)  # type: ignore[arg-type]
@@ -74,6 +76,11 @@ class _Count:
                 if isinstance(found := self._resolved(holder, names), ModuleType | type):
                     return inspect.getattr_static(found, name, None)
         return None
+
+
+@functools.cache
+def _names_in(statement: ast.stmt) -> Sequence[ast.AST]:
+    return [node for node in ast.walk(statement) if isinstance(node, ast.Name | ast.Attribute)]
 
 
 def _counted(block: Sequence[ast.stmt]) -> list[ast.stmt]:

@@ -3,7 +3,7 @@
 import ast
 import functools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import TypeAlias
 
@@ -41,8 +41,13 @@ def last_line(node: ast.stmt | ast.expr) -> int:
     return node.end_lineno or node.lineno
 
 
-def blocks(statement: ast.stmt) -> Iterator[tuple[str | None, list[ast.stmt]]]:
+@functools.cache
+def blocks(statement: ast.stmt) -> Sequence[tuple[str | None, list[ast.stmt]]]:
     """The blocks directly in the statement, each with the condition under which it runs, if it has one."""
+    return tuple(_blocks(statement))
+
+
+def _blocks(statement: ast.stmt) -> Iterator[tuple[str | None, list[ast.stmt]]]:
     match statement:
         case ast.If() | ast.While():
             yield ast.unparse(statement.test), statement.body
@@ -71,6 +76,7 @@ def negated(test: ast.expr) -> str:
     return f"not ({ast.unparse(test)})"
 
 
+@functools.cache
 def header(statement: ast.stmt) -> range:
     """The statement's own lines, without those of the blocks in it."""
     inner = [block[0].lineno for _, block in blocks(statement) if block]
