@@ -30,12 +30,17 @@ from truestep.verify.ptx import NotEmulated
 from truestep.verify.scenario import Scenario
 
 
-def task(entry: Entry, request: Request) -> Task:
-    checks = checks_for(entry, request.device, request.depth)
+def task(entry: Entry, request: Request, *, alone: bool = False) -> Task:
+    """`alone` is whether the class gets no black-box checks beside these."""
+    checks = list(checks_for(entry, request.device, request.depth))
     names = tuple(dict.fromkeys(check.claim.property for check in checks))
     empty = Result(
         entry.target, "its oracle and torch.optim" if entry.peer else "its oracle", properties=names
     )
+    if alone:
+        empty.paths = list(dict.fromkeys(check.claim.subject.backend for check in checks))
+        note = "The black-box properties were left out. `truestep verify` checks them"
+        empty.findings.append(Finding("untested", names[0], note))
     return Task(
         empty, functools.partial(_examine, empty, request), _death, OWN_ALLOWANCE, machine_code.warm_up
     )

@@ -95,12 +95,11 @@ def _optimizer_tasks(target: Target, request: Request) -> list[Task]:
     entries = [] if request.fixed or request.factory else [*registry.ENTRIES, *registry.LIMITED]
     if (entry := next((x for x in entries if x.target == str(target)), None)) is None:
         return [black_box_task(target, request)]
-    own = runner.task(entry, request)
     if request.brief and entry.sampled_in:
-        return [own]
+        return [runner.task(entry, request, alone=True)]
     if request.brief and not limited and entry.name != "AdamW":
         request = replace(request, fixed=STEP_OPTIONS)
-    return [own, black_box_task(target, request)]
+    return [runner.task(entry, request), black_box_task(target, request)]
 
 
 def _shard(items: Sequence[Item], request: Request) -> Sequence[Item]:

@@ -40,7 +40,7 @@ def measure(
     """The "timings" and "cold_start_seconds" of a result file."""
     planned = [[x for x in targets if workload.only in (None, x.name)] for workload in workloads]
     if effort.brief:
-        planned[1:] = [[x for x in chosen if x.name not in NEWER] for chosen in planned[1:]]
+        planned[:-1] = [[x for x in chosen if x.name not in NEWER] for chosen in planned[:-1]]
     done, total = itertools.count(), 1 + sum(map(len, planned))
     progress("first step with a cold cache", next(done), total)
     entries = [target.entry for target in targets if target.entry and target.library == "truestep"]

@@ -172,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     add = verify.add_mutually_exclusive_group().add_argument
     add("--thorough", action="store_true", help="try all pairs, and draw twenty times as many cases")
-    add("--quick", action="store_true", help="try one case in five, as `truestep run` does")
+    add("--quick", action="store_true", help="try one case in five")
     bench.add_argument(
         "--dtype",
         action="append",

@@ -9,11 +9,13 @@ from hypothesis import reject
 from hypothesis import strategies as st
 
 from truestep.impl import optim
-from truestep.verify import runner
+from truestep.verify import runner, verification
 from truestep.verify.core.errors import CannotRun, Violation
 from truestep.verify.core.evidence import Evidence
 from truestep.verify.core.hypothesis_runner import Failure
+from truestep.verify.core.request import Request
 from truestep.verify.core.results import Result
+from truestep.verify.core.targets import Target
 from truestep.verify.optim import checks, outcomes, properties, registry, strategies
 from truestep.verify.optim.checks import Check, Claim
 from truestep.verify.optim.subject import Subject
@@ -179,3 +181,11 @@ def test_every_built_in_optimizer_is_a_target():
     assert sorted(registry.targets()) == sorted(f"truestep.impl.optim:{name}" for name in classes)
     with pytest.raises(CannotRun, match=r"Did you mean truestep\.impl\.optim:Adagrad"):
         registry.find("truestep.impl.optim:Adagard")
+
+
+@pytest.mark.parametrize(("brief", "tasks"), [(False, 2), (True, 1)])
+def test_a_brief_run_says_where_it_leaves_out_the_black_box(brief, tasks):
+    target = Target.parse("truestep.impl.optim:Lamb")
+    found = verification._optimizer_tasks(target, Request(quick=True, brief=brief))
+    assert len(found) == tasks
+    assert ["black-box" in x.summary for x in found[0].empty.findings] == [True] * brief
