@@ -82,7 +82,7 @@ def test_torchs_full_sweep_is_behind_a_flag(flags, count, sample, without_worker
     monkeypatch.setattr(components, "TARGETS", {})
     verifying.Verification(cli._parser().parse_args(["run", *flags])).run()
     assert [x for target, x in samples.items() if target.source == "torch.optim"] == [sample] * count
-    assert [x for target, x in samples.items() if target.source != "torch.optim"] == [5] * 21
+    assert [x for target, x in samples.items() if target.source != "torch.optim"] == [5] * 16
 
 
 def test_a_later_stage_that_fails_does_not_lose_the_findings(subject, monkeypatch, capsys):
