@@ -43,6 +43,11 @@ def real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def real_shape(tensor: Tensor) -> tuple[int, ...]:
+    """That of `real(tensor)`, which a DTensor cannot give."""
+    return (*tensor.shape, 2) if tensor.is_complex() else tuple(tensor.shape)
+
+
 def has_memory(tensor: Tensor) -> bool:
     """Whether `data_ptr` leads to the tensor's values, which it does not for wrappers and meta tensors."""
     return (

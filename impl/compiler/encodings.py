@@ -5,11 +5,14 @@ tensors: a row of scales has two bytes, and one of compensations two for each pl
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from truestep.impl.compiler import rounding
+from truestep.impl.compiler.program import Encoding
+from truestep.impl.tensors import real
 
 BLOCK = 64
 
@@ -44,6 +47,36 @@ class Noise:
 def halfway(device: torch.device) -> Tensor:
     """The noise that rounds to nearest."""
     return torch.full((), -(2**31), dtype=torch.int32, device=device)
+
+
+def in_blocks(tensor: Tensor) -> Tensor:
+    """Its places in rows, padded with zeros."""
+    flat = real(tensor).reshape(-1)
+    return torch.nn.functional.pad(flat, (0, -len(flat) % BLOCK)).view(-1, BLOCK)
+
+
+def unpadded(blocks: Tensor, like: Tensor) -> Tensor:
+    """The reverse, in the shape of the real tensor `like`."""
+    return blocks.reshape(-1)[: like.numel()].view(like.shape)
+
+
+def encode(
+    encoding: Encoding | None,
+    values: Tensor,
+    dtype: torch.dtype,
+    noise: Noise | None,
+    column: int,
+    places: Tensor | None = None,
+) -> Sequence[Tensor]:
+    """What is stored of `values`: one tensor or two. `noise` may be None where nothing is stochastic."""
+    if encoding is None:
+        return [values.to(dtype)]
+    if encoding == "kahan":
+        return encode_compensated(values.float(), dtype)
+    assert noise is not None
+    if encoding == "8bit":
+        return encode_blocks(values.float(), noise.of(column, places))
+    return [encode_stochastic(values.float(), dtype, noise.of(column, places))]
 
 
 def encode_stochastic(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:

@@ -28,8 +28,8 @@ def _moments(param: Node, grad: Node, state: State, h: Options) -> tuple[Node, N
     grad = _descent_gradient(param, grad, h, l2=not h.decoupled_weight_decay)
     if h.decoupled_weight_decay:
         param = _decayed(param, h)
-    exp_avg = h.beta1 * state["exp_avg"] + (1 - h.beta1) * grad
-    return param, grad, exp_avg, h.beta2 * state["exp_avg_sq"] + (1 - h.beta2) * grad * grad
+    new = _averages(grad, state, h.beta1, h.beta2)
+    return param, grad, new["exp_avg"], new["exp_avg_sq"]
 
 
 def _averages(grad: Node, state: State, beta1: Node, beta2: Node) -> dict[str, Node]:

@@ -97,10 +97,8 @@ class Backend(abc.ABC):
 
 def totals_by_tensor(program: Program, partials: Tensor, lengths: Tensor) -> Tensor:
     """Combine the results of blocks in their order. `lengths` says how many each tensor has."""
-    return torch.stack(
-        [
-            torch.segment_reduce(row, kind, lengths=lengths, unsafe=True, initial=initial)
-            for row, op in zip(partials, program.totals.values(), strict=True)
-            for kind, initial in [("max", -math.inf) if op == "amax" else ("sum", 0.0)]
-        ]
-    )
+    totals = []
+    for row, op in zip(partials, program.totals.values(), strict=True):
+        kind, initial = ("max", -math.inf) if op == "amax" else ("sum", 0.0)
+        totals.append(torch.segment_reduce(row, kind, lengths=lengths, unsafe=True, initial=initial))
+    return torch.stack(totals)

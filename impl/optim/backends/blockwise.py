@@ -75,8 +75,8 @@ class Blockwise(Backend):
                 new |= dict(zip(self.program.parts[key], self._encode(key, values, pack), strict=True))
             for name, stored in new.items():
                 pack.write(name, stored, scalars.skip)
-        for name in self.program.written:
-            for i in self._cut(scalars):
+        for i in self._cut(scalars):
+            for name in self.program.written:
                 if not (tensor := real(lists[name][i])).is_contiguous():
                     tensor.copy_(columns[name][i].view(tensor.shape))
 
@@ -155,14 +155,11 @@ class Blockwise(Backend):
         return (encodings.decode_compensated if key == "param" else encodings.decode_blocks)(*stored)
 
     def _encode(self, key: str, values: Tensor, pack: "_Pack") -> Sequence[Tensor]:
-        if (encoding := self.program.encodings.get(key)) is None:
-            return [values.to(self._dtypes[key])]
-        if encoding == "kahan":
-            return encodings.encode_compensated(values.float(), self._dtypes[key])
-        noise = pack.noise.of([*self.program.parts].index(key))
-        if encoding == "8bit":
-            return encodings.encode_blocks(pack.padded_with(values.float(), 0), noise)
-        return [encodings.encode_stochastic(values.float(), self._dtypes[key], noise)]
+        program = self.program
+        if (encoding := program.encodings.get(key)) == "8bit":
+            values = pack.padded_with(values, 0)
+        dtype, noise = self._dtypes[program.parts[key][0]], pack.noise if program.is_noisy else None
+        return encodings.encode(encoding, values, dtype, noise, [*program.parts].index(key))
 
 
 class _Pack:

@@ -169,6 +169,11 @@ class Fused(Backend):
         return table
 
 
+def is_plain(program: Program, dtypes: Sequence[torch.dtype]) -> bool:
+    """Whether the templates named kernel serve, which take one dtype rounded to nearest and no totals."""
+    return len(set(dtypes)) == 1 and not (program.encodings or program.totals)
+
+
 class Operand(NamedTuple):
     """For a template: how the parameter, the gradient or a tensor of the state is stored."""
 

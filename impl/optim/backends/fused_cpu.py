@@ -13,7 +13,7 @@ from torch import Tensor
 from truestep.impl.compiler import codegen, encodings
 from truestep.impl.compiler.program import Program
 from truestep.impl.optim.backends.base import Description
-from truestep.impl.optim.backends.fused import Fused, Launch, Table, operands
+from truestep.impl.optim.backends.fused import Fused, Launch, Table, is_plain, operands
 from truestep.impl.runtime import native
 from truestep.impl.tensors import COMPUTE_DTYPE
 
@@ -44,7 +44,7 @@ class FusedCpu(Fused):
     @functools.cache
     def source(program: Program, *dtypes: torch.dtype) -> str:
         sizes: dict[str, Any] = {"block": _block(program), "claim": CLAIM}
-        if len(dtypes) == 1 and not (program.encodings or program.totals):
+        if is_plain(program, dtypes):
             return codegen.render(Path(__file__).with_name("kernel.c.jinja"), program, dtypes[0], **sizes)
         template, compute = Path(__file__).with_name("blockwise.c.jinja"), COMPUTE_DTYPE[dtypes[0]]
         return codegen.render(template, program, compute, operands=operands(program, dtypes), **sizes)

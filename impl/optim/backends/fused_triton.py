@@ -11,7 +11,7 @@ from torch import Tensor
 from truestep.impl.compiler import codegen
 from truestep.impl.compiler.program import Program
 from truestep.impl.optim.backends.base import Description
-from truestep.impl.optim.backends.fused import Fused, Launch, Table, operands, row_type
+from truestep.impl.optim.backends.fused import Fused, Launch, Table, is_plain, operands, row_type
 from truestep.impl.runtime import triton_runtime, uploads
 
 SIGNATURE = {"table": "*i64", "owners": "*i32"}
@@ -64,16 +64,12 @@ def signature(source: str) -> dict[str, str]:
 
 def _block_size(program: Program, dtypes: Sequence[torch.dtype]) -> int:
     """Scales, noise and totals cost a thread the same for any number of elements, so it then takes more."""
-    return FusedTriton.block * (1 if _is_plain(program, dtypes) else 2)
-
-
-def _is_plain(program: Program, dtypes: Sequence[torch.dtype]) -> bool:
-    return len(set(dtypes)) == 1 and not (program.encodings or program.totals)
+    return FusedTriton.block * (1 if is_plain(program, dtypes) else 2)
 
 
 @functools.cache
 def _rendered(program: Program, dtypes: tuple[torch.dtype, ...], interpreted: bool) -> str:
-    plain = _is_plain(program, dtypes)
+    plain = is_plain(program, dtypes)
     return codegen.render(
         Path(__file__).with_name("kernel.triton.jinja" if plain else "blockwise.triton.jinja"),
         program,

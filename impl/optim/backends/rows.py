@@ -106,17 +106,10 @@ class RoundedRows(Backend):
         places = (starts % BLOCK + torch.arange(runs["grad"].shape[1], device=starts.device)).int()
         new: dict[str, Tensor] = {}
         for column, key in enumerate(program.parts):
-            if key == "grad" or key not in results:
-                continue
-            values, dtype, encoding = results[key], runs[key].dtype, program.encodings.get(key)
-            if encoding == "kahan":
-                new |= zip(
-                    program.parts[key], encodings.encode_compensated(values.float(), dtype), strict=True
-                )
-            elif encoding and noise:
-                new[key] = encodings.encode_stochastic(values.float(), dtype, noise.of(column, places))
-            else:
-                new[key] = values.to(dtype)
+            if key != "grad" and key in results:
+                encoding, dtype = program.encodings.get(key), runs[key].dtype
+                stored = encodings.encode(encoding, results[key], dtype, noise, column, places)
+                new |= zip(program.parts[key], stored, strict=True)
         return new
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from truestep.impl.compiler import encodings
-from truestep.impl.compiler.encodings import BLOCK
+from truestep.impl.compiler.encodings import in_blocks, unpadded
 from truestep.impl.compiler.graph import Node
 from truestep.impl.compiler.program import NOISE_STEP, Program
 from truestep.impl.compiler.tracing import GRAD_CLIP, GRAD_SCALE
@@ -70,32 +70,20 @@ class Stacked(Backend):
                 for entry, values in zip(entries, stack[key], strict=True):
                     stored = self._encode(key, values, entry, step, column)
                     for name, new in zip(self.program.parts[key], stored, strict=True):
-                        entry[name].copy_(_cut(new, entry[name]))
+                        entry[name].copy_(unpadded(new, entry[name]))
 
     def _read(self, key: str, entry: Entry) -> Tensor:
         values, *rest = (entry[name] for name in self.program.parts[key])
         if self.program.encodings.get(key) == "kahan":
             values = encodings.decode_compensated(values.unsqueeze(-1), *rest).squeeze(-1)
         elif rest:
-            values = _cut(encodings.decode_blocks(_in_blocks(values), rest[0].view(-1, 2)), values)
+            values = unpadded(encodings.decode_blocks(in_blocks(values), rest[0].view(-1, 2)), values)
         return values.to(self.compute_dtype)
 
     def _encode(self, key: str, values: Tensor, entry: Entry, step: int, column: int) -> Sequence[Tensor]:
         if (encoding := self.program.encodings.get(key)) is None:
             return [values]
-        blocks = _in_blocks(values.float())
-        if encoding == "kahan":
-            return encodings.encode_compensated(blocks, entry[key].dtype)
+        blocks = in_blocks(values)
         numbers = torch.arange(len(blocks), device=blocks.device).unsqueeze(1)
-        noise = encodings.Noise(numbers.new_full((), step), numbers).of(column)
-        if encoding == "8bit":
-            return encodings.encode_blocks(blocks, noise)
-        return [encodings.encode_stochastic(blocks, entry[key].dtype, noise)]
-
-
-def _in_blocks(tensor: Tensor) -> Tensor:
-    return torch.nn.functional.pad(tensor.reshape(-1), (0, -tensor.numel() % BLOCK)).view(-1, BLOCK)
-
-
-def _cut(padded: Tensor, like: Tensor) -> Tensor:
-    return padded.reshape(-1)[: like.numel()].view(like.shape)
+        noise = None if encoding == "kahan" else encodings.Noise(numbers.new_full((), step), numbers)
+        return encodings.encode(encoding, blocks, entry[self.program.parts[key][0]].dtype, noise, column)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from truestep.impl.compiler.encodings import BLOCK
+from truestep.impl.tensors import real_shape
 
 
 class Shard(NamedTuple):
@@ -57,7 +58,7 @@ def shard_of(param: Any) -> Shard | None:
     if (where := placement(param)) is None or param.device_mesh.get_coordinate() is None:
         return None
     mesh, placements = where
-    shape = (*param.shape, 2) if param.is_complex() else tuple(param.shape)
+    shape = real_shape(param)
     rows, *others = own_indices(mesh, placements, shape) or [[range(1)]]
     start = rows[0].start * math.prod(shape[1:]) if rows else 0
     is_run = len(rows) <= 1 and others == [[range(size)] for size in shape[1:]]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from truestep.impl.compiler import encodings, narrowing
-from truestep.impl.compiler.encodings import BLOCK
+from truestep.impl.compiler.encodings import in_blocks, unpadded
 from truestep.impl.compiler.program import COMPENSATION, Encoding, Program, codes_and_scales, encoded
 from truestep.impl.optim.step import operands, sharding
 from truestep.impl.spelling import did_you_mean
-from truestep.impl.tensors import real
+from truestep.impl.tensors import real, real_shape
 
 VERSION_KEY, VERSION = "storage_version", 1
 
@@ -126,7 +126,7 @@ class Storage(NamedTuple):
                 changes |= {codes: None, scales: None}
         compensates = self.rounding == "kahan" and param.dtype.to_real() in _HALF
         if compensates and COMPENSATION not in state:
-            changes[COMPENSATION] = _bytes(param, (*_real_shape(param), 2))
+            changes[COMPENSATION] = _bytes(param, (*real_shape(param), 2))
         elif not compensates and _is_bytes(state.get(COMPENSATION)):
             changes[COMPENSATION] = None
         return changes
@@ -177,9 +177,9 @@ def problem(param: Tensor, state: Mapping[str, Any], program: Program, stored_as
     for key in program.state_keys:
         if key not in state and is_coded(state, key):
             codes, scales = codes_and_scales(key)
-            wanted |= {codes: (_real_shape(param), True), scales: _scales_shape(param)}
+            wanted |= {codes: (real_shape(param), True), scales: _scales_shape(param)}
     if _is_bytes(state.get(COMPENSATION)) or (COMPENSATION in state and stored_as.rounding == "kahan"):
-        wanted[COMPENSATION] = (*_real_shape(param), 2), True
+        wanted[COMPENSATION] = (*real_shape(param), 2), True
     for key, (shape, is_sharded) in wanted.items():
         what, value = f"its state {key!r}", state.get(key)
         if not _is_bytes(value) or (value.shape, value.device) != (shape, param.device):
@@ -213,10 +213,10 @@ def decode(param: Tensor, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> 
     own = _has_own_blocks(param)
     codes = sharding.local(codes) if own else sharding.whole(codes)
     pieces = zip(
-        _in_blocks(codes).split(_PIECE), sharding.local(scales).view(-1, 2).split(_PIECE), strict=True
+        in_blocks(codes).split(_PIECE), sharding.local(scales).view(-1, 2).split(_PIECE), strict=True
     )
     values = torch.cat([encodings.decode_blocks(*piece) for piece in pieces])
-    values = values.view(-1)[: codes.numel()].view(codes.shape)
+    values = unpadded(values, codes)
     real(sharding.local(result)).copy_(values if own else sharding.local(sharding.like(values, param)))
     return result
 
@@ -240,27 +240,21 @@ def write_param(param: Tensor, state: Mapping[str, Any], values: Tensor) -> None
     torch.autograd.graph.increment_version(param)
 
 
-def _in_blocks(tensor: Tensor) -> Tensor:
-    """Its places in rows, padded with zeros."""
-    flat = real(tensor).reshape(-1)
-    return torch.nn.functional.pad(flat, (0, -len(flat) % BLOCK)).view(-1, BLOCK)
-
-
 def _encode(param: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """To nearest, since it happens once."""
     codes, scales = _zeros(param)
     own = _has_own_blocks(param)
     values = real(sharding.local(values) if own else sharding.whole(values)).detach()
     noise = encodings.halfway(values.device)
-    pieces = [encodings.encode_blocks(x.float(), noise) for x in _in_blocks(values).split(_PIECE)]
-    new = torch.cat([x for x, _ in pieces]).view(-1)[: values.numel()].view(values.shape)
+    pieces = [encodings.encode_blocks(x.float(), noise) for x in in_blocks(values).split(_PIECE)]
+    new = unpadded(torch.cat([x for x, _ in pieces]), values)
     sharding.local(codes).copy_(new if own else sharding.local(sharding.like(new, param)))
     sharding.local(scales).view(-1, 2).copy_(torch.cat([x for _, x in pieces]))
     return codes, scales
 
 
 def _zeros(param: Tensor) -> tuple[Tensor, Tensor]:
-    return _bytes(param, _real_shape(param)), _bytes(param, *_scales_shape(param))
+    return _bytes(param, real_shape(param)), _bytes(param, *_scales_shape(param))
 
 
 def _bytes(param: Tensor, shape: tuple[int, ...], is_sharded: bool = True) -> Tensor:
@@ -271,15 +265,11 @@ def _bytes(param: Tensor, shape: tuple[int, ...], is_sharded: bool = True) -> Te
 
 def _scales_shape(param: Tensor) -> tuple[tuple[int, ...], bool]:
     """And whether they are sharded as the parameter is. Otherwise every rank has them all."""
-    return (*sharding.blocks_shape(_real_shape(param)), 2), _has_own_blocks(param)
+    return (*sharding.blocks_shape(real_shape(param)), 2), _has_own_blocks(param)
 
 
 def _has_own_blocks(param: Tensor) -> bool:
     return (shard := sharding.shard_of(param)) is None or shard.whole_blocks
-
-
-def _real_shape(param: Tensor) -> tuple[int, ...]:
-    return (*param.shape, 2) if param.is_complex() else tuple(param.shape)
 
 
 def _is_bytes(value: Any) -> TypeGuard[Tensor]:
